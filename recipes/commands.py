@@ -1,0 +1,3 @@
+"""The subcommands of this folder."""
+
+COMMANDS: dict[str, tuple[str, str]] = {}

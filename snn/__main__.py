@@ -1,0 +1,3 @@
+from snn.cli import main
+
+main()

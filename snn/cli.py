@@ -1,0 +1,34 @@
+"""The `snn` command: finds a subcommand and loads only that one."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from snn import __version__
+
+# Each of these light modules has COMMANDS: {name: ("module:function", summary)}.
+# The function takes the remaining arguments and parses them itself.
+_REGISTRIES = ("snn.training.commands", "snn.commands", "snn.nlb.commands", "snn.recipes.commands")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    commands = {name: entry for module in _REGISTRIES for name, entry in import_module(module).COMMANDS.items()}
+    listing = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in commands.items())
+    parser = argparse.ArgumentParser(
+        prog="snn",
+        description="Simulate and train spiking neural networks.",
+        epilog=f"commands:\n{listing}\n\nexample:\n  snn demo --out-dir runs/demo",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"snnfuse {__version__}")
+    parser.add_argument("command", choices=commands, metavar="COMMAND", help="see `snn COMMAND --help`")
+    name = parser.parse_args(arguments[:1]).command
+    module, function = commands[name][0].split(":")
+    try:
+        getattr(import_module(module), function)(arguments[1:])
+    except (ValueError, OSError) as error:
+        sys.exit(f"snn {name}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+DATA = Path(os.environ.get("SNN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public datasets, which the repository does not hold."""
+    if not DATA.is_dir():
+        pytest.skip("the public datasets are absent; point SNN_TEST_DATA at them")
+    return DATA
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """Triton runs on the GPU where there is one, and otherwise in its interpreter."""
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
