@@ -1,0 +1,22 @@
+"""Files in and out: atomic writes, and reads that never run code and name any damage."""
+
+from snn.storage.arrays import array_names, read_array, read_arrays, write_arrays
+from snn.storage.checkpoint import CHECKPOINT_FORMAT, read_checkpoint
+from snn.storage.files import atomic_write, check_format, claim_out_dir, file_digest, read_json, write_json
+from snn.storage.limits import check_size
+
+__all__ = [
+    "CHECKPOINT_FORMAT",
+    "array_names",
+    "atomic_write",
+    "check_format",
+    "check_size",
+    "claim_out_dir",
+    "file_digest",
+    "read_array",
+    "read_arrays",
+    "read_checkpoint",
+    "read_json",
+    "write_arrays",
+    "write_json",
+]

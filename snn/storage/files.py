@@ -1,0 +1,86 @@
+"""Atomic writes, digests, JSON and output folders."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snn.errors import SnnError
+
+PathLike = str | os.PathLike[str]
+
+
+def existing_file(path: PathLike) -> Path:
+    file = Path(path)
+    if not file.is_file():
+        raise SnnError(f"{file}: expected a file, found {'a folder' if file.is_dir() else 'nothing'}")
+    return file
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[Path]:
+    """Yield a path that does not exist yet. The file or folder made there replaces `path` if the block succeeds.
+
+    A folder replaces a folder whole, so the caller decides first whether the old one may go.
+    """
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
+        draft = Path(scratch, "new", Path(path).name or target.name)
+        draft.parent.mkdir()
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("r+b") as stream:
+                os.fsync(stream.fileno())
+        retired = Path(scratch, "old")
+        try:
+            if draft.is_dir() and target.is_dir():
+                target.rename(retired)
+            draft.replace(target)
+        finally:
+            if retired.exists() and not target.exists():
+                retired.rename(target)
+
+
+def file_digest(path: PathLike) -> str:
+    """The SHA-256 of a file's bytes, as `sha256:<hex>`."""
+    with existing_file(path).open("rb") as stream:
+        return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def read_json(path: PathLike) -> Any:
+    data = existing_file(path).read_bytes()
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise SnnError(f"{path} is truncated or altered: it is not valid JSON ({error})") from None
+
+
+def write_json(path: PathLike, data: Any) -> None:
+    """Write strict JSON atomically: NaN and infinities are refused."""
+    text = json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False)
+    with atomic_write(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
+
+
+def check_format(what: object, found: object, supported: int) -> None:
+    """Refuse a stored thing whose format version is missing, or newer than this release reads."""
+    if not isinstance(found, int) or found < 1:
+        raise SnnError(f"{what}: expected a format version from 1 to {supported}, found {found!r}")
+    if found > supported:
+        raise SnnError(f"{what} has format {found}, and this release reads up to {supported}; upgrade snnfuse")
+
+
+def claim_out_dir(path: PathLike, overwrite: bool = False) -> Path:
+    """Make an output folder. One that already holds anything needs `overwrite`; nothing in it is deleted here."""
+    folder = Path(path)
+    if folder.exists() and not folder.is_dir():
+        raise SnnError(f"{folder}: expected an output folder, found a file")
+    if folder.is_dir() and not overwrite and any(folder.iterdir()):
+        raise SnnError(f"{folder} is not empty; choose another folder, or pass --overwrite")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
