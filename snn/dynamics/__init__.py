@@ -1,1 +1,50 @@
-__all__: list[str] = []
+"""Neurons, synapses and surrogates. Each is a dataclass of constants with one step in plain PyTorch."""
+
+from snn.dynamics.adaptive import ALIF, AdEx, AdLIF, Izhikevich
+from snn.dynamics.constants import Learnable, constant
+from snn.dynamics.lif import COBA_LIF, CUBA_LIF, LIF, LeakyIntegrator
+from snn.dynamics.neuron import Drive, Neuron, Scale
+from snn.dynamics.surrogates import ArcTan, Boxcar, FastSigmoid, Surrogate, Triangle
+from snn.dynamics.synapses import (
+    AMPA,
+    GABA,
+    NMDA,
+    Delta,
+    Direct,
+    DoubleExponential,
+    DoubleExponentialCurrent,
+    ExponentialCurrent,
+    Impulse,
+    Synapse,
+)
+
+__all__ = [
+    "ALIF",
+    "AMPA",
+    "COBA_LIF",
+    "CUBA_LIF",
+    "GABA",
+    "LIF",
+    "NMDA",
+    "AdEx",
+    "AdLIF",
+    "ArcTan",
+    "Boxcar",
+    "Delta",
+    "Direct",
+    "DoubleExponential",
+    "DoubleExponentialCurrent",
+    "Drive",
+    "ExponentialCurrent",
+    "FastSigmoid",
+    "Impulse",
+    "Izhikevich",
+    "LeakyIntegrator",
+    "Learnable",
+    "Neuron",
+    "Scale",
+    "Surrogate",
+    "Synapse",
+    "Triangle",
+    "constant",
+]

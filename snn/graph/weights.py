@@ -1,0 +1,169 @@
+"""How parameters start, and the range that they are kept in."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn.errors import SnnError
+from snn.units import scalar
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """A law for starting values, in the unit of the weight."""
+
+    scaling: Literal["fan_in", "direct"] | None = field(default=None, kw_only=True)
+    """"fan_in" divides by each target's number of sources. That is the default for projections only."""
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if self.scaling not in (None, "fan_in", "direct"):
+            raise SnnError(f"{name}(scaling=): expected 'fan_in' or 'direct', got {self.scaling!r}")
+        for key in vars(self).keys() & {"mean", "std", "low", "high", "value", "initial_zero_fraction"}:
+            object.__setattr__(self, key, scalar(getattr(self, key), "1", f"{name}({key}=)"))
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        """Values on the CPU, before scaling, masks and constraints."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Normal(Initializer):
+    """A normal draw."""
+
+    mean: float
+    std: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.std < 0:
+            raise SnnError(f"{type(self).__name__}(std=): expected a non-negative value, got {self.std:g}")
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device="cpu").normal_(self.mean, self.std, generator=generator)
+
+
+SignedNormal = Normal
+
+
+@dataclass(frozen=True)
+class LowerClampedNormal(Normal):
+    """A normal clamped at zero. A fraction may start at zero, free to learn; the rest grow to keep the mean."""
+
+    initial_zero_fraction: float = field(default=0.0, kw_only=True)
+    zeroing: Literal["bernoulli", "exact_k"] = field(default="bernoulli", kw_only=True)
+    """"exact_k" leaves every target the same number of non-zero weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.initial_zero_fraction < 1:
+            raise SnnError(f"initial_zero_fraction: expected a value in [0, 1), got {self.initial_zero_fraction:g}")
+        if self.zeroing not in ("bernoulli", "exact_k"):
+            raise SnnError(f"zeroing: expected 'bernoulli' or 'exact_k', got {self.zeroing!r}")
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        values, share = super().draw(shape, generator).clamp(min=0), 1 - self.initial_zero_fraction
+        if share == 1:
+            return values
+        chance = torch.empty_like(values).uniform_(generator=generator)
+        if self.zeroing == "bernoulli":
+            return values * (chance < share) / share
+        kept = max(1, round(share * shape[0]))
+        return values * (chance.argsort(dim=0) < kept) * (shape[0] / kept)
+
+
+@dataclass(frozen=True)
+class Uniform(Initializer):
+    """A uniform draw from `[low, high)`."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.low > self.high:
+            raise SnnError(f"Uniform: low ({self.low:g}) exceeds high ({self.high:g})")
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(self.low, self.high, generator=generator)
+
+
+@dataclass(frozen=True)
+class Constant(Initializer):
+    """One value everywhere."""
+
+    value: float
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return torch.full(shape, self.value, dtype=torch.float64, device="cpu")
+
+
+@dataclass(frozen=True)
+class Zeros(Constant):
+    """Zero everywhere."""
+
+    value: float = field(default=0.0, init=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Initializer):
+    """An array, used as it is."""
+
+    values: np.ndarray
+
+    def __repr__(self) -> str:
+        return "given"
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return torch.tensor(self.values, device="cpu")
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Clamps a parameter when it is drawn, and at each `model.constrain_()`."""
+
+    low: float | None = None
+    high: float | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("low", "high"):
+            if getattr(self, key) is not None:
+                object.__setattr__(self, key, scalar(getattr(self, key), "1", f"Bounds({key}=)"))
+        if self.limits[0] > self.limits[1]:
+            raise SnnError(f"Bounds: low ({self.low}) exceeds high ({self.high})")
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Both ends, infinite where open."""
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+
+
+@dataclass(frozen=True)
+class NonNegative(Bounds):
+    """Clamps at zero."""
+
+    low: float | None = field(default=0.0, init=False, repr=False)
+    high: float | None = field(default=None, init=False, repr=False)
+
+
+def checked_array(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+    """A private, read-only copy of an array or tensor of finite numbers with this shape."""
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" or not array.ndim:
+        raise SnnError(f"{what}: expected an array of shape {shape}, got {value!r}")
+    if array.shape != shape:
+        hint = "; transpose it" if array.shape == shape[::-1] else ""
+        raise SnnError(f"{what}: expected shape {shape}, as [source, target], got {array.shape}{hint}")
+    if not np.isfinite(array).all():
+        raise SnnError(f"{what}: expected finite values, got NaN or infinity")
+    dtype = bool if array.dtype.kind == "b" else np.float64 if array.dtype.itemsize > 4 else np.float32
+    array = np.array(array, dtype=dtype, order="C")
+    array.flags.writeable = False
+    return array
