@@ -1,1 +1,16 @@
-__all__: list[str] = []
+"""Run a bundle on bound inputs. Names load on first use, which keeps the command line's help quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snn.execution.spec import ExecutionSpec
+
+__all__ = ["ExecutionSpec"]
+_HOMES = {"ExecutionSpec": "spec"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,83 @@
+"""A request to simulate or to train."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from snn.errors import SnnError
+from snn.inputs import (
+    DatasetSnapshotBinding,
+    DenseArrayBinding,
+    EventStreamBinding,
+    PoissonInputBinding,
+    TargetArrayBinding,
+)
+
+if TYPE_CHECKING:
+    from snn.graph import Bundle
+    from snn.graph.recipe import TrainSpec
+    from snn.model import State
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExecutionSpec:
+    """A bundle, its data and the settings of one run.
+
+    Args:
+        bundle: A compiled bundle or its folder. Defaults to the one inside `checkpoint`.
+        inputs: Dense tensors by input id; short for `input_bindings`.
+        dataset_binding: A snapshot. It cannot be combined with any other input.
+        protocol: The caller's own metadata, copied into the execution protocol.
+        seed: Draws the initial weights and membrane noise. Bindings and interventions carry their own seeds.
+        device: "auto" (CUDA if there is one), "cpu", "cuda", "cuda:N" or "mps".
+        backend: "auto", "cpu", "triton" or "reference".
+        checkpoint: A training checkpoint.
+        recording: "none", "observables", "full", or a list of observable names and signal ids.
+        runtime_state: The state that an earlier simulation ended in, or its file.
+        interventions: `DropSpikes`, `AddPoissonSpikes` and `ScaleProjection`.
+        training: A recipe, in place of the bundle's. This and the next three serve training only.
+        options: Further settings, which `snn.simulate` and `snn.training.train` each list.
+    """
+
+    bundle: "Bundle | str | Path | None" = None
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    input_bindings: Sequence[DenseArrayBinding] = ()
+    event_bindings: Sequence[EventStreamBinding] = ()
+    poisson_bindings: Sequence[PoissonInputBinding] = ()
+    dataset_binding: DatasetSnapshotBinding | None = None
+    protocol: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    device: str | torch.device = "auto"
+    backend: str = "auto"
+    checkpoint: str | Path | None = None
+    recording: str | Sequence[str] = "observables"
+    runtime_state: "State | str | Path | None" = None
+    interventions: Sequence[Any] = ()
+    training: "TrainSpec | None" = None
+    validation_binding: DatasetSnapshotBinding | None = None
+    targets: Mapping[str, Tensor] = field(default_factory=dict)
+    target_bindings: Sequence[TargetArrayBinding] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def check_routes(self) -> None:
+        """Refuse a snapshot beside any other input."""
+        others = [k for k in ("inputs", "input_bindings", "event_bindings", "poisson_bindings") if getattr(self, k)]
+        if self.dataset_binding is not None and others:
+            raise SnnError(f"a dataset snapshot cannot be combined with replay or generated inputs, got {others} too")
+
+
+def resolve_device(device: str | torch.device, backend: str = "auto") -> torch.device:
+    """The device that a request runs on. "auto" is CUDA where there is one, unless the backend is "cpu"."""
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() and backend != "cpu" else "cpu")
+    counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    kind, _, index = str(device).partition(":")
+    if kind not in counts or not (index or "0").isdecimal():
+        raise SnnError(f"the device must be auto, cpu, cuda, cuda:N or mps, got {device!r}")
+    if int(index or 0) >= counts[kind]:
+        raise SnnError(f"device {device!r} is not available: PyTorch sees {counts[kind]} of that kind")
+    return torch.device(kind, int(index)) if index else torch.device(kind)

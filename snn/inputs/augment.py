@@ -1,0 +1,61 @@
+"""Time shift and channel dropout, drawn afresh for each sample in each epoch."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from snn.errors import SnnError
+from snn.inputs import checks
+from snn.inputs.bindings import DatasetSnapshotBinding
+from snn.inputs.draws import DROPOUT, TIME_SHIFT, uniforms
+from snn.inputs.streams import EventStream, PoissonStream, Value
+from snn.kernels.cache import jit
+
+
+@jit
+def _moved(events: np.ndarray, shifts: np.ndarray, kept: np.ndarray, steps: int) -> np.ndarray:
+    out, count = np.empty_like(events), 0
+    offsets, keep = np.repeat(shifts * kept.size, kept.shape[1]), kept.reshape(-1)
+    for event in events:
+        cell = np.uint64(event) % np.uint64(kept.size)
+        out[count] = moved = event + offsets[cell]
+        count += keep[cell] & (moved >= 0) & (moved < steps * kept.size)
+    return out[:count]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """What is shifted past either end is lost. What survives dropout is not rescaled, so spikes stay binary."""
+
+    max_shift_steps: int
+    channel_dropout: float
+    seed: int
+
+    @classmethod
+    def of(cls, binding: DatasetSnapshotBinding, dt_ms: float, steps: int) -> "Augmentation | None":
+        shift_ms = checks.amount("time_shift_ms", binding.time_shift_ms)
+        dropout, shift = checks.amount("channel_dropout", binding.channel_dropout), round(shift_ms / dt_ms)
+        if dropout >= 1:
+            raise SnnError(f"channel_dropout must be a probability below 1, got {dropout}")
+        if shift_ms and not 0 < shift < steps:
+            raise SnnError(f"time_shift_ms must be 1 to {steps - 1} steps of {dt_ms} ms, got {shift_ms} ms")
+        if shift and (binding.mask_key or binding.step_targets):
+            raise SnnError("time_shift_ms would move the input away from its mask and per-step targets")
+        if shift and binding.encoder.kind == "rate_poisson":
+            raise SnnError("time_shift_ms does not apply to rate_poisson, whose rates are constant in time")
+        seed = checks.whole("augmentation_seed", binding.augmentation_seed)
+        return cls(shift, dropout, seed) if shift or dropout else None
+
+    def apply(self, value: Value, samples: np.ndarray, epoch: int) -> Value:
+        steps, _, width = value.shape
+        kept = uniforms(self.seed, epoch, DROPOUT, samples, width) >= self.channel_dropout
+        draws = uniforms(self.seed, epoch, TIME_SHIFT, samples, 1)[:, 0]
+        shifts = (draws * (2 * self.max_shift_steps + 1)).astype(np.int64) - self.max_shift_steps
+        if isinstance(value, PoissonStream):
+            return replace(value, chance=value.chance * kept)
+        if isinstance(value, EventStream):
+            return replace(value, events=_moved(value.events, shifts, kept, steps))
+        origin = np.arange(steps)[:, None] - shifts
+        moved = value.numpy()[origin % steps, np.arange(len(samples))]
+        return torch.from_numpy(moved * (kept & ((origin >= 0) & (origin < steps))[..., None]))

@@ -1,0 +1,126 @@
+"""Encoders for timestamped events. Events are binned and sorted once; a batch then costs only its own events."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from snn.errors import SnnError
+from snn.inputs import checks
+from snn.inputs.encoders import Encoder, Request
+from snn.inputs.streams import EventStream, Value
+from snn.kernels.cache import jit
+
+# How far below a bin's start, relative to it, a stored time may lie and still mean that start; by item size.
+# float16 is so coarse that it gets its own rounding alone. The others also get that of the arithmetic behind them.
+_ROUNDING = {2: 2.0**-11, 4: 2.0**-23, 8: 2.0**-50}
+
+
+@jit
+def _cells(
+    sample: np.ndarray, time_ms: np.ndarray, channel: np.ndarray, dt_ms: float, rounding: float, steps: int, width: int
+) -> np.ndarray:
+    """Each event's flat index in a (samples, steps, width) array, or -1 if it is past the end."""
+    cells = np.empty(len(sample), np.int64)
+    for i in range(len(sample)):
+        position = time_ms[i] / dt_ms
+        nearest = np.rint(position)
+        step = nearest if nearest - position <= rounding * position else nearest - 1
+        cells[i] = (sample[i] * steps + np.int64(step)) * width + channel[i] if step < steps else -1
+    return cells
+
+
+@jit
+def _gather(cells: np.ndarray, starts: np.ndarray, samples: np.ndarray, steps: int, width: int) -> np.ndarray:
+    """The events of `samples`, as flat indices into a (steps, len(samples), width) array."""
+    events, count = np.empty((starts[samples + 1] - starts[samples]).sum(), np.int64), 0
+    for row, sample in enumerate(samples):
+        for cell in cells[starts[sample] : starts[sample + 1]]:
+            step, channel = divmod(np.uint64(cell - sample * steps * width), np.uint64(width))
+            events[count] = (np.int64(step) * len(samples) + row) * width + np.int64(channel)
+            count += 1
+    return events
+
+
+@jit
+def _repeats(cells: np.ndarray, starts: np.ndarray, samples: np.ndarray) -> tuple[int, int]:
+    """How many events of `samples` share a cell with an earlier one, and the most events in any cell."""
+    repeats, most, run = 0, 1, 1
+    for sample in samples:
+        run = 1
+        for i in range(starts[sample] + 1, starts[sample + 1]):
+            same = cells[i] == cells[i - 1]
+            run = run * same + 1
+            repeats, most = repeats + same, max(most, run)
+    return repeats, most
+
+
+def _times(what: str, times: np.ndarray) -> np.ndarray:
+    if times.ndim != 1 or (times.size and times.dtype.kind != "f"):
+        raise SnnError(f"{what} must be one-dimensional and floating point, got {times.dtype} of shape {times.shape}")
+    times = times.astype(np.float64 if times.itemsize == 8 else np.float32, copy=False)
+    if times.size and not 0 <= times.min() <= times.max() < np.inf:
+        raise SnnError(f"{what} must be finite and non-negative, got values from {times.min()} to {times.max()}")
+    return times
+
+
+class EventBin(Encoder):
+    """Left-closed, right-open bins of one step. Events that share a bin and a channel become one spike."""
+
+    takes = ("duration_ms",)
+    merges = True
+
+    @staticmethod
+    def keys(feature_key: str) -> dict[str, str]:
+        return {"sample": "event_sample", "time_ms": "event_time_ms", "channel": "event_channel"}
+
+    def __init__(self, request: Request, arrays: Mapping[str, np.ndarray]) -> None:
+        what, total, selected = request.what, request.sample_count, request.selected
+        self.steps, self.width = request.steps(), request.width
+        sample = checks.coordinates(f"event_sample of {what}", arrays["sample"], total)
+        channel = checks.coordinates(f"event_channel of {what}", arrays["channel"], self.width)
+        times = _times(f"event_time_ms of {what}", arrays["time_ms"])
+        checks.equal_lengths(what, {"event_sample": sample, "event_time_ms": times, "event_channel": channel})
+        checks.whole(f"samples * steps * channels of {what}", total * self.steps * self.width, 1, 2**62)
+
+        rounding = _ROUNDING.get(arrays["time_ms"].itemsize, 0.0)
+        self.cells = _cells(sample, times, channel, float(request.dt_ms), rounding, self.steps, self.width)
+        cropped = np.bincount(sample[self.cells < 0], minlength=total)[selected]
+        self.cells.sort()
+        self.starts = np.searchsorted(self.cells, np.arange(total + 1) * (self.steps * self.width))
+        retained = np.diff(self.starts)[selected]
+        if (emptied := selected[(cropped > 0) & (retained == 0)]).size:
+            raise SnnError(
+                f"sample {emptied[0]} of {what} would lose every event: its first is at "
+                f"{times[sample == emptied[0]].min():g} ms, and the duration is {request.settings.duration_ms} ms. "
+                "Is the time unit wrong? event_time_ms must be in milliseconds"
+            )
+        collisions, most = _repeats(self.cells, self.starts, selected)
+        self.dtype = torch.bool if self.merges else torch.uint8 if most <= 255 else torch.float32
+        self.facts = {
+            "timestamp_unit": "ms",
+            "binning": "floor_left_closed_right_open",
+            "retained_events": int(retained.sum()),
+            "binary_collisions": collisions if self.merges else 0,
+            "cropped_events": int(cropped.sum()),
+        }
+        if cropped.any():
+            warnings.warn(
+                f"{what}: cropped {cropped.sum():,} of {cropped.sum() + retained.sum():,} events, "
+                f"which lie at or past the duration of {request.settings.duration_ms} ms",
+                stacklevel=2,
+            )
+        elif collisions > retained.sum() / 2 and times.max() < self.steps * request.dt_ms / 100:
+            warnings.warn(f"{what}: the last event is at {times.max():g} ms; are the times in seconds?", stacklevel=2)
+
+    def encode(self, samples: np.ndarray, epoch: int) -> Value:
+        events = _gather(self.cells, self.starts, samples, self.steps, self.width)
+        return EventStream(events, (self.steps, len(samples), self.width), self.dtype)
+
+
+class EventCount(EventBin):
+    """The same bins, holding the number of events."""
+
+    signal_types = ("spikes", "continuous")
+    merges = False

@@ -1,0 +1,79 @@
+"""Spikes that stay compact until a window of steps is read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn.inputs.draws import bernoulli_events
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class EventStream:
+    """Events as flat indices into a (time, batch, channels) array, in any order. Unless bool, repeats add up."""
+
+    events: np.ndarray
+    shape: Shape
+    dtype: torch.dtype = torch.bool
+
+    @cached_property
+    def _ordered(self) -> np.ndarray:
+        return np.sort(self.events)
+
+    def read(self, start: int, stop: int, device: torch.device) -> Tensor:
+        steps, batch, width = self.shape
+        events, row = self.events, batch * width
+        if (start, stop) != (0, steps):
+            first, last = np.searchsorted(self._ordered, (start * row, stop * row))
+            events = self._ordered[first:last] - start * row
+        shape = (stop - start, batch, width)
+        if self.dtype == torch.bool and torch.device(device).type == "cpu":
+            spikes = np.zeros(shape, bool)  # NumPy asks for huge pages, which makes large windows cheaper
+            spikes.reshape(-1)[events] = True
+            return torch.from_numpy(spikes)
+        index = torch.from_numpy(events).to(device, non_blocking=True)
+        out = torch.zeros(shape, dtype=self.dtype, device=device)
+        if self.dtype == torch.bool:
+            out.view(-1).index_fill_(0, index, True)
+        else:
+            out.view(-1).index_add_(0, index, torch.ones_like(index, dtype=self.dtype))
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class PoissonStream:
+    """Spikes drawn on demand: at each step, channel c of row b fires with float32 probability `chance[b, c]`."""
+
+    chance: np.ndarray
+    samples: np.ndarray
+    """The sample index that keys each row's draws."""
+    steps: int
+    seed: int
+    epoch: int
+    first_step: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.steps, self.chance.shape[0], self.chance.shape[1]
+
+    def draw(self, start: int, stop: int) -> EventStream:
+        room = int(1.1 * float(self.chance.sum()) * (stop - start))
+        window = self.first_step + start, self.first_step + stop
+        events = bernoulli_events(self.chance, self.samples, self.seed, self.epoch, *window, room)
+        return EventStream(events, (stop - start, *self.shape[1:]))
+
+    def read(self, start: int, stop: int, device: torch.device) -> Tensor:
+        return self.draw(start, stop).read(0, stop - start, device)
+
+
+Value = Tensor | EventStream | PoissonStream
+"""An input that is ready for `snn.Model`."""
+
+
+def whole_tensor(value: Value, device: torch.device | str) -> Tensor:
+    """Every step of an input, in its compact type."""
+    return value.to(device) if isinstance(value, Tensor) else value.read(0, value.shape[0], torch.device(device))
