@@ -100,11 +100,11 @@ class TrainSpec:
     @property
     def presentation_ms(self) -> float | None:
         """`presentation_duration` in milliseconds."""
-        from snn.units import magnitude
+        from snn.units import scalar
 
         if self.presentation_duration is None:
             return None
-        return float(magnitude(self.presentation_duration, "ms", "TrainSpec: presentation_duration"))
+        return scalar(self.presentation_duration, "ms", "TrainSpec: presentation_duration")
 
     def resolve(self, graph: "Graph") -> "TrainSpec":
         """This recipe, checked against `graph`, with predictions as output names and defaults filled in."""

@@ -1,5 +1,118 @@
-"""Checks a training recipe against its graph."""
+"""Checks a training recipe against its graph, and finds the parameters that its loss can reach."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from snn.errors import SnnError
+from snn.graph.elements import Graph, Signal
+from snn.graph.recipe import TrainSpec
+from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup
 
 
-def resolve(spec, graph):
+def resolve(spec: TrainSpec, graph: Graph) -> TrainSpec:
+    """`spec` with predictions as output names, masks as input ids, and every parameter in a group."""
+    objectives = [_resolve_objective(objective, graph) for objective in spec.objectives]
+    spec = replace(spec, objectives=objectives, parameter_groups=spec.parameter_groups or _default_groups(spec, graph))
+    _check_groups(spec, graph)
+    for stop in spec.stop_gradients:
+        _signal(graph, stop.signal, "StopGradient")
+    for penalty in spec.regularizers:
+        for name in penalty.signals:
+            signal = _signal(graph, name, "SpikeBudgetPenalty")
+            if signal.port != "spikes" or signal.owner not in graph.populations:
+                raise SnnError(f"SpikeBudgetPenalty: {name!r} is not the spikes of a population")
+    if (duration := spec.presentation_ms) and abs(duration / graph.dt_ms - round(duration / graph.dt_ms)) > 1e-6:
+        raise SnnError(f"TrainSpec: presentation_duration {duration:g} ms is not whole steps of {graph.dt_ms:g} ms")
+    for term, signals in _terms(spec, graph):
+        if not _reached(spec, graph, signals):
+            raise SnnError(f"{term} reaches no trainable parameter: all on its way are frozen or behind a StopGradient")
     return spec
+
+
+def trained_parameters(spec: TrainSpec, graph: Graph) -> set[str]:
+    """The parameters of a resolved recipe that are not frozen and that a gradient can reach."""
+    return _reached(spec, graph, [signal for _, signals in _terms(spec, graph) for signal in signals])
+
+
+def _signal(graph: Graph, name: str, what: str) -> Signal:
+    if name not in graph.signals:
+        raise SnnError(f"{what}: network {graph.name!r} has no signal {name!r}; it has {sorted(graph.signals)}")
+    return graph.signals[name]
+
+
+def _resolve_objective(objective: Objective, graph: Graph) -> Objective:
+    what, name = type(objective).__name__, objective.prediction
+    if name not in graph.outputs:
+        name = next((output for output, signal in graph.outputs.items() if signal.id == name), None)
+    if name is None:
+        raise SnnError(
+            f"{what}: the prediction {objective.prediction!r} is not an output; the outputs are {list(graph.outputs)}. "
+            "Name it with net.output"
+        )
+    output = graph.outputs[name]
+    if isinstance(objective, CrossEntropy) and output.width < 2:
+        raise SnnError(f"{what}: output {name!r} is 1 wide, and a softmax needs at least 2 classes")
+    masks = [i for i in graph.inputs.values() if i.signal_type == "mask"]
+    if objective.mask is not None:
+        masks = [i for i in masks if objective.mask in (i.id, i.signal.id)]
+        if not masks or not output.is_sequence:
+            raise SnnError(f"{what}: mask= needs a mask input and a per-step output; got {objective.mask!r}, {name!r}")
+    if len(masks) > 1 and output.is_sequence:
+        raise SnnError(f"{what}: give mask= for the per-step output {name!r}; the masks are {[i.id for i in masks]}")
+    return replace(objective, prediction=name, mask=masks[0].id if masks and output.is_sequence else None)
+
+
+def _default_groups(spec: TrainSpec, graph: Graph) -> list[ParameterGroup]:
+    trainable = [name for name, parameter in graph.parameters.items() if parameter.trainable]
+    fixed = [name for name, parameter in graph.parameters.items() if not parameter.trainable]
+    groups = (("trainable", trainable, spec.optimizer.lr), ("frozen", fixed, 0.0))
+    return [ParameterGroup(members, name, lr, frozen=not lr) for name, members, lr in groups if members]
+
+
+def _check_groups(spec: TrainSpec, graph: Graph) -> None:
+    names = Counter(group.name for group in spec.parameter_groups)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise SnnError(f"more than one parameter group is named {repeated[0]!r}")
+    owners: dict[str, str] = {}
+    for group in spec.parameter_groups:
+        for name in group.parameters:
+            if name not in graph.parameters:
+                known = list(graph.parameters)
+                raise SnnError(f"parameter group {group.name!r}: there is no parameter {name!r}; there are {known}")
+            if name in owners:
+                raise SnnError(f"parameter {name!r} is listed twice, in groups {owners[name]!r} and {group.name!r}")
+            if not group.frozen and not graph.parameters[name].trainable:
+                raise SnnError(f"parameter {name!r} is declared not trainable, but group {group.name!r} is not frozen")
+            owners[name] = group.name
+    if missing := [name for name, parameter in graph.parameters.items() if parameter.trainable and name not in owners]:
+        raise SnnError(f"the parameters {missing} are in no parameter group; add them to one, frozen or not")
+
+
+def _terms(spec: TrainSpec, graph: Graph) -> list[tuple[str, Iterable[str]]]:
+    """Each term of the loss, described, with the signals that it reads."""
+    return [
+        *((f"{type(o).__name__} on {o.prediction!r}", [graph.outputs[o.prediction].id]) for o in spec.objectives),
+        *((f"SpikeBudgetPenalty on {list(penalty.signals)}", penalty.signals) for penalty in spec.regularizers),
+    ]
+
+
+def _reached(spec: TrainSpec, graph: Graph, signals: Iterable[str]) -> set[str]:
+    seen = {stop.signal for stop in spec.stop_gradients}
+    found: set[str] = set()
+    pending = list(signals)
+    while pending:
+        if (signal := pending.pop()) in seen:
+            continue
+        seen.add(signal)
+        owner = graph.signals[signal].owner
+        if population := graph.populations.get(owner):
+            found.update(population.parameter_ids)
+            pending += [p.signal.id for p in graph.projections.values() if p.target == owner and p.enabled]
+        elif projection := graph.projections.get(owner):
+            found.update(projection.parameter_ids)
+            pending += [projection.source, f"{projection.target}.voltage"]  # a synapse may read the voltage
+        elif operation := graph.operations.get(owner):
+            found.update(operation.parameter_ids)
+            pending.append(operation.source)
+    return found & {name for group in spec.parameter_groups if not group.frozen for name in group.parameters}
