@@ -1,0 +1,116 @@
+"""From DANDI's NWB files to the benchmark's tensors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from snn.errors import SnnError
+from snn.nlb.data import Data, Trials
+from snn.nlb.datasets import DATASETS, FORWARD_MS, Dataset, Group
+from snn.nlb.files import PathLike, ragged
+from snn.nlb.nwb import Recording, Units, open_recording
+from snn.nlb.psth import build_psth
+from snn.nlb.windows import Windows, scored_windows, select
+
+Phase = Literal["val", "test"]
+_SPLITS = {"val": (("train",), ("val",)), "test": (("train", "val"), ("test",))}
+_TIMING_COLUMNS = ("is_eye", "theta", "is_short", "ts", "tp")
+
+
+def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None = None) -> Data:
+    """Cut an NWB file, or a folder of them, into trials by the official rules.
+
+    The phase "val" fits on the train split and evaluates the val split; "test" fits on both and evaluates the test
+    split. The default is "val" if there are validation trials. Held-out test spikes are not in the public files, so
+    their test phase has no target.
+    """
+    group = Group(dataset, bin_ms)
+    if dataset not in DATASETS:
+        raise SnnError(f"NWB files are prepared for {', '.join(DATASETS)}; give other trials to from_arrays")
+    if phase is not None and phase not in _SPLITS:
+        raise SnnError(f"phase must be 'val' or 'test', got {phase!r}")
+    spec = DATASETS[dataset]
+    with open_recording(path) as recording:
+        phase = phase or ("val" if "val" in recording.split else "test")
+        train, evaluated = (_Cut(recording, spec, bin_ms, *select(recording, spec, s, bin_ms)) for s in _SPLITS[phase])
+        if not len(evaluated.rows):
+            raise SnnError(
+                f"no trial has split {phase!r} and a {spec.event}; the splits are {set(recording.split.tolist())}"
+            )
+        series = recording.behavior(spec.behavior, bin_ms) if spec.behavior and len(train.rows) else None
+        fitted = train.trials(series, spec.inputs_overlap) if len(train.rows) else None
+        inputs = evaluated.spikes(recording.heldin, evaluated.windows(spec.inputs_overlap))
+        if fitted is None or not recording.heldout.observed.covers(evaluated.first * bin_ms).any():
+            return Data(group, fitted, Trials(inputs))
+        trials = evaluated.trials(series, spec.inputs_overlap)
+        return Data(group, fitted, trials, _target(train, evaluated, trials, series))
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Some rows of the trials table, as windows on the recording."""
+
+    recording: Recording
+    dataset: Dataset
+    bin_ms: int
+    rows: np.ndarray
+    jitter: np.ndarray
+
+    def windows(self, overlap: bool, lag: int = 0) -> Windows:
+        event = self.recording.times(self.dataset.event)[self.rows] + self.jitter * self.bin_ms + lag
+        return Windows.between(event + self.dataset.window[0], event + self.dataset.window[1], self.bin_ms, overlap)
+
+    @cached_property
+    def first(self) -> np.ndarray:
+        return self.windows(overlap=True).first
+
+    @property
+    def bins(self) -> int:
+        return self.dataset.bins(self.bin_ms)
+
+    def spikes(self, units: Units, windows: Windows) -> np.ndarray:
+        counts = units.counts(self.first, self.bins, self.bin_ms)
+        counts[windows.outside(self.first, self.bins)] = np.nan
+        return counts
+
+    def behavior(self, series: np.ndarray | None, overlap: bool) -> np.ndarray:
+        if series is None:
+            columns = np.stack([self.recording.column(name)[self.rows] for name in _TIMING_COLUMNS], 1)
+            columns[self.recording.column("is_outlier")[self.rows] != 0] = np.nan
+            return columns.astype(np.float32)
+        windows = self.windows(overlap, self.dataset.lag)
+        index = windows.first[:, None] + np.arange(self.bins)
+        values = series.take(index, axis=0, mode="clip").astype(np.float32)
+        values[windows.outside(windows.first, self.bins) | (index < 0) | (index >= len(series))] = np.nan
+        return values
+
+    def trials(self, series: np.ndarray | None, overlap: bool) -> Trials:
+        sets = self.recording.heldin, self.recording.heldout
+        heldin, heldout = (self.spikes(units, self.windows(overlap)) for units in sets)
+        ahead = (units.counts(self.first + self.bins, FORWARD_MS // self.bin_ms, self.bin_ms) for units in sets)
+        return Trials(heldin, heldout, next(ahead), next(ahead), self.behavior(series, overlap))
+
+
+def _target(train: _Cut, evaluated: _Cut, trials: Trials, series: np.ndarray | None) -> dict[str, Any]:
+    recording, dataset, bin_ms = train.recording, train.dataset, train.bin_ms
+    scored = scored_windows(recording, dataset, evaluated.rows, bin_ms, dataset.targets_overlap)
+    target: dict[str, Any] = {
+        "eval_spikes_heldout": evaluated.spikes(recording.heldout, scored),
+        "eval_spikes_heldin_forward": trials.heldin_forward,
+        "eval_spikes_heldout_forward": trials.heldout_forward,
+    }
+    members: list[np.ndarray] = []
+    if dataset.conditions:
+        psth, members = build_psth(recording, dataset, np.union1d(train.rows, evaluated.rows), bin_ms)
+        target |= {"psth": psth} if members else {}
+    for split, cut in (("train", train), ("eval", evaluated)):
+        target[f"{split}_behavior"] = cut.behavior(series, dataset.targets_overlap)
+        if dataset.decode_by:
+            target[f"{split}_decode_mask"] = recording.column(dataset.decode_by)[cut.rows, None] == np.array([0, 1])
+        if members:
+            target[f"{split}_cond_idx"] = ragged(np.flatnonzero(np.isin(cut.rows, own)) for own in members)
+        if members and dataset.timing:
+            target[f"{split}_jitter"] = cut.jitter
+    return target
