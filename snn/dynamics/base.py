@@ -1,7 +1,6 @@
 """What neurons, synapses and surrogates share: checked keywords, a registered name, and a form as plain data."""
 
 from dataclasses import MISSING, dataclass, fields
-from difflib import get_close_matches
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snn.dynamics.constants import ConstantRule, Learnable, plain
+from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
 from snn.units import Quantity, describe, nearest_steps
 
@@ -50,10 +50,7 @@ class Dynamics(_Frozen):
         known = [f.name for f in fields(cls)]
         if args:
             raise SnnError(f"{cls.__name__} takes keywords only: {', '.join(known) or 'it has none'}")
-        for keyword in keywords.keys() - set(known):
-            close = get_close_matches(keyword, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known) or 'none'}"
-            raise SnnError(f"{cls.__name__}: unknown keyword {keyword!r}; {hint}")
+        refuse_unknown(keywords, known, cls.__name__)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -1,1 +1,30 @@
-__all__: list[str] = []
+"""Authoring a network, compiling it, and storing the result."""
+
+from snn.graph.bundle import Bundle, load_bundle
+from snn.graph.compiler import compile
+from snn.graph.elements import Graph, Input, Operation, Parameter, Population, Projection, Signal, SignalLike
+from snn.graph.network import Network
+from snn.graph.weights import Bounds, Constant, LowerClampedNormal, NonNegative, Normal, SignedNormal, Uniform, Zeros
+
+__all__ = [
+    "Bounds",
+    "Bundle",
+    "Constant",
+    "Graph",
+    "Input",
+    "LowerClampedNormal",
+    "Network",
+    "NonNegative",
+    "Normal",
+    "Operation",
+    "Parameter",
+    "Population",
+    "Projection",
+    "Signal",
+    "SignalLike",
+    "SignedNormal",
+    "Uniform",
+    "Zeros",
+    "compile",
+    "load_bundle",
+]

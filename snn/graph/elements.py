@@ -245,6 +245,16 @@ class Graph:
         found = [signal for population in self.populations.values() for signal in population.signals]
         return {signal.id: signal for signal in (*found, *(element.signal for element in single))}
 
+    def origin(self, signal: str) -> str:
+        """The input, population or operation that computes a signal. A synapse is part of its target."""
+        owner = self.signals[signal].owner
+        return self.projections[owner].target if owner in self.projections else owner
+
+    def is_stepwise(self, signal: str) -> bool:
+        """Whether a signal exists at each step, inside the time loop, and so can feed a projection."""
+        operation = self.operations.get(self.signals[signal].owner)
+        return operation is None or (operation.kind == "linear" and self.is_stepwise(operation.source))
+
     @cached_property
     def digest(self) -> str:
         """Identifies the graph, its given arrays included, as "sha256:..."."""

@@ -1,7 +1,7 @@
 """How parameters start, and the range that they are kept in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -148,6 +148,11 @@ class NonNegative(Bounds):
 
     low: float | None = field(default=0.0, init=False, repr=False)
     high: float | None = field(default=None, init=False, repr=False)
+
+
+def with_scaling(weight: Any, scaling: Literal["fan_in", "direct"]) -> Any:
+    """`weight`, with this scaling if it is an initialiser that chose none."""
+    return replace(weight, scaling=weight.scaling or scaling) if isinstance(weight, Initializer) else weight
 
 
 def checked_array(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:

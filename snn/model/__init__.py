@@ -1,1 +1,16 @@
-__all__: list[str] = []
+"""Running a bundle: the module, its state, and interventions."""
+
+from snn.model.interventions import AddPoissonSpikes, DropSpikes, ScaleProjection
+from snn.model.module import Model, Run
+from snn.model.state import State, load_runtime_state, save_runtime_state
+
+__all__ = [
+    "AddPoissonSpikes",
+    "DropSpikes",
+    "Model",
+    "Run",
+    "ScaleProjection",
+    "State",
+    "load_runtime_state",
+    "save_runtime_state",
+]

@@ -1,0 +1,99 @@
+"""Default weights: random draws sized so that a first network fires, and its gradients stay bounded."""
+
+import math
+from dataclasses import dataclass
+
+import networkx as nx
+
+from snn.graph.elements import Graph, Operation, Parameter, Projection, Signal
+from snn.graph.weights import Initializer, LowerClampedNormal, Normal
+
+NOMINAL_RATE = 0.025
+"""Spikes per ms expected of a source: the 25 Hz that inputs default to."""
+
+# Positive weights from many sources average out, leaving the cells alike, so only about this many start above zero.
+_ACTIVE_SOURCES = 24
+
+
+@dataclass(frozen=True)
+class _Aim:
+    """The depolarisation that a projection should cause, in spans from rest to threshold."""
+
+    mean: float
+    spread: float
+    """Of signed weights, which drive a cell by fluctuations."""
+    one_signed: float
+    """The mean, where weights are non-negative and must do all the work."""
+
+
+_DRIVE = _Aim(mean=0.4, spread=1.0, one_signed=1.6)
+_RECURRENCE = _Aim(mean=0.0, spread=0.2, one_signed=0.1)
+_INHIBITION = _Aim(mean=0.0, spread=0.0, one_signed=0.3)
+
+
+def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initializer]:
+    """An initialiser for every parameter that was given none."""
+    depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, list(graph.inputs))) for name in layer}
+
+    def aim(projection: Projection) -> _Aim:
+        if projection.port == "inhibitory":
+            return _INHIBITION
+        source = graph.origin(projection.source)
+        onward = depth.get(source, math.inf) < depth.get(projection.target, math.inf)
+        return _DRIVE if onward or projection.connection == "feedforward" else _RECURRENCE
+
+    peers: dict[tuple[str, _Aim], list[Projection]] = {}
+    for projection in graph.projections.values():
+        peers.setdefault((projection.target, aim(projection)), []).append(projection)
+    chosen = {
+        projection.weight: _for_projection(graph, projection, goal, max(1, sum(peer.enabled for peer in group)))
+        for (_, goal), group in peers.items()
+        for projection in group
+    }
+    chosen |= {op.weight: _for_linear(graph, op) for op in graph.operations.values() if op.weight}
+    return {name: chosen.get(name, Normal(0.0, 1 / math.sqrt(w.shape[0]))) for name, w in graph.parameters.items()}
+
+
+def _fan_in(parameter: Parameter) -> float:
+    return parameter.shape[0] if parameter.mask is None else max(1.0, float(parameter.mask.sum()) / parameter.shape[1])
+
+
+def _size(graph: Graph, signal: Signal) -> float:
+    """The typical size of a signal that is not spikes."""
+    if signal.signal_type == "voltage":
+        scale = graph.populations[signal.owner].neuron.scale()
+        return max(abs(scale.rest_mv), scale.span_mv)
+    return 1.0
+
+
+def _for_linear(graph: Graph, operation: Operation) -> Initializer:
+    source = graph.signals[operation.source]
+    return Normal(0.0, 1 / (_size(graph, source) * math.sqrt(source.width)), scaling="direct")
+
+
+def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: int) -> Initializer:
+    neuron, synapse = graph.populations[projection.target].neuron, projection.synapse
+    parameter, source, cell = graph.parameters[projection.weight], graph.signals[projection.source], neuron.scale()
+    # The voltage that one spike of weight 1 would add, were there no leak.
+    kick = 1.0 if synapse.output == "jump" else synapse.area(graph.dt_ms) / cell.capacitance_nf
+    if synapse.output == "conductance":
+        midway = cell.rest_mv + cell.span_mv / 2
+        reversal = neuron.typical(f"{projection.port}_reversal_mv", 0.0 if projection.port == "excitatory" else -80.0)
+        kick *= max(abs(reversal - midway), cell.span_mv)
+    # The mean depolarisation per unit of summed weight, and its spread per unit of root summed square weight, in spans.
+    if source.signal_type == "spikes" or source.unit == "spike":
+        filtered = cell.tau_ms + synapse.typical("tau", synapse.typical("tau_decay", 0.0))
+        mean = kick * cell.tau_ms * NOMINAL_RATE / cell.span_mv
+        spread = kick * cell.tau_ms * math.sqrt(NOMINAL_RATE / (2 * filtered)) / cell.span_mv
+    else:
+        mean = kick * cell.tau_ms / graph.dt_ms * _size(graph, source) / cell.span_mv
+        spread = mean / 4  # features in [0, 1] vary by about a quarter
+    fan_in = _fan_in(parameter)
+    if aim is _INHIBITION or (parameter.constraint and parameter.constraint.limits[0] >= 0):
+        each = aim.one_signed / (mean * fan_in * sharing)
+        absent = max(0.0, 1 - _ACTIVE_SOURCES / fan_in) if aim is _DRIVE else 0.0
+        return LowerClampedNormal(each, each / 2, initial_zero_fraction=absent, scaling="direct")
+    std = aim.spread / (spread * math.sqrt(fan_in * sharing))
+    # With a handful of sources, a signed draw could leave every cell without excitation.
+    few = std * 2 / fan_in if aim is _DRIVE else 0.0
+    return Normal(aim.mean / (mean * fan_in * sharing) + few, std * (1 - 1 / (2 * fan_in)), scaling="direct")

@@ -1,0 +1,342 @@
+"""Authoring: a network is declared element by element, and each declaration is checked as it is made."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, Literal
+
+import numpy as np
+
+from snn.dynamics import Learnable, Neuron, Synapse
+from snn.dynamics.constants import plain
+from snn.dynamics.keywords import strict_keywords
+from snn.dynamics.probe import probe
+from snn.errors import SnnError
+from snn.graph.elements import (
+    SYNAPSE_UNITS,
+    Input,
+    Operation,
+    Parameter,
+    Population,
+    Port,
+    Projection,
+    Signal,
+    SignalLike,
+)
+from snn.graph.report import summary
+from snn.graph.weights import Bounds, Given, Initializer, NonNegative, checked_array, with_scaling
+from snn.storage import check_size
+from snn.units import Quantity, ms, scalar
+
+
+def whole_number(value: Any, what: str) -> int:
+    """`value` as a positive int."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+        raise SnnError(f"{what}: expected a positive whole number, got {value!r}")
+    return int(value)
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on all of `parts`, so that each element draws from its own stream."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8]) >> 1
+
+
+class Network:
+    """A description of a spiking network. `snn.compile` turns it into a bundle, which `snn.Model` runs."""
+
+    @strict_keywords
+    def __init__(self, name: str, *, dt: Quantity = 0.1 * ms) -> None:
+        self.name = _checked_name(name, (), "network")
+        self.dt_ms = scalar(dt, "ms", f"dt of network {name!r}")
+        if self.dt_ms <= 0:
+            raise SnnError(f"dt of network {name!r}: expected a positive time, got {dt!r}")
+        self.inputs: dict[str, Input] = {}
+        self.populations: dict[str, Population] = {}
+        self.projections: dict[str, Projection] = {}
+        self.operations: dict[str, Operation] = {}
+        self.parameters: dict[str, Parameter] = {}
+        self.outputs: dict[str, Signal] = {}
+        self.observables: dict[str, Signal] = {}
+
+    def __repr__(self) -> str:
+        return summary(self)
+
+    @property
+    def dt(self) -> Quantity:
+        return self.dt_ms * ms
+
+    @strict_keywords
+    def input(self, name: str, *, shape: Sequence[str | int], signal_type: str, unit: str = "1") -> Signal:
+        """Declares "spikes" or "continuous" data shaped ("time", "batch", width), or a ("time", "batch") "mask"."""
+        what = self.new(name, "input")
+        if signal_type not in ("spikes", "continuous", "mask"):
+            raise SnnError(f"{what}: signal_type must be 'spikes', 'continuous' or 'mask', got {signal_type!r}")
+        axes = tuple(shape) if isinstance(shape, Sequence) else ()
+        if axes[:2] != ("time", "batch") or len(axes) != (2 if signal_type == "mask" else 3):
+            expected = "('time', 'batch')" if signal_type == "mask" else "('time', 'batch', width)"
+            raise SnnError(f"{what}: a {signal_type} input has shape {expected}, got {shape!r}")
+        if not isinstance(unit, str):
+            raise SnnError(f"{what}: unit must be text, such as 'nA', got {unit!r}")
+        widths = (whole_number(width, f"the width of {what}") for width in axes[2:])
+        self.inputs[name] = Input(name, ("time", "batch", *widths), signal_type, unit, network=self)
+        return self.inputs[name].signal
+
+    @strict_keywords
+    def population(self, name: str, *, size: int, neuron: Neuron, spiking: bool = True) -> Population:
+        """Adds `size` cells. With `spiking=False` they never fire or reset."""
+        what = self.new(name, "population")
+        size = whole_number(size, f"the size of {what}")
+        if not isinstance(neuron, Neuron):
+            raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
+        with self.all_or_nothing():
+            self._add_constants(name, neuron, size, what)
+            ports = tuple(port for port in probe(neuron).signals if spiking or port != "spikes")
+            self.populations[name] = Population(name, size, neuron, ports, network=self)
+        return self.populations[name]
+
+    @strict_keywords
+    def connect(
+        self,
+        source: SignalLike,
+        target: Port,
+        *,
+        name: str,
+        synapse: Synapse,
+        weight: Any = None,
+        constraint: Bounds | Literal["auto"] | None = "auto",
+        delay: Quantity | None = None,
+        mask: Any = None,
+        p: float | None = None,
+        seed: int = 0,
+        allow_autapses: bool = False,
+        enabled: bool = True,
+        connection: str | None = None,
+    ) -> Projection:
+        """Connects any signal over time to a population's `.excitatory` or `.inhibitory` port.
+
+        Args:
+            weight: An initialiser, a [source, target] array, or a `net.parameter` to share. By default, a random
+                draw that makes the target fire.
+            constraint: By default, conductances are `NonNegative()` and other weights are free.
+            delay: Rounded to the nearest step. On a cycle it is at least one step, unless it is `0 * ms`.
+            mask: A [source, target] array that is true where a connection exists.
+            p: Instead of `mask`, the chance that each connection exists, drawn now from `seed` and `name`.
+            allow_autapses: Keep the self-connections of a population that projects to itself.
+            enabled: If false, nothing arrives.
+            connection: Inferred. "recurrent" or "feedback" gives a projection off any cycle the same least delay.
+        """
+        what = self.new(name, "projection")
+        signal = self.own(source, what)
+        if not signal.is_sequence or signal.signal_type == "mask":
+            raise SnnError(f"{what}: the source must be shaped (time, batch, width); {signal.id} is {signal.shape}")
+        if not isinstance(target, Port):
+            raise SnnError(f"{what}: the target must be a population's .excitatory or .inhibitory, got {target!r}")
+        if target.network is not self or target.population not in self.populations:
+            raise SnnError(f"{what}: the target {target.population!r} belongs to another network")
+        population = self.populations[target.population]
+        _check_synapse(synapse, population, target.name, what)
+        delay_ms = None if delay is None else scalar(delay, "ms", f"the delay of {what}")
+        if delay_ms is not None and delay_ms < 0:
+            raise SnnError(f"the delay of {what}: expected a non-negative time, got {delay!r}")
+        if connection not in (None, "feedforward", "recurrent", "feedback"):
+            raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
+        shape = (signal.width, population.size)
+        check_size(f"the weights of {what}", 4 * math.prod(shape))
+        present = _connectivity(shape, mask, p, derive_seed(seed, name), what)
+        if signal.owner == population.id and not allow_autapses:
+            present = ~np.eye(population.size, dtype=bool) & (True if present is None else present)
+        if constraint == "auto":
+            shared = isinstance(weight, Parameter)
+            constraint = (
+                NonNegative() if synapse.output == "conductance" and not (shared and weight.constraint) else None
+            )
+        with self.all_or_nothing():
+            unit = SYNAPSE_UNITS[synapse.output]
+            weight_id = self.add_weight(name, shape, unit, weight, constraint, what, "fan_in", mask=present)
+            self._add_constants(name, synapse, population.size, what)
+            self.projections[name] = Projection(
+                *(name, signal.id, population.id, target.name, population.size, synapse, weight_id),
+                delay_ms=delay_ms,
+                enabled=bool(enabled),
+                connection=connection,
+                network=self,
+            )
+        return self.projections[name]
+
+    @strict_keywords
+    def parameter(
+        self, name: str, *, shape: Sequence[int], initializer: Any, unit: str = "1", constraint: Bounds | None = None
+    ) -> Parameter:
+        """Declares a [source, target] weight that several projections or linear maps can share."""
+        what = self.new(name, "parameter")
+        if not isinstance(shape, Sequence) or len(shape) != 2:
+            raise SnnError(f"{what}: expected a shape of (source, target), got {shape!r}")
+        sizes = tuple(whole_number(size, f"the shape of {what}") for size in shape)
+        self._add(_weight(name, sizes, unit, initializer, constraint, what))
+        return self.parameters[name]
+
+    def output(self, name: str, signal: SignalLike) -> SignalLike:
+        """Returns `signal` from every run, as `run.outputs[name]`."""
+        _checked_name(name, self.outputs, "output")
+        self.outputs[name] = self.own(signal, f"output {name!r}")
+        return signal
+
+    @strict_keywords
+    def expose(self, *signals: SignalLike, name: str | None = None) -> None:
+        """Records signals in `run.recordings`: as `name`, `<name>_0`, `<name>_1`, ..., or `<owner>_<port>`."""
+        if not signals:
+            raise SnnError(f"expose({name=}): expected at least one signal")
+        with self.all_or_nothing():
+            for index, given in enumerate(signals):
+                signal = self.own(given, f"expose({name=})")
+                key = f"{signal.owner}_{signal.port}" if name is None else _checked_name(name, (), "observable")
+                key += f"_{index}" if name is not None and len(signals) > 1 else ""
+                self.observables[_checked_name(key, self.observables, "observable")] = signal
+
+    # What follows serves the modules that extend a network: ops, readouts and components.
+
+    def new(self, name: str, role: str) -> str:
+        """Checks that a name is valid and free, and returns how errors should refer to the element."""
+        for taken in (self.inputs, self.populations, self.projections, self.operations, self.parameters):
+            _checked_name(name, taken, role)
+        return f"{role} {name!r}"
+
+    def own(self, given: Any, what: str) -> Signal:
+        """The signal that `given` stands for, which must be one of this network's."""
+        signal = as_signal(given, what)
+        tables = (self.inputs, self.populations, self.projections, self.operations)
+        if signal.network is not self or not any(signal.owner in table for table in tables):
+            raise SnnError(f"{what}: the signal {signal.id} belongs to another network")
+        return signal
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Takes back what the block declared, if it fails."""
+        tables = [(table, len(table)) for table in vars(self).values() if isinstance(table, dict)]
+        try:
+            yield
+        except BaseException:
+            for table, length in tables:
+                while len(table) > length:
+                    table.popitem()
+            raise
+
+    def add_weight(
+        self,
+        owner: str,
+        shape: tuple[int, int],
+        unit: str,
+        weight: Any,
+        constraint: Any,
+        what: str,
+        scaling: Literal["fan_in", "direct"],
+        *,
+        mask: np.ndarray | None = None,
+        trainable: bool = True,
+    ) -> str:
+        """Declares `<owner>.weight`, or checks a shared parameter. Returns the parameter's id."""
+        if not isinstance(weight, Parameter):
+            parameter = _weight(f"{owner}.weight", shape, unit, with_scaling(weight, scaling), constraint, what)
+            self._add(replace(parameter, mask=mask, trainable=trainable))
+            return parameter.id
+        if weight.network is not self:
+            raise SnnError(f"{what}: the parameter {weight.id!r} belongs to another network")
+        if weight.shape != shape:
+            raise SnnError(f"{what}: expected a weight of shape {shape}; {weight.id!r} has shape {weight.shape}")
+        if unit != "1" and weight.unit not in ("1", unit):
+            raise SnnError(f"{what}: expected a weight in {unit}; {weight.id!r} is in {weight.unit}")
+        if mask is not None or not trainable:
+            raise SnnError(
+                f"{what}: the shared parameter {weight.id!r} cannot be masked or frozen for one use "
+                "(a projection from a population to itself needs allow_autapses=True)"
+            )
+        if constraint not in (None, weight.constraint):
+            raise SnnError(f"{what} needs {constraint!r}: declare that constraint on parameter {weight.id!r}")
+        return weight.id
+
+    def _add(self, parameter: Parameter) -> None:
+        _checked_name(parameter.id, self.parameters, "parameter")
+        self.parameters[parameter.id] = replace(parameter, network=self)
+
+    def _add_constants(self, owner: str, model: Neuron | Synapse, size: int, what: str) -> None:
+        for name, rule in model.rules.items():
+            values, given = model.value(name), getattr(model, name)
+            if values.shape not in ((), (size,)):
+                raise SnnError(f"{what}: {name} has {values.size} values for {size} cells")
+            if not isinstance(given, Learnable):
+                continue
+            values = np.broadcast_to(values, size).copy()
+            low, high = (None if bound is None else float(plain(bound)) for bound in (given.low, given.high))
+            if logarithmic := rule.sign == "positive":
+                values = np.log(values)
+                low, high = (math.log(bound) if bound and bound > 0 else None for bound in (low, high))
+            elif rule.sign:
+                low = max(low or 0.0, 0.0)
+            bounds = None if low is None and high is None else Bounds(low, high)
+            parameter = Parameter(f"{owner}.{name}", (size,), rule.unit, Given(values), bounds)
+            self._add(replace(parameter, is_constant=True, logarithmic=logarithmic))
+
+
+def as_signal(given: Any, what: str) -> Signal:
+    """The signal that `given` stands for."""
+    signal = getattr(given, "signal", None)
+    if not isinstance(signal, Signal):
+        got = f"population {given.id!r}; use its .spikes" if isinstance(given, Population) else repr(given)
+        raise SnnError(f"{what}: expected a signal, got {got}")
+    return signal
+
+
+def _checked_name(name: Any, taken: Any, role: str) -> str:
+    if not isinstance(name, str) or name.split() != [name]:
+        raise SnnError(f"{role} {name!r}: a name is non-empty text without whitespace")
+    if name in taken:
+        raise SnnError(f"{role} {name!r}: duplicate name; the network already has a {name!r}")
+    return name
+
+
+def _check_synapse(synapse: Any, population: Population, port: str, what: str) -> None:
+    if not isinstance(synapse, Synapse):
+        raise SnnError(f"{what}: expected a synapse, such as snn.ExponentialCurrent() or snn.Direct(), got {synapse!r}")
+    probe(synapse)
+    if (port if synapse.output == "conductance" else synapse.output) not in probe(population.neuron).reads:
+        raise SnnError(
+            f"{what}: {type(synapse).__name__} gives a {synapse.output} in {SYNAPSE_UNITS[synapse.output]}, which the "
+            f"{port} port of population {population.id!r} ({type(population.neuron).__name__}) does not take"
+        )
+
+
+def _connectivity(shape: tuple[int, int], mask: Any, p: Any, seed: int, what: str) -> np.ndarray | None:
+    if mask is not None and p is not None:
+        raise SnnError(f"{what}: give mask= or p=, not both")
+    if p is not None:
+        if not 0 <= scalar(p, "1", f"p of {what}") <= 1:
+            raise SnnError(f"p of {what}: expected a probability from 0 to 1, got {p!r}")
+        return np.random.default_rng(seed).random(shape, dtype=np.float32) < p
+    if mask is None:
+        return None
+    values = checked_array(mask, shape, f"the mask of {what}")
+    if ((values != 0) & (values != 1)).any():
+        raise SnnError(f"the mask of {what}: expected booleans, or zeros and ones")
+    return values.astype(bool)
+
+
+def _weight(name: str, shape: tuple[int, ...], unit: str, weight: Any, constraint: Any, what: str) -> Parameter:
+    if not isinstance(constraint, Bounds | None):
+        raise SnnError(f"{what}: expected a constraint such as snn.NonNegative(), or None, got {constraint!r}")
+    if isinstance(weight, int | float | Quantity):
+        raise SnnError(
+            f"the weight of {what}: expected an array, or an initialiser such as "
+            f"snn.Constant(0.5, scaling='direct') in plain {unit}, got {weight!r}"
+        )
+    if not isinstance(weight, Initializer | None):
+        weight = Given(checked_array(weight, shape, f"the weight of {what}"))
+        low, high = (constraint or Bounds()).limits
+        if weight.values.min() < low or weight.values.max() > high:
+            raise SnnError(
+                f"the weight of {what} spans {weight.values.min():g} to {weight.values.max():g}, outside its "
+                f"constraint {constraint!r}; pass constraint=None to allow that"
+            )
+    return Parameter(name, shape, unit, weight, constraint)

@@ -1,0 +1,103 @@
+"""A network in words: the summary that `print(net)` gives, and the Markdown report in a bundle."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from snn.graph.elements import Graph, Parameter
+
+if TYPE_CHECKING:
+    from snn.graph.network import Network
+
+Table = list[tuple[str, ...]]
+
+
+def _count(parameter: Parameter) -> int:
+    return math.prod(parameter.shape) if parameter.mask is None else int(parameter.mask.sum())
+
+
+def _shape(shape: Sequence[str | int]) -> str:
+    return f"({', '.join(map(str, shape))})"
+
+
+def _start(parameter: Parameter) -> str:
+    text = "default" if parameter.initializer is None else repr(parameter.initializer)
+    return re.sub(r"\d+\.\d{5,}", lambda number: f"{float(number[0]):.4g}", text)
+
+
+def _tables(net: "Network | Graph") -> dict[str, Table]:
+    """The non-empty tables, each under its header row."""
+
+    def delay(name: str) -> str:
+        projection = net.projections[name]
+        if isinstance(net, Graph):
+            return f"{projection.delay_steps * net.dt_ms:g} ms"
+        return "default" if projection.delay_ms is None else f"{projection.delay_ms:g} ms"
+
+    tables: dict[str, Table] = {
+        "Inputs": [
+            ("name", "type", "shape", "unit"),
+            *((x.id, x.signal_type, _shape(x.shape), x.unit) for x in net.inputs.values()),
+        ],
+        "Populations": [
+            ("name", "size", "neuron"),
+            *((p.id, str(p.size), repr(p.neuron)) for p in net.populations.values()),
+        ],
+        "Projections": [
+            ("name", "source", "target", "synapse", "delay"),
+            *(
+                (k.id, k.source, f"{k.target}.{k.port}", repr(k.synapse) if k.enabled else "disabled", delay(k.id))
+                for k in net.projections.values()
+            ),
+        ],
+        "Operations": [
+            ("name", "kind", "source", "shape", "unit"),
+            *((o.id, o.kind, o.source, _shape(o.shape), o.unit) for o in net.operations.values()),
+        ],
+        "Parameters": [
+            ("name", "shape", "values", "unit", "start", "constraint"),
+            *(
+                (w.id, _shape(w.shape), f"{_count(w):,}", w.unit, _start(w), repr(w.constraint or "").strip("'"))
+                for w in net.parameters.values()
+            ),
+        ],
+    }
+    for title, signals in (("Outputs", net.outputs), ("Observables", net.observables)):
+        rows = ((name, signal.id, _shape(signal.shape), signal.unit) for name, signal in signals.items())
+        tables[title] = [("name", "signal", "shape", "unit"), *rows]
+    return {title: rows for title, rows in tables.items() if len(rows) > 1}
+
+
+def headline(net: "Network | Graph") -> str:
+    """The size of a network, in one line."""
+    cells, values = sum(p.size for p in net.populations.values()), sum(map(_count, net.parameters.values()))
+    return f"dt {net.dt_ms:g} ms, {cells:,} cells, {values:,} parameters"
+
+
+def summary(net: "Network | Graph") -> str:
+    """Aligned plain text."""
+    lines = [f"Network {net.name!r}: {headline(net)}"]
+    for title, rows in _tables(net).items():
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    return "\n".join(lines)
+
+
+def _literal(text: str) -> str:
+    """`text` as a Markdown code span, in which nothing is markup."""
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text).replace("|", "\\|")
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return (f"{fence} {text} {fence}" if "`" in text else f"`{text}`") if text else ""
+
+
+def markdown(graph: Graph, lists: dict[str, Sequence[str]]) -> str:
+    """The tables, then each non-empty list under its title."""
+    lines = [f"# {_literal(graph.name)}", "", f"{headline(graph)}. Graph digest: `{graph.digest}`"]
+    for title, (header, *rows) in _tables(graph).items():
+        cells = [header, ["---"] * len(header), *([_literal(cell) for cell in row] for row in rows)]
+        lines += ["", f"## {title}", "", *(f"| {' | '.join(row)} |" for row in cells)]
+    for title, items in lists.items():
+        if items:
+            lines += ["", f"## {title}", "", *(f"- {_literal(item)}" for item in items)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,106 @@
+"""Checks what a model is called with. Values are not scanned, so nothing here waits for a GPU, except a mask."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn.errors import SnnError
+from snn.graph.elements import Graph
+from snn.graph.network import whole_number
+from snn.kernels import Program, Stream
+from snn.model.state import State
+
+
+def checked_inputs(
+    graph: Graph, inputs: Any, like: Tensor, steps: int | None, batch: int | None
+) -> tuple[dict[str, Tensor | Stream], int, int]:
+    """The inputs by signal id, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
+    if not isinstance(inputs, Mapping):
+        raise SnnError(f"expected a dict with the inputs {list(graph.inputs)}, got {type(inputs).__name__}")
+    if inputs.keys() != graph.inputs.keys():
+        raise SnnError(f"expected the inputs {list(graph.inputs)}, got {list(inputs)}")
+    checked: dict[str, Tensor | Stream] = {}
+    for name, declared in graph.inputs.items():
+        x = inputs[name]
+        if not isinstance(x, Tensor) and not hasattr(x, "read"):
+            raise SnnError(f"input {name!r}: expected a torch tensor, got {type(x).__name__}")
+        shape = tuple(x.shape)
+        if len(shape) != len(declared.shape) or shape[2:] != declared.shape[2:] or 0 in shape:
+            raise SnnError(f"input {name!r}: expected shape {declared.shape} with no empty axis, got {shape}")
+        steps, batch = shape[0] if steps is None else steps, shape[1] if batch is None else batch
+        if shape[:2] != (steps, batch):
+            hint = "; time comes first" if shape[:2] == (batch, steps) else ""
+            raise SnnError(f"input {name!r}: expected {steps} steps and a batch of {batch}, got shape {shape}{hint}")
+        if isinstance(x, Tensor):
+            if x.device != like.device:
+                raise SnnError(f"input {name!r} is on {x.device}, but the model is on {like.device}")
+            if declared.signal_type == "mask":
+                x = (x if x.dtype == torch.bool else x != 0)[..., None]
+            elif x.dtype not in (torch.bool, torch.uint8, like.dtype):
+                if x.dtype == torch.float64 or x.is_complex():
+                    raise SnnError(
+                        f"input {name!r} is {x.dtype}, but the model runs in {like.dtype}; "
+                        "convert it with .float(), or the model with .double()"
+                    )
+                x = x.to(like.dtype)
+        checked[f"{name}.value"] = x
+    if steps is None:
+        raise SnnError(f"network {graph.name!r} has no input to take the length of a run from; pass steps=")
+    return checked, whole_number(steps, "steps"), whole_number(1 if batch is None else batch, "batch")
+
+
+def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torch.dtype) -> dict[str, Tensor]:
+    """How many steps each mask keeps, shaped (batch, 1). Refuses an empty window, or a duration the run lacks."""
+    counts: dict[str, Tensor] = {}
+    for op in graph.operations.values():
+        if op.duration_s is not None and abs(op.duration_s * 1000 / graph.dt_ms - steps) > 0.5 + 1e-6:
+            raise SnnError(
+                f"readout {op.id!r} has a duration of {op.duration_s:g} s, but the run lasts "
+                f"{steps * graph.dt_ms / 1000:g} s ({steps} steps); for runs of varying length, give it a mask"
+            )
+        if op.mask and op.mask not in counts:
+            counts[op.mask] = kept = inputs[op.mask].sum(0, dtype=dtype)
+            if not kept.all():
+                empty = (kept[:, 0] == 0).nonzero()[:10, 0].tolist()
+                mask = graph.origin(op.mask)
+                raise SnnError(f"{op.id!r} has an empty window: mask {mask!r} has no valid step in samples {empty}")
+    return counts
+
+
+def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str]:
+    """The signal id behind each name in `run.recordings`."""
+    exposed = {name: signal.id for name, signal in graph.observables.items()}
+    if record == "none":
+        return {}
+    if record == "observables":
+        return exposed
+    if record == "full":
+        cells = [
+            f"{p.id}.{port}" for p in graph.populations.values() for port in ("spikes", "voltage") if port in p.ports
+        ]
+        return {signal: signal for signal in (*cells, *(k.signal.id for k in graph.projections.values()))} | exposed
+    known = {signal: signal for signal in graph.signals} | exposed
+    names = [record] if isinstance(record, str) else list(record)
+    if unknown := [name for name in names if name not in known]:
+        raise SnnError(f"record: expected 'none', 'observables', 'full' or names from {list(known)}, got {unknown}")
+    return {name: known[name] for name in names}
+
+
+def check_state(state: Any, signature: str, program: Program, batch: int, like: Tensor) -> None:
+    """Refuses a state that this run cannot continue."""
+    if not isinstance(state, State):
+        raise SnnError(f"state: expected an earlier run's .state, got {type(state).__name__}")
+    if state.signature != signature:
+        raise SnnError("the state belongs to another network: its dt, neurons, synapses, sizes or delays differ")
+    values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if " " not in k}
+    history = {signal: (lag, batch, program.widths[signal]) for signal, lag in program.lags.items() if lag}
+    for expected, given in ((values, state.values), (history, state.history)):
+        for name, shape in expected.items():
+            x = given.get(name)
+            if x is None or x.shape != shape:
+                got = "nothing" if x is None else tuple(x.shape)
+                raise SnnError(f"state {name!r}: expected shape {shape} for a batch of {batch}, got {got}")
+            if x.device != like.device or x.dtype != like.dtype:
+                raise SnnError(f"state {name!r} is {x.dtype} on {x.device}; the model is {like.dtype} on {like.device}")

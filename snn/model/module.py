@@ -1,0 +1,303 @@
+"""A bundle as a `torch.nn.Module`."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snn import kernels
+from snn.dynamics import Surrogate
+from snn.errors import SnnError
+from snn.graph.bundle import Bundle
+from snn.graph.elements import Parameter
+from snn.graph.network import derive_seed
+from snn.graph.report import headline
+from snn.model.arguments import check_state, checked_inputs, recorded_signals, valid_steps
+from snn.model.draws import Draws
+from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
+from snn.model.plan import CLOCK, Plan, Results, make_plan
+from snn.model.state import State, signature
+from snn.storage import check_size
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What a call returns. Gradients flow from all of it."""
+
+    outputs: dict[str, Tensor]
+    recordings: dict[str, Tensor]
+    state: State
+    counts: dict[str, Tensor]
+    """Each cell's number of spikes, shaped (batch, size), for the populations in `count`."""
+
+
+def _attribute(parameter: str) -> str:
+    """A parameter's key in the `state_dict`, where "." is reserved: "x_h.weight" is "x_h:weight"."""
+    key = parameter.replace("%", "%25").replace(":", "%3A").replace(".", ":")
+    return key if ":" in key else f"{key}%"
+
+
+def _draw(parameter: Parameter, seed: int) -> Tensor:
+    check_size(f"parameter {parameter.id!r}", 4 * math.prod(parameter.shape))
+    law = parameter.initializer
+    assert law is not None, "the compiler fills in every default"
+    values = law.draw(parameter.shape, torch.Generator().manual_seed(derive_seed(seed, parameter.id)))
+    mask = None if parameter.mask is None else torch.tensor(parameter.mask, device="cpu")
+    if law.scaling == "fan_in":
+        values = values / (parameter.shape[0] if mask is None else mask.sum(0).clamp(min=1))
+    values = values.to(torch.get_default_dtype())
+    if parameter.constraint:
+        values = values.clamp(*parameter.constraint.limits)
+    return (values if mask is None else values * mask).to(torch.get_default_device())
+
+
+class Model(nn.Module):
+    """Runs a compiled network. It keeps no state between calls.
+
+    Args:
+        seed: For the starting weights, and by default for noise. Global generators are left alone.
+        backend: "cpu", "triton", "reference", or "auto" for the fastest that fits the device and float type.
+        surrogate: The derivative of a spike. By default the recipe's, or one scaled to each population.
+        memory_budget: Bytes to keep for the backward pass. Past it, parts of the run are computed again.
+    """
+
+    _like: Tensor
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        seed: int = 0,
+        backend: str = "auto",
+        surrogate: Surrogate | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(bundle, Bundle):
+            raise SnnError(f"Model: expected a bundle from snn.compile or snn.load_bundle, got {type(bundle).__name__}")
+        if backend not in kernels.BACKENDS:
+            raise SnnError(f"Model: backend must be one of {', '.join(kernels.BACKENDS)}, got {backend!r}")
+        if not isinstance(surrogate, Surrogate | None):
+            raise SnnError(f"Model: expected a surrogate, such as snn.FastSigmoid(), got {surrogate!r}")
+        graph, recipe = bundle.graph, bundle.training
+        self.bundle, self.seed, self.memory_budget = bundle, seed, memory_budget
+        self._requested = backend
+        self._surrogate = surrogate or (recipe.surrogate if recipe else None)
+        self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
+        self._signature = signature(graph)
+        self._plans: dict[tuple, Plan] = {}
+        self._keys = {name: _attribute(name) for name in graph.parameters}
+        self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
+        for name, parameter in graph.parameters.items():
+            self.register_parameter(self._keys[name], nn.Parameter(_draw(parameter, seed), parameter.trainable))
+            if parameter.mask is not None:
+                self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_plans": {}}
+
+    def extra_repr(self) -> str:
+        return f"{self.bundle.graph.name!r}: {headline(self.bundle.graph)}, backend={self._requested!r}"
+
+    @property
+    def surrogate(self) -> Surrogate | None:
+        """The surrogate in use, or None where each population has its default."""
+        return self._surrogate
+
+    @property
+    def backend(self) -> str:
+        """The backend that runs the model, on its present device and in its present float type."""
+        like = self._working()
+        return kernels.choose_backend(self._requested, like.device, like.dtype)
+
+    def parameter(self, parameter_id: str) -> nn.Parameter:
+        """A weight as [source, target], or a learnable constant as stored: a positive one as its logarithm."""
+        parameter_id = getattr(parameter_id, "id", parameter_id)
+        if parameter_id not in self._keys:
+            raise SnnError(f"expected one of the parameters {list(self._keys)}, got {parameter_id!r}")
+        return getattr(self, self._keys[parameter_id])
+
+    def constant(self, name: str) -> Tensor:
+        """A neuron's or synapse's constant, such as "h.tau_mem", in its declared unit."""
+        graph = self.bundle.graph
+        if name in graph.parameters and graph.parameters[name].is_constant:
+            return self._effective(name, self._working().dtype)
+        owner, _, field = name.rpartition(".")
+        models: dict[str, Any] = {p.id: p.neuron for p in graph.populations.values()}
+        models |= {k.id: k.synapse for k in graph.projections.values()}
+        if owner not in models or field not in models[owner].rules:
+            raise SnnError(f"there is no constant {name!r}; expected '<population or projection>.<keyword>'")
+        return torch.tensor(models[owner].value(field)).to(self._working())
+
+    def weights(self) -> dict[str, Tensor]:
+        """A detached copy of every parameter, by id."""
+        return {name: self.parameter(name).detach().clone() for name in self._keys}
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Sets every parameter from what `weights()` returned. On an error, none is changed."""
+        if weights.keys() != self._keys.keys():
+            raise SnnError(f"expected the parameters {sorted(self._keys)}, got {sorted(weights)}")
+        tensors = {name: torch.as_tensor(value) for name, value in weights.items()}
+        for name, value in tensors.items():
+            if value.shape != (shape := self.parameter(name).shape):
+                raise SnnError(f"parameter {name!r}: expected shape {tuple(shape)}, got {tuple(value.shape)}")
+            if not value.isfinite().all():
+                raise SnnError(f"parameter {name!r}: expected finite values, got NaN or infinity")
+        for name, value in tensors.items():
+            self.parameter(name).copy_(value)
+
+    @torch.no_grad()
+    def constrain_(self) -> None:
+        """Clamps every constrained parameter. Call it after each optimiser step."""
+        for name, parameter in self.bundle.graph.parameters.items():
+            if parameter.constraint:
+                value = self.parameter(name).clamp_(*parameter.constraint.limits)
+                if parameter.mask is not None:
+                    value.mul_(getattr(self, f"{self._keys[name]} mask"))
+
+    def forward(
+        self,
+        inputs: Mapping[str, Tensor | kernels.Stream],
+        state: State | None = None,
+        *,
+        record: str | Iterable[str] = "observables",
+        count: Iterable[str] = (),
+        seed: int | None = None,
+        interventions: Sequence[Intervention] = (),
+        steps: int | None = None,
+        batch: int | None = None,
+    ) -> Run:
+        """Runs the network for as many steps as the inputs have.
+
+        Args:
+            inputs: By name: (time, batch, width) in any number type, or a (time, batch) mask.
+            state: An earlier run's, to continue it. Sums over time start again.
+            record: "none", "observables", "full", or a list of observable names and signal ids.
+            count: Populations whose spikes to count without recording them.
+            seed: For membrane noise; by default the model's.
+            steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
+        """
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(inputs, state, record, count, self.seed if seed is None else seed, interventions, steps, batch)
+
+    def _working(self) -> Tensor:
+        """A tensor with the device and float type of a run. State is never narrower than float32."""
+        return self._like if self._like.dtype.itemsize >= 4 else self._like.float()
+
+    def _effective(self, name: str, dtype: torch.dtype) -> Tensor:
+        key, parameter = self._keys[name], self.bundle.graph.parameters[name]
+        value = getattr(self, key)
+        value = value if value.dtype == dtype else value.to(dtype)
+        if parameter.mask is not None:
+            value = value * getattr(self, f"{key} mask")
+        return value.exp() if parameter.logarithmic else value
+
+    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:
+        count = (count,) if isinstance(count, str) else tuple(getattr(item, "id", item) for item in count)
+        if not isinstance(record, str):
+            if not isinstance(record, Iterable):
+                raise SnnError(f"record: expected 'none', 'observables', 'full' or a list of names, got {record!r}")
+            record = tuple(getattr(item, "id", item) for item in record)
+        key, graph = (record, count, edits), self.bundle.graph
+        if key not in self._plans:
+            for population in count:
+                check_spiking(graph, population, "count")
+            with torch.inference_mode(False), torch.device("cpu"):
+                signals = recorded_signals(graph, record)
+                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits)
+        return self._plans[key]
+
+    def _run(
+        self,
+        inputs: Any,
+        state: State | None,
+        record: Any,
+        count: Any,
+        seed: int,
+        interventions: Sequence[Intervention],
+        steps: int | None,
+        batch: int | None,
+    ) -> Run:
+        graph, like = self.bundle.graph, self._working()
+        given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
+        for change in interventions:
+            check_intervention(graph, change)
+        edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
+        plan = self._plan(record, count, tuple((e.population_id, isinstance(e, AddPoissonSpikes)) for e in edits))
+        program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
+        if state is not None:
+            check_state(state, self._signature, program, batch, like)
+        first = 0 if state is None else state.completed_steps
+
+        for name in self._stopped & given.keys():
+            given[name] = x.detach() if isinstance(x := given[name], Tensor) else x
+        for name in plan.noisy:
+            given[f"noise {name}"] = Draws((steps, batch, graph.populations[name].size), first, f"noise {seed} {name}")
+        for index, edit in enumerate(edits):
+            shape = (steps, batch, graph.populations[edit.population_id].size)
+            key = f"{type(edit).__name__} {edit.seed} {edit.population_id}"
+            given[f"edit {index}"] = Draws(shape, first, key, edit.chance(graph.dt_ms))
+        if CLOCK in program.inputs:
+            given[CLOCK] = like.expand(steps, batch, 1)
+
+        mixed = torch.is_autocast_enabled(like.device.type)
+        with torch.autocast(like.device.type, enabled=False) if mixed else nullcontext():
+            values = {name: self._effective(name, like.dtype) for name in self._keys}
+            scales = [change for change in interventions if isinstance(change, ScaleProjection)]
+            result = self._scan(plan, given, values, state, scales, like)
+            rows = {
+                variable: row
+                for name, group in program.groups.items()
+                for variable, row in zip(group.states, result.state[name].unbind(), strict=True)
+            }
+            for name in plan.returned_inputs:
+                x = given[name]
+                whole = (x if isinstance(x, Tensor) else x.read(0, steps, like.device)).to(like.dtype)
+                result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
+            found = Results(steps, result.recorded, rows, values, kept)
+            outputs, recordings, counts = (
+                {name: formula(found) for name, formula in formulas.items()}
+                for formulas in (plan.outputs, plan.recordings, plan.counts)
+            )
+        variables = {name: row for name, row in rows.items() if " " not in name}
+        return Run(outputs, recordings, State(variables, result.history, first + steps, self._signature), counts)
+
+    def _scan(
+        self,
+        plan: Plan,
+        given: Mapping[str, Tensor | kernels.Stream],
+        values: Mapping[str, Tensor],
+        state: State | None,
+        scales: Sequence[ScaleProjection],
+        like: Tensor,
+    ) -> kernels.Result:
+        program = plan.program
+        if not program.groups:
+            return kernels.Result({}, {}, {})
+        weights = {link: values[name] for link, name in plan.weights.items()}
+        for scale in scales:
+            if scale.projection_id in weights:
+                weights[scale.projection_id] = weights[scale.projection_id] * scale.factor
+        learned = {name: values[name] for group in program.groups.values() for name in group.learned}
+        start = {}
+        for name, group in program.groups.items():
+            if state is None or name not in self.bundle.graph.populations:
+                start[name] = plan.start(name, learned, like)
+            else:
+                carried = [state.values[variable] for variable in group.states if " " not in variable]
+                tallies = len(group.states) - len(carried)
+                start[name] = torch.stack(carried + [like.expand_as(carried[0])] * tallies)
+        return kernels.scan(
+            program,
+            {name: given[name] for name in program.inputs},
+            weights,
+            learned,
+            start,
+            state and state.history,
+            backend=self._requested,
+            memory_budget=self.memory_budget,
+        )

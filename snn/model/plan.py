@@ -1,0 +1,237 @@
+"""Lowers a graph to a kernel program, keeping only what a kind of call asks for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from snn.dynamics import Surrogate
+from snn.dynamics.probe import probe
+from snn.dynamics.surrogates import default_surrogate
+from snn.errors import SnnError
+from snn.graph.elements import Graph, Population
+from snn.kernels import Group, Link, Program
+from snn.kernels.program import Tensors
+from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
+
+CLOCK = " clock"
+"""The input of a program that reads no other: it gives the run its length and batch size."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """What operations are computed from, once the scan is done."""
+
+    steps: int
+    sequences: Mapping[str, Tensor]
+    """Recorded signals and inputs."""
+    tallies: Mapping[str, Tensor]
+    weights: Mapping[str, Tensor]
+    valid_steps: Mapping[str, Tensor]
+    """(batch, 1), by mask."""
+    computed: dict[str, Tensor] = field(default_factory=dict)
+
+
+Formula = Callable[[Results], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A program, and how to read a run's outputs, recordings and counts from its result."""
+
+    program: Program
+    steps: Mapping[str, GroupStep]
+    weights: Mapping[str, str]
+    """The parameter of each weighted link."""
+    outputs: Mapping[str, Formula]
+    recordings: Mapping[str, Formula]
+    counts: Mapping[str, Formula]
+    returned_inputs: tuple[str, ...]
+    """Inputs that are needed whole."""
+    noisy: tuple[str, ...]
+    """Populations that read input `noise <id>`."""
+    starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
+    constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
+
+    def start(self, name: str, learned: Tensors, like: Tensor) -> Tensor:
+        """A group's starting state, shaped (states, 1, size). It is made once, unless it depends on a parameter."""
+        key, group = (name, like.device, like.dtype), self.program.groups[name]
+        if key in self.starts:
+            return self.starts[key]
+        with torch.inference_mode(False):
+            if key not in self.constants:
+                self.constants[key] = {k: value.to(like) for k, value in group.fixed.items()}
+            # Gradients are on here, so a start that reads a learned constant shows it.
+            marked = {k: like.new_ones(group.size).requires_grad_() for k in group.learned}
+            start = self._stack(name, self.constants[key] | marked, like)
+        if start.requires_grad:
+            return self._stack(name, self.constants[key] | learned, like)
+        self.starts[key] = start
+        return start
+
+    def _stack(self, name: str, constants: Tensors, like: Tensor) -> Tensor:
+        group, values = self.program.groups[name], self.steps[name].body.initial(constants)
+        zero = like.new_zeros(1, group.size)
+        return torch.stack([zero + values.get(k, 0.0) for k in group.states]) if group.states else zero[None][:0]
+
+
+class _Formulas:
+    """Builds the formula for a signal, noting what the scan must record or tally for it."""
+
+    def __init__(self, graph: Graph, stopped: frozenset[str]) -> None:
+        self.graph, self.stopped = graph, stopped
+        self.recorded: dict[str, None] = {}
+        self.tallies: dict[Tally, None] = {}
+
+    def value(self, signal: str) -> Formula:
+        if self.graph.is_stepwise(signal):
+            self.recorded[signal] = None
+            return lambda run: run.sequences[signal]
+        formula = self._stop(signal, self._operation(signal))
+
+        def once(run: Results) -> Tensor:
+            if signal not in run.computed:
+                run.computed[signal] = formula(run)
+            return run.computed[signal]
+
+        return once
+
+    def _stop(self, signal: str, formula: Formula) -> Formula:
+        return (lambda run: formula(run).detach()) if signal in self.stopped else formula
+
+    def _operation(self, signal: str) -> Formula:
+        op, dt_s = self.graph.operations[self.graph.origin(signal)], self.graph.dt_ms / 1000
+        if op.kind in ("reduce_sum", "reduce_mean", "select_final"):
+            inner = self.tally(Tally(op.source, op.mask, last=op.kind == "select_final"))
+        else:
+            inner = self.value(op.source)
+
+        def steps(run: Results) -> Tensor | int:
+            return run.valid_steps[op.mask] if op.mask else run.steps
+
+        formulas: dict[str, Formula] = {
+            "linear": lambda run: inner(run) @ run.weights[str(op.weight)],
+            "reduce_mean": lambda run: inner(run) / steps(run),
+            "duration_normalise": lambda run: inner(run) / (steps(run) * dt_s),
+            "cumulative_sum": lambda run: inner(run).cumsum(0),
+        }
+        return formulas.get(op.kind, inner)
+
+    def tally(self, tally: Tally) -> Formula:
+        op = self.graph.operations.get(self.graph.origin(tally.signal))
+        if op is None:
+            self.tallies[tally] = None
+            name = tally.name
+            return lambda run: run.tallies[name]
+        if op.kind == "linear":  # sum first, and project once
+            inner = self.tally(Tally(op.source, tally.mask, tally.last))
+            return self._stop(tally.signal, lambda run: inner(run) @ run.weights[str(op.weight)])
+        whole = self.value(tally.signal)
+        if tally.last:
+            return lambda run: whole(run)[-1]
+        if mask := tally.mask:
+            self.recorded[mask] = None
+            return lambda run: (whole(run) * run.sequences[mask][..., None]).sum(0)
+        return lambda run: whole(run).sum(0)
+
+
+def _cells(
+    graph: Graph, population: Population, surrogate: Surrogate | None, edits: tuple[tuple[str, bool], ...]
+) -> Cells:
+    incoming = [k for k in graph.projections.values() if k.target == population.id]
+    incoming.sort(key=lambda k: k.port)  # excitation first, so that inhibition is subtracted and never negated
+    return Cells(
+        population,
+        Part.of(population.id, population.neuron),
+        tuple((k, Part.of(k.id, k.synapse)) for k in incoming),
+        surrogate or default_surrogate(population.neuron),
+        f"noise {population.id}" if "noise" in probe(population.neuron).reads else None,
+        tuple((f"edit {i}", add) for i, (name, add) in enumerate(edits) if name == population.id),
+    )
+
+
+def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[str, ...]]:
+    """A group's fixed constants, and the names of its learned ones."""
+    fixed = {" dt": torch.tensor(dt_ms, dtype=torch.float64)}
+    fixed |= {f" surrogate {name}": value for name, value in cells.surrogate.tensors(dt_ms).items()}
+    fixed |= cells.neuron.named(cells.population.neuron.tensors(dt_ms))
+    learned = cells.population.parameter_ids
+    for projection, part in cells.synapses:
+        fixed |= part.named(projection.synapse.tensors(dt_ms))
+        learned += projection.parameter_ids[1:]
+    return {name: value for name, value in fixed.items() if name not in learned}, learned
+
+
+def make_plan(
+    graph: Graph,
+    surrogate: Surrogate | None,
+    stopped: frozenset[str],
+    record: Mapping[str, str],
+    count: tuple[str, ...],
+    edits: tuple[tuple[str, bool], ...],
+) -> Plan:
+    """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
+
+    Groups have the id of their population, operation or input, and links that of their projection or operation.
+    """
+    formulas = _Formulas(graph, stopped)
+    outputs = {name: formulas.value(signal.id) for name, signal in graph.outputs.items()}
+    recordings = {name: formulas.value(signal) for name, signal in record.items()}
+    counts = {name: formulas.tally(Tally(f"{name}.spikes")) for name in count}
+    recorded = [signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs]
+
+    bodies: dict[str, Cells | Relay] = {p.id: _cells(graph, p, surrogate, edits) for p in graph.populations.values()}
+    sizes = {p.id: p.size for p in graph.populations.values()}
+    links = {k.id: Link(k.source, k.target, k.delay_steps) for k in graph.projections.values() if k.enabled}
+    widths = {x.signal.id: x.signal.width for x in graph.inputs.values()}
+    emitted = {*recorded, *(link.source for link in links.values())}
+    for op in reversed(list(graph.operations.values())):  # each is declared after its source
+        if op.signal.id in emitted:
+            bodies[op.id], sizes[op.id] = Relay(op.signal.id, op.id), op.signal.width
+            links[op.id] = Link(op.source, op.id)
+            emitted.add(op.source)
+    for tally in formulas.tallies:
+        owner = graph.origin(tally.signal)
+        if owner in graph.inputs:
+            bodies[owner], sizes[owner] = Relay(tally.signal, owner), widths[tally.signal]
+            links[owner] = Link(tally.signal, owner, weighted=False)
+        if tally.mask:
+            links[f"{tally.mask} {owner}"] = Link(tally.mask, owner, weighted=False)
+
+    groups, steps = {}, {}
+    for name, body in bodies.items():
+        tallies = tuple(tally for tally in formulas.tallies if graph.origin(tally.signal) == name)
+        signals = tuple(s for s in graph.signals if s in emitted and s not in widths and graph.origin(s) == name)
+        fixed, learned, states = Tensors(), tuple[str, ...](), tuple[str, ...]()
+        if isinstance(body, Cells):
+            fixed, learned = _constants(body, graph.dt_ms)
+            parts = (body.neuron, *(part for _, part in body.synapses))
+            states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
+            for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
+                widths[source], links[source] = sizes[name], Link(source, name, weighted=False)
+        states += tuple(tally.name for tally in tallies)
+        steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
+        binary = frozenset(s for s in signals if graph.signals[s].signal_type == "spikes")
+        groups[name] = Group(sizes[name], steps[name], states, signals, binary, fixed, learned)
+    if len({state for group in groups.values() for state in group.states}) < sum(
+        len(g.states) for g in groups.values()
+    ):
+        raise SnnError(f"network {graph.name!r}: two state variables have one id; rename an element that has a '.'")
+
+    linked = {link.source for link in links.values()}
+    inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
+    return Plan(
+        Program(inputs, groups, links, tuple(recorded)),
+        steps,
+        {
+            name: str((graph.projections.get(name) or graph.operations[name]).weight)
+            for name, link in links.items()
+            if link.weighted
+        },
+        outputs,
+        recordings,
+        counts,
+        tuple(signal for signal in formulas.recorded if signal not in recorded),
+        tuple(name for name, body in bodies.items() if isinstance(body, Cells) and body.noise),
+    )

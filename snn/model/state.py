@@ -1,0 +1,82 @@
+"""Where a run stopped, and its file format."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn.dynamics.probe import probe
+from snn.errors import SnnError
+from snn.graph.codec import digest
+from snn.graph.elements import Graph
+from snn.storage import check_format, read_arrays, write_arrays
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """All that a run needs in order to continue. It holds no weights, and stays attached to the autograd graph."""
+
+    values: Mapping[str, Tensor]
+    """(batch, size) by variable, such as "h.voltage" or "x_h.current"."""
+    history: Mapping[str, Tensor]
+    """(delay, batch, width), oldest first, by the id of each signal that a delayed projection reads."""
+    completed_steps: int
+    signature: str
+    """Identifies the dynamics and wiring that the state belongs to."""
+
+    def __getitem__(self, variable: str) -> Tensor:
+        return self.values[variable]
+
+    def detach(self) -> "State":
+        """The same state, through which no gradient passes."""
+        return self._map(Tensor.detach)
+
+    def to(self, device: torch.device | str) -> "State":
+        return self._map(lambda tensor: tensor.to(device))
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "State":
+        values, history = ({name: function(x) for name, x in part.items()} for part in (self.values, self.history))
+        return replace(self, values=values, history=history)
+
+
+def signature(graph: Graph) -> str:
+    """A digest of what gives a state its meaning: dt, models, sizes, wiring and delays. Constants may differ."""
+    cells = {p.id: [p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
+    wiring = {
+        k.id: [k.source, graph.signals[k.source].width, k.target, k.port, k.synapse.kind, k.delay_steps, k.enabled]
+        for k in graph.projections.values()
+    }
+    return digest([graph.dt_ms, cells, wiring])
+
+
+def save_runtime_state(path: str | os.PathLike[str], state: State) -> None:
+    """Writes a state as one NPZ file, atomically."""
+    if not isinstance(state, State):
+        raise SnnError(f"save_runtime_state(path, state): expected a run's .state, got {type(state).__name__}")
+    tensors = {f"{part}:{name}": x for part in ("values", "history") for name, x in getattr(state, part).items()}
+    header = {"snnfuse_state_format": FORMAT, "completed_steps": state.completed_steps, "signature": state.signature}
+    write_arrays(path, header | {key: x.detach().cpu().numpy() for key, x in tensors.items()}, compress=True)
+
+
+def load_runtime_state(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> State:
+    """Reads what `save_runtime_state` wrote."""
+    arrays = read_arrays(path)
+    header = [arrays.pop(key, None) for key in ("snnfuse_state_format", "completed_steps", "signature")]
+    version, steps, found = (None if value is None or value.size != 1 else value.item() for value in header)
+    if version is None:
+        raise SnnError(f"{path} is not a runtime state: it has no format version")
+    check_format(f"runtime state {path}", version, FORMAT)
+    if not isinstance(steps, int) or steps < 0 or not isinstance(found, str):
+        raise SnnError(f"runtime state {path} is altered: its step count or signature is missing")
+    parts: dict[str, dict[str, Tensor]] = {"values": {}, "history": {}}
+    for key, array in arrays.items():
+        part, _, name = key.partition(":")
+        if part not in parts or array.dtype.kind != "f" or not np.isfinite(array).all():
+            raise SnnError(f"runtime state {path}: {key!r} is not a state variable of finite floats")
+        parts[part][name] = torch.tensor(array, device=device)
+    return State(parts["values"], parts["history"], steps, found)

@@ -1,0 +1,146 @@
+"""The step function of one kernel group: synapses, then the neuron, then the sums over time.
+
+Names that the graph does not define contain a space, which no name in a graph does.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from snn.dynamics import Drive, Neuron, Surrogate, Synapse
+from snn.dynamics.base import Values
+from snn.dynamics.probe import probe
+from snn.graph.elements import Population, Projection
+from snn.kernels.program import Tensors
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A state that follows a signal: its sum over time, perhaps under a mask, or its last value."""
+
+    signal: str
+    mask: str | None = None
+    last: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"last {self.signal}" if self.last else f"sum {self.signal} {self.mask}"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A neuron or synapse, with the names that its state and constants have in the program."""
+
+    owner: str
+    states: tuple[str, ...]
+    constants: tuple[str, ...]
+
+    @classmethod
+    def of(cls, owner: str, model: Neuron | Synapse) -> "Part":
+        return cls(owner, probe(model).states, tuple(model.rules))
+
+    def read_state(self, state: Mapping[str, Tensor]) -> Values:
+        return Values(**{name: state[f"{self.owner}.{name}"] for name in self.states})
+
+    def read_constants(self, constants: Mapping[str, Tensor]) -> Values:
+        return Values(dt=constants[" dt"], **{name: constants[f"{self.owner}.{name}"] for name in self.constants})
+
+    def named(self, values: Mapping[str, Tensor]) -> Tensors:
+        return {f"{self.owner}.{name}": value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A population with its incoming projections."""
+
+    population: Population
+    neuron: Part
+    synapses: tuple[tuple[Projection, Part], ...]
+    surrogate: Surrogate
+    noise: str | None
+    """The link that brings it."""
+    edits: tuple[tuple[str, bool], ...]
+    """Links that bring spikes to add (true) or to drop (false), in order."""
+
+    def initial(self, constants: Tensors) -> Tensors:
+        """The starting value of every state variable."""
+        models: list[tuple[Neuron | Synapse, Part]] = [(self.population.neuron, self.neuron)]
+        found = {}
+        for model, part in models + [(projection.synapse, part) for projection, part in self.synapses]:
+            found |= part.named(model.initial(part.read_constants(constants)))  # type: ignore[arg-type]
+        return found
+
+    def advance(
+        self, state: Tensors, drives: Tensors, constants: Tensors, stopped: frozenset[str]
+    ) -> tuple[Tensors, Tensors]:
+        """The next state and the signals."""
+        before = self.neuron.read_state(state)
+        zero = torch.zeros_like(before.voltage)
+        new: Tensors = {}
+        parts: Tensors = {"noise": drives[self.noise]} if self.noise else {}
+        for projection, part in self.synapses:
+            arrived = drives[projection.id] if projection.enabled else zero
+            result = projection.synapse.step(
+                part.read_state(state), arrived, before.voltage, part.read_constants(constants)
+            )
+            new |= part.named(result)
+            kind = projection.synapse.output
+            value = result[kind].detach() if projection.signal.id in stopped else result[kind]
+            if kind == "conductance":
+                kind = projection.port
+            if kind != projection.port and projection.port == "inhibitory":
+                parts[kind] = parts[kind] - value if kind in parts else -value
+            else:
+                parts[kind] = parts[kind] + value if kind in parts else value
+        shape = Values(**{name: constants[f" surrogate {name}"] for name in self.surrogate.rules})
+
+        def spike(u: Tensor) -> Tensor:
+            return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)
+
+        result = self.population.neuron.step(before, Drive(parts, zero), self.neuron.read_constants(constants), spike)
+        new |= self.neuron.named(result)
+        signals = dict(new)
+        for link, add in self.edits:
+            name = self.population.spikes.id
+            signals[name] = signals[name].masked_fill(drives[link] > 0, float(add))
+        return new, signals
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Emits its one drive: a linear map of a signal, or an input that is summed over time."""
+
+    signal: str
+    link: str
+
+    def initial(self, constants: Tensors) -> Tensors:
+        return {}
+
+    def advance(
+        self, state: Tensors, drives: Tensors, constants: Tensors, stopped: frozenset[str]
+    ) -> tuple[Tensors, Tensors]:
+        return {}, {self.signal: drives[self.link]}
+
+
+@dataclass(frozen=True)
+class GroupStep:
+    """A `kernels.Step`."""
+
+    name: str
+    body: Cells | Relay
+    states: tuple[str, ...]
+    signals: tuple[str, ...]
+    tallies: tuple[Tally, ...]
+    stopped: frozenset[str]
+
+    def __call__(self, state: Tensors, drives: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
+        new, signals = self.body.advance(state, drives, constants, self.stopped)
+        signals = {name: value.detach() if name in self.stopped else value for name, value in signals.items()}
+        for tally in self.tallies:
+            value = signals[tally.signal]
+            if tally.mask:
+                value = value * drives[f"{tally.mask} {self.name}"]
+            new[tally.name] = value if tally.last else state[tally.name] + value
+        return {name: new[name] for name in self.states}, {name: signals[name] for name in self.signals}

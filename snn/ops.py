@@ -1,0 +1,82 @@
+"""Operations on signals: linear maps, and reductions over time."""
+
+from typing import Any
+
+from snn.dynamics.keywords import strict_keywords
+from snn.errors import SnnError
+from snn.graph.elements import Operation, Signal, SignalLike
+from snn.graph.network import Network, as_signal, whole_number
+from snn.graph.weights import Bounds
+
+__all__ = ["cumulative_sum", "linear", "reduce", "select_final"]
+
+
+def locate(source: Any, name: str, role: str, *, over_time: bool = True) -> tuple[Network, Signal, str]:
+    """The network that an element called `name` will join, its checked source, and how errors refer to it."""
+    net = as_signal(source, f"{role} {name!r}").network
+    if net is None:
+        raise SnnError(f"{role} {name!r}: the source belongs to a compiled graph, which cannot be extended")
+    what = net.new(name, role)
+    signal = net.own(source, what)
+    if signal.signal_type == "mask" or (over_time and not signal.is_sequence):
+        raise SnnError(f"{what}: expected a source shaped (time, batch, width); {signal.id} is {signal.shape}")
+    return net, signal, what
+
+
+def add(
+    net: Network, name: str, kind: str, source: Signal, shape: tuple, unit: str | None = None, **more: Any
+) -> Signal:
+    """Declares an operation. Its unit is by default that of its source."""
+    unit = unit or ("spike" if source.signal_type == "spikes" else source.unit)
+    net.operations[name] = Operation(name, kind, source.id, shape, unit, network=net, **more)
+    return net.operations[name].signal
+
+
+@strict_keywords
+def linear(
+    source: SignalLike,
+    *,
+    size: int,
+    name: str,
+    trainable: bool = True,
+    weight: Any = None,
+    constraint: Bounds | None = None,
+) -> Signal:
+    """`source @ W`, with parameter `<name>.weight`. `weight` is as in `connect`, but is not divided by the fan-in."""
+    net, signal, what = locate(source, name, "linear map", over_time=False)
+    shape = (signal.width, whole_number(size, f"the size of {what}"))
+    weight_id = net.add_weight(name, shape, "1", weight, constraint, what, "direct", trainable=bool(trainable))
+    return add(net, name, "linear", signal, (*signal.shape[:-1], shape[1]), weight=weight_id)
+
+
+@strict_keywords
+def reduce(
+    source: SignalLike, *, operation: str, over: str, name: str, window: str = "full", mask: SignalLike | None = None
+) -> Signal:
+    """The "sum" or "mean" over "time", of all steps or of those where `mask` is true."""
+    net, signal, what = locate(source, name, "reduction")
+    choices = (("operation", operation, ("sum", "mean")), ("over", over, ("time",)), ("window", window, ("full",)))
+    for keyword, given, allowed in choices:
+        if given not in allowed:
+            raise SnnError(f"{what}: {keyword} must be {' or '.join(map(repr, allowed))}, got {given!r}")
+    valid = None if mask is None else net.own(mask, f"the mask of {what}")
+    if valid and valid.signal_type != "mask":
+        raise SnnError(
+            f"the mask of {what}: expected a 'mask' input shaped (time, batch); "
+            f"{valid.id} is {valid.signal_type}, shaped {valid.shape}"
+        )
+    return add(net, name, f"reduce_{operation}", signal, signal.shape[1:], mask=valid and valid.id)
+
+
+@strict_keywords
+def select_final(source: SignalLike, *, name: str) -> Signal:
+    """The value at the last step."""
+    net, signal, _ = locate(source, name, "operation")
+    return add(net, name, "select_final", signal, signal.shape[1:])
+
+
+@strict_keywords
+def cumulative_sum(source: SignalLike, *, name: str) -> Signal:
+    """The running sum over time."""
+    net, signal, _ = locate(source, name, "operation")
+    return add(net, name, "cumulative_sum", signal, signal.shape)
