@@ -1,0 +1,131 @@
+"""Cuts samples into batches, as a pure function of the seed and the epoch, and shares each between processes."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from snn.inputs import Batch, Snapshot
+from snn.inputs.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class ArraySamples:
+    """Checked (time, samples, ...) tensors that are already in memory, served as a snapshot's samples are."""
+
+    inputs: Mapping[str, Tensor]
+    targets: Mapping[str, Target]
+    record: dict[str, Any]
+
+    def __len__(self) -> int:
+        return next(iter(self.inputs.values())).shape[1]
+
+    @property
+    def steps(self) -> int:
+        return next(iter(self.inputs.values())).shape[0]
+
+    def batch(self, positions: np.ndarray, *, epoch: int = 0, augment: bool = False) -> Batch:
+        indices = torch.from_numpy(positions)
+        targets = {name: target.take(positions) for name, target in self.targets.items()}
+        return Batch({name: value[:, indices] for name, value in self.inputs.items()}, targets, indices)
+
+    def protocol(self, seed: int, metadata: Any, batch_size: int) -> dict[str, Any]:
+        return {**self.record, "dataset": {**self.record["dataset"], "batch_size": min(batch_size, len(self))}}
+
+
+Samples = Snapshot | ArraySamples
+
+
+class Share:
+    """One process's part of a batch."""
+
+    def __init__(self, batch: Batch, samples: int, weight: float) -> None:
+        self.batch = batch
+        self.samples = samples
+        """0 if the batch ran out before this process, which then runs a stand-in to keep in step."""
+        self.weight = weight
+        """The factor on its mean loss that makes the mean over processes the whole batch's."""
+
+    def to(self, device: torch.device, **_: Any) -> "Share":
+        return Share(self.batch.to(device), self.samples, self.weight)
+
+
+class _Request(NamedTuple):
+    positions: np.ndarray
+    epoch: int
+    samples: int
+    weight: float
+
+
+@dataclass(frozen=True)
+class _Encode(Dataset):
+    source: Samples
+    augment: bool
+
+    def __getitem__(self, request: _Request) -> Share:
+        batch = self.source.batch(request.positions, epoch=request.epoch, augment=self.augment)
+        return Share(batch, request.samples, request.weight)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Reads the epoch from the trainer whenever iteration starts. Lightning's `set_epoch` comes too late on resume."""
+
+    trainer: Trainer
+    count: int
+    batch_size: int
+    training: bool
+    order_seed: int | None
+
+    def __len__(self) -> int:
+        return math.ceil(self.count / self.batch_size)
+
+    def __iter__(self) -> Iterator[_Request]:
+        epoch = done = 0
+        if self.training:
+            loop = self.trainer.fit_loop
+            epoch = loop.epoch_progress.current.processed
+            if loop.epoch_progress.current.started > epoch:  # not 0 only if resumed within an epoch
+                done = loop.epoch_loop.batch_progress.current.processed
+        order = np.arange(self.count)
+        if self.order_seed is not None:
+            generator = torch.Generator().manual_seed(self.order_seed + epoch)
+            order = torch.randperm(self.count, generator=generator, device="cpu").numpy()
+        rank, processes = self.trainer.global_rank, self.trainer.world_size
+        for start in range(done * self.batch_size, self.count, self.batch_size):
+            whole = order[start : start + self.batch_size]
+            own = whole[rank::processes]
+            yield _Request(own if len(own) else whole[:1], epoch, len(own), len(own) * processes / len(whole))
+
+
+class Batches:
+    """An epoch's batches. It is no `DataLoader`, so Lightning adds no sampler that would pad with repeated samples."""
+
+    def __init__(
+        self, trainer: Trainer, source: Samples, batch_size: int, training: bool, order_seed: int | None, workers: int
+    ) -> None:
+        self._plan = _Plan(trainer, len(source), batch_size, training, order_seed)
+        self._encode = _Encode(source, training)
+        self._loader: DataLoader | None = None
+        if workers:  # spawned: a fork would copy the kernels' thread pool in a broken state
+            self._loader = DataLoader(
+                self._encode,
+                batch_size=None,
+                sampler=self._plan,
+                num_workers=workers,
+                multiprocessing_context="spawn",
+                persistent_workers=True,
+                generator=torch.Generator(),
+            )
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[Share]:
+        yield from map(self._encode.__getitem__, self._plan) if self._loader is None else self._loader

@@ -1,0 +1,76 @@
+"""Checkpoint files: versioned, written atomically, and read as data only."""
+
+import math
+from collections.abc import Mapping
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+
+from snn.errors import SnnError
+from snn.graph import Bundle
+from snn.graph.codec import encode
+from snn.model import Model
+from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_checkpoint
+from snn.storage.files import PathLike
+from snn.training.guard import NonFiniteError
+
+
+def checkpoint_entry(model: Model, protocol: Mapping[str, Any]) -> dict[str, Any]:
+    """What goes under "snnfuse" in a checkpoint: enough to simulate the trained network with nothing else."""
+    weights = model.weights()
+    if broken := [name for name, weight in weights.items() if not math.isfinite(weight.abs().max())]:
+        raise NonFiniteError(f"{', '.join(broken)} is not finite; no checkpoint was written")
+    return {
+        "format": CHECKPOINT_FORMAT,
+        "bundle": model.bundle.to_payload(),
+        "protocol": dict(protocol),
+        "weights": weights,
+    }
+
+
+class SafeCheckpointIO(CheckpointIO):
+    """A kill during a save leaves the previous file whole, and a load never unpickles an object."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        with atomic_write(path) as draft:
+            torch.save(checkpoint, draft)
+
+    def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        return read_checkpoint(path)
+
+    def remove_checkpoint(self, path: PathLike) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+def check_resumable(checkpoint: Mapping[str, Any], bundle: Bundle, protocol: Mapping[str, Any] | None) -> None:
+    """Refuse a checkpoint of another graph or, given the new run's `protocol`, of another recipe, data or seed."""
+    if not isinstance(saved := checkpoint.get("snnfuse"), dict):
+        raise SnnError("this is not an snnfuse checkpoint: it has no 'snnfuse' entry")
+    check_format("the checkpoint", saved.get("format"), CHECKPOINT_FORMAT)
+    old = Bundle.from_payload(saved["bundle"])
+    pairs: dict[str, tuple[Any, Any]] = {}
+    if old.graph.digest != bundle.graph.digest:
+        pairs["graph"] = encode(old.graph)[0], encode(bundle.graph)[0]
+        pairs["graph.digest"] = old.graph.digest, bundle.graph.digest
+    if protocol is not None:
+        pairs["recipe"] = tuple(b.training and {**b.training.to_json(), "epochs": None} for b in (old, bundle))
+        pairs["protocol"] = saved["protocol"], protocol
+    for field, pair in pairs.items():
+        if difference := _first_difference(*pair, field):
+            raise SnnError(f"the checkpoint is from another run: {difference}")
+
+
+def _first_difference(saved: Any, current: Any, field: str) -> str | None:
+    """Describe the first field in which two JSON-like values differ. A file's path and the epoch total may."""
+    if saved == current or field.endswith((".source.path", ".training_iteration.epochs")):
+        return None
+    if isinstance(saved, Mapping) and isinstance(current, Mapping):
+        pairs = [(saved.get(key), current.get(key), f"{field}.{key}") for key in {**saved, **current}]
+    elif isinstance(saved, list | tuple) and isinstance(current, list | tuple) and len(saved) == len(current):
+        pairs = [(old, new, f"{field}[{index}]") for index, (old, new) in enumerate(zip(saved, current, strict=True))]
+    else:
+        return f"{field} was {saved!r:.80} and is now {current!r:.80}"
+    return next(filter(None, starmap(_first_difference, pairs)), None)

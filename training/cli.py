@@ -1,0 +1,141 @@
+"""`snn fit | validate | test | predict`: Lightning's command line over YAML recipes."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+
+from snn.errors import SnnError
+from snn.execution.flags import import_modules
+from snn.graph import Bundle
+from snn.storage import atomic_write
+from snn.training.data import SnapshotFolder
+from snn.training.module import SpikingModule
+from snn.training.predictions import PredictionWriter
+from snn.training.trainer import Trainer
+
+
+def build_module(
+    network: str | None = None,
+    arguments: dict[str, Any] | None = None,
+    bundle: str | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    memory_budget: int | None = None,
+) -> SpikingModule:
+    """The network to train.
+
+    Args:
+        network: A function that returns a bundle with a training recipe, as module.function. It is imported and run.
+        arguments: That function's keywords.
+        bundle: A bundle's folder, in place of `network`.
+        seed: Draws the initial weights and the membrane noise.
+        backend: auto, cpu, triton or reference.
+        memory_budget: Bytes kept for the backward pass.
+    """
+    if bundle is not None and network is None and not arguments:
+        return SpikingModule(bundle, seed, backend, memory_budget)
+    if network is None or bundle is not None:
+        raise SnnError("give either model.network (with model.arguments) or model.bundle")
+    module, _, name = network.rpartition(".")
+    import_modules([module or name])
+    if not callable(function := getattr(sys.modules[module or name], name, None)):
+        raise SnnError(f"model.network must name a function, as module.function; got {network!r}")
+    try:
+        inspect.signature(function).bind(**arguments or {})
+    except TypeError as error:
+        raise SnnError(f"model.arguments do not fit {network}{inspect.signature(function)}: {error}") from None
+    if not isinstance(built := function(**arguments or {}), Bundle):
+        raise SnnError(f"{network} must return snn.compile(net, training=...); got {type(built).__name__}")
+    return SpikingModule(built, seed, backend, memory_budget)
+
+
+class _SaveConfig(SaveConfigCallback):
+    """Keeps the settings of a `fit` in its folder, once the run has passed its checks."""
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.is_global_zero:
+            with atomic_write(trainer.run.folder / self.config_filename) as draft:
+                config = self.config.clone()
+                config.ckpt_path, config.trainer.overwrite = None, False  # they describe one call, not the recipe
+                draft.write_text(self.parser.dump(config), encoding="utf-8")
+
+
+class RecipeCLI(LightningCLI):
+    """The YAML says what to build. A checkpoint supplies numbers only."""
+
+    trainer: Trainer
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        text = "Import a module that registers custom neurons, synapses or surrogates."
+        parser.add_argument("--import", action="append", default=[], metavar="MODULE", help=text)
+        parser.link_arguments("seed_everything", "model.seed", compute_fn=_seed)
+        parser.link_arguments("seed_everything", "data.seed", compute_fn=_seed)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would import any class path that the checkpoint's hyperparameters name."""
+
+    def before_instantiate_classes(self) -> None:
+        settings = self.config[self.subcommand]
+        import_modules(settings["import"])
+        if settings.model.backend == "cpu" and settings.trainer.accelerator is None:
+            settings.trainer.accelerator = "cpu"
+        if self.subcommand != "fit":
+            settings.trainer.tensorboard = False
+            if settings.ckpt_path in (None, "best", "last"):  # never score untrained weights
+                settings.ckpt_path = str(Path(settings.trainer.out_dir, f"{settings.ckpt_path or 'best'}.ckpt"))
+
+    def before_predict(self) -> None:
+        self.trainer.callbacks.append(PredictionWriter(self.trainer.run.folder / "predictions.npz"))  # type: ignore[attr-defined]
+
+    def after_fit(self) -> None:
+        run = self.trainer.run
+        if run.best is not None and run.monitor is not None:
+            self.trainer.print(
+                f"best {run.monitor} {run.best[run.monitor]:.4g} in epoch {run.best['epoch']}: {run.best_path}"
+            )
+
+
+def _seed(seed_everything: bool | int) -> int:
+    if isinstance(seed_everything, bool):
+        raise SnnError("seed_everything must be a number: it also seeds the weights, the order and the encoder")
+    return seed_everything
+
+
+def _packaged(argument: str) -> str:
+    """`recipes/NAME.yaml`, where there is no such file, is the copy inside the installed package."""
+    flag, equals, value = argument.rpartition("=")
+    path = Path(value)
+    if path.suffix == ".yaml" and path.parent == Path("recipes") and not path.exists():
+        installed = files("snn.recipes") / path.name
+        return f"{flag}{equals}{installed}" if installed.is_file() else argument
+    return argument
+
+
+def _run(subcommand: str, argv: Sequence[str]) -> None:
+    example = f"example: snn {subcommand} --config recipes/digits.yaml --trainer.out_dir runs/digits"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        RecipeCLI(
+            build_module,
+            SnapshotFolder,
+            trainer_class=Trainer,
+            save_config_callback=_SaveConfig,
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            parser_kwargs={"prog": "snn", subcommand: {"epilog": example}},
+            args=[subcommand, *map(_packaged, argv)],
+        )
+
+
+fit, validate, test, predict = (partial(_run, name) for name in ("fit", "validate", "test", "predict"))

@@ -1,0 +1,67 @@
+"""`snn data`: published datasets to snapshots."""
+
+import argparse
+from collections.abc import Sequence
+
+from snn.errors import SnnError
+from snn.storage import claim_out_dir
+from snn.training.convert.events import read_nmnist, read_shd
+from snn.training.convert.images import read_digits, read_mnist, read_plain_arrays
+from snn.training.convert.splits import Splits, snapshot_path, write_splits
+
+# What each dataset's sources are, and the fewest and most of them.
+_SOURCES = {
+    "digits": ("no source: scikit-learn ships them", 0, 0),
+    "mnist": ("a folder of IDX files, a CSV file or Keras's mnist.npz", 1, 1),
+    "nmnist": ("folders or zip files that hold Train/<label>/*.bin and Test/<label>/*.bin", 1, 2),
+    "shd": ("HDF5 files such as shd_train.h5 and shd_test.h5, or their folder", 1, 3),
+    "ssc": ("HDF5 files such as ssc_train.h5, ssc_valid.h5 and ssc_test.h5, or their folder", 1, 3),
+    "arrays": ("FEATURES.npy LABELS.npy, or one NPZ with `features` and `labels`", 1, 2),
+}
+
+
+def read_dataset(dataset: str, sources: Sequence[str], scale: float = 1.0) -> Splits:
+    """The splits of one of the datasets that `snn data` knows."""
+    expected, fewest, most = _SOURCES[dataset]
+    if not fewest <= len(sources) <= most:
+        raise SnnError(f"{dataset} takes {expected}; got {len(sources)} paths")
+    if dataset == "arrays":
+        return read_plain_arrays(*sources, scale=scale)
+    if scale != 1:
+        raise SnnError(f"--scale is for plain arrays; {dataset} has its own scale")
+    if dataset == "digits":
+        return read_digits()
+    if dataset == "mnist":
+        return read_mnist(sources[0])
+    return read_nmnist(*sources) if dataset == "nmnist" else read_shd(*sources)
+
+
+def main(argv: Sequence[str]) -> None:
+    sources = "\n".join(f"  {name:<8}{text}" for name, (text, _, _) in _SOURCES.items())
+    parser = argparse.ArgumentParser(
+        prog="snn data",
+        description="Write a dataset as train.npz, validation.npz and test.npz snapshots.\n"
+        "A split that the source lacks is drawn from its training samples, class by class.",
+        epilog=f"sources:\n{sources}\n\nexample:\n  snn data nmnist Train.zip Test.zip --out-dir data/nmnist",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("dataset", choices=_SOURCES)
+    parser.add_argument("sources", nargs="*", metavar="SOURCE")
+    parser.add_argument("--out-dir", required=True)
+    parser.add_argument("--test-fraction", type=float, default=0.2, help="default: %(default)s")
+    parser.add_argument("--validation-fraction", type=float, default=0.1, help="of the rest; default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="of the splits; default: %(default)s")
+    parser.add_argument("--scale", type=float, default=1.0, help="divides plain arrays; 255 for byte pixels")
+    parser.add_argument("--overwrite", action="store_true", help="replace the snapshots in a folder that is not empty")
+    args = parser.parse_intermixed_args(argv)
+    claim_out_dir(args.out_dir, args.overwrite)
+    counts = write_splits(
+        read_dataset(args.dataset, args.sources, args.scale),
+        args.out_dir,
+        validation_fraction=args.validation_fraction,
+        test_fraction=args.test_fraction,
+        seed=args.seed,
+        overwrite=args.overwrite,
+    )
+    for split, count in counts.items():
+        print(f"{snapshot_path(args.out_dir, split)}: {count:,} samples")

@@ -1,0 +1,109 @@
+"""Labelled samples, their stratified splits, and the folder of snapshots that holds them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from snn.errors import SnnError
+from snn.inputs import write_snapshot
+from snn.storage import claim_out_dir
+from snn.storage.files import PathLike
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Features:
+    """One row of `features` a sample."""
+
+    labels: np.ndarray
+    features: np.ndarray
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(self.labels[indices], self.features[indices])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {"labels": self.labels, "features": self.features}
+
+
+@dataclass(frozen=True)
+class Events:
+    """One array of times (ms) and one of channels a sample."""
+
+    labels: np.ndarray
+    times: Sequence[np.ndarray]
+    channels: Sequence[np.ndarray]
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(self.labels[indices], [self.times[i] for i in indices], [self.channels[i] for i in indices])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        counts = [len(times) for times in self.times]
+        return {
+            "labels": self.labels,
+            "event_sample": np.repeat(np.arange(len(counts), dtype=np.int32), counts),
+            "event_channel": np.concatenate(self.channels),
+            "event_time_ms": np.concatenate(self.times),
+        }
+
+
+Splits = Mapping[str, Features | Events]
+
+
+def integer_labels(labels: np.ndarray, samples: int, source: object) -> np.ndarray:
+    """`labels` as int64, given one whole number of 0 or more a sample."""
+    if labels.shape not in ((samples,), (samples, 1)) or not samples:
+        raise SnnError(f"{source}: expected one label for each of {samples} samples, got shape {labels.shape}")
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels % 1).any() or labels.min() < 0:
+        raise SnnError(f"{source}: labels must be whole numbers from 0; got {labels.dtype} like {labels.flat[0]}")
+    return labels.reshape(samples).astype(np.int64)
+
+
+def write_splits(
+    splits: Splits,
+    out_dir: PathLike,
+    *,
+    validation_fraction: float = 0.1,
+    test_fraction: float = 0.2,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> dict[str, int]:
+    """Write `train.npz`, `validation.npz` and `test.npz`, and return their sample counts.
+
+    A split that the source lacks is drawn from `train`, class by class: first the test fraction, then the validation
+    fraction of what is left. A fraction of 0 leaves that file out.
+    """
+    parts = dict(splits)
+    generator = np.random.default_rng(seed)
+    for name, fraction in (("test", test_fraction), ("validation", validation_fraction)):
+        if not 0 <= fraction < 1:
+            raise SnnError(f"the {name} fraction must be at least 0 and below 1; got {fraction}")
+        if "train" in parts and name not in parts and fraction:
+            whole = parts["train"]
+            held = _stratified(whole.labels, fraction, generator)
+            if held.all() or not held.any():
+                raise SnnError(f"{len(held)} samples are too few for a {name} fraction of {fraction}; 0 skips it")
+            parts["train"], parts[name] = whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held))
+    folder = claim_out_dir(out_dir, overwrite)
+    for name in SPLITS:
+        if name in parts:
+            write_snapshot(snapshot_path(folder, name), **parts[name].arrays())
+        else:  # an older split could share samples with the new ones
+            snapshot_path(folder, name).unlink(missing_ok=True)
+    return {name: len(parts[name].labels) for name in SPLITS if name in parts}
+
+
+def snapshot_path(folder: PathLike, split: str) -> Path:
+    return Path(folder, f"{split}.npz")
+
+
+def _stratified(labels: np.ndarray, fraction: float, generator: np.random.Generator) -> np.ndarray:
+    """A mask of evenly spaced picks from the samples, sorted by label and shuffled within each."""
+    order = np.lexsort((generator.random(len(labels)), labels))
+    held = np.zeros(len(labels), dtype=bool)
+    count = round(fraction * len(labels))
+    held[order[(2 * np.arange(count) + 1) * len(labels) // max(1, 2 * count)]] = True
+    return held

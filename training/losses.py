@@ -1,0 +1,86 @@
+"""The terms of a recipe's loss. Each is a mean over samples, so a batch can be split between processes."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snn.errors import SnnError
+from snn.graph import Graph
+from snn.graph.recipe import CrossEntropy, PoissonLikelihood, SpikeBudgetPenalty
+from snn.graph.recipe_terms import Objective
+from snn.inputs.targets import Target
+
+
+def objective_loss(objective: Objective, output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The mean over channels, then over each sample's valid steps, then over samples.
+
+    Args:
+        output: (batch, width) or (time, batch, width).
+        target: Labels, as (batch,) or (time, batch), or values, with a last axis of `width` unless that is 1.
+        mask: The (time, batch) valid steps of a per-step output.
+    """
+    mask = mask if output.dim() == 3 else None
+    if mask is not None:  # whatever the padding holds must not reach a gradient
+        output = torch.where(mask[..., None], output, 0.0)
+    if isinstance(objective, CrossEntropy):
+        if output.dim() == 2:
+            return functional.cross_entropy(output, target)
+        labels = target.expand(output.shape[:2])
+        losses = functional.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+    else:
+        if output.shape[-1] == 1 and (target.dim() == 1 or target.shape == output.shape[:-1]):
+            target = target[..., None]
+        poisson = isinstance(objective, PoissonLikelihood)
+        losses = (output.exp() - target * output if poisson else (output - target).square()).mean(-1)
+    return _time_mean(losses, mask).mean()
+
+
+def budget_penalty(penalty: SpikeBudgetPenalty, counts: list[Tensor], seconds: float) -> Tensor:
+    """`counts` holds the (batch, cells) spike totals of each of the penalty's signals."""
+    rates = torch.stack([count.mean(1) for count in counts]) / seconds
+    return penalty.strength * torch.relu(rates - penalty.ceiling_hz).square().mean()
+
+
+def predicted_labels(output: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Classes shaped like `labels`. Given one label a sample, a per-step output votes with its mean softmax."""
+    if output.dim() == 3 and labels.dim() == 1:
+        output = _time_mean(output.softmax(-1), None if mask is None else mask[..., None])
+    return output.argmax(-1)
+
+
+def correct_samples(predicted: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+    """How many samples are right. With a label at each step, a sample counts as the share of its steps that are."""
+    hits = predicted == labels
+    return (hits if labels.dim() == 1 else _time_mean(hits.float(), mask)).sum(dtype=torch.float32)
+
+
+def _time_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values.mean(0) if mask is None else torch.where(mask, values, 0.0).sum(0) / mask.sum(0)
+
+
+def check_target(objective: Objective, graph: Graph, targets: Mapping[str, Target], steps: int, source: str) -> None:
+    """Refuse a target that the objective cannot use, before any update."""
+    kind, output = type(objective).__name__, graph.outputs[objective.prediction]
+    if objective.target not in targets:
+        raise SnnError(
+            f"{kind} needs the target {objective.target!r}, and {source} supplies {sorted(targets) or 'none'}; "
+            "name it with target_id (--dataset-target-id), sample_targets or step_targets"
+        )
+    target = targets[objective.target]
+    values, per_step = target.values, target.sample_axis == 1
+    what = f"target {objective.target!r} of {source}, for {kind} on output {objective.prediction!r},"
+    if per_step and not (output.is_sequence and len(values) == steps):
+        expected = f"{steps} steps" if output.is_sequence else "one value a sample"
+        raise SnnError(f"{what} has a value at each of {len(values)} steps, but the output has {expected}")
+    trailing = values.shape[1 + per_step :]
+    if isinstance(objective, CrossEntropy):
+        if values.dtype.kind not in "biu" or trailing:
+            raise SnnError(f"{what} must hold integer labels; got {values.dtype} of shape {values.shape}")
+        if values.min() < 0 or values.max() >= output.width:
+            raise SnnError(f"{what} must lie in 0 to {output.width - 1}; got labels {values.min()} to {values.max()}")
+    elif (trailing or (1,)) != (output.width,):
+        raise SnnError(f"{what} must be {output.width} wide, like the output; got shape {values.shape}")
+    elif isinstance(objective, PoissonLikelihood) and values.min() < 0:
+        raise SnnError(f"{what} must hold counts; got {values.min()}")

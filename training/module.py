@@ -1,0 +1,209 @@
+"""The LightningModule that trains a bundle by its recipe."""
+
+import math
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torchmetrics.classification import MulticlassConfusionMatrix
+
+from snn.errors import SnnError
+from snn.graph import Bundle, load_bundle
+from snn.graph.recipe import CrossEntropy, TrainSpec
+from snn.graph.recipe_checks import trained_parameters
+from snn.model import Model, Run
+from snn.storage import read_checkpoint
+from snn.training import losses
+from snn.training.batches import Share
+from snn.training.checkpoints import check_resumable, checkpoint_entry
+from snn.training.data import STAGE_SPLITS, SnapshotData
+from snn.training.guard import check_and_clip
+from snn.training.metrics import SampleMeans, activity_problems
+from snn.training.optimizer import build_optimizer
+
+_LARGEST_CONFUSION = 100  # classes
+
+
+class SpikingModule(LightningModule):
+    """A bundle's network, with its recipe as the loss and the optimiser. Its data come from a `SnapshotData`.
+
+    Each epoch logs `train_`, `val_` or `test_` `loss`, `accuracy` (given a cross-entropy) and `rate_hz/<population>`.
+
+    Args:
+        bundle: A bundle with a training recipe, or its folder.
+        seed: Draws the initial weights and the membrane noise.
+    """
+
+    def __init__(
+        self, bundle: Bundle | str | Path, seed: int = 0, backend: str = "auto", memory_budget: int | None = None
+    ) -> None:
+        super().__init__()
+        bundle = bundle if isinstance(bundle, Bundle) else load_bundle(bundle)
+        if bundle.training is None:
+            raise SnnError(f"bundle {bundle.graph.name!r} has no recipe; use snn.compile(net, training=TrainSpec(...))")
+        self.recipe: TrainSpec = bundle.training
+        self.graph, self.seed = bundle.graph, seed
+        self.model = Model(bundle, seed=seed, backend=backend, memory_budget=memory_budget)
+        trained = trained_parameters(self.recipe, self.graph)
+        for name in self.graph.parameters:
+            self.model.parameter(name).requires_grad_(name in trained)
+        self._trained = [name for name in self.graph.parameters if name in trained]
+        self._spiking = tuple(name for name, population in self.graph.populations.items() if population.spiking)
+        self._classifiers = [objective for objective in self.recipe.objectives if isinstance(objective, CrossEntropy)]
+
+        accuracies = [
+            f"accuracy/{o.prediction}/{o.target}" if i else "accuracy" for i, o in enumerate(self._classifiers)
+        ]
+        names = ["loss", *accuracies, *(f"rate_hz/{name}" for name in self._spiking)]
+        self.means = nn.ModuleDict({f"{stage}_": SampleMeans(names) for stage in ("train", "val", "test")})
+        classes = self.graph.outputs[self._classifiers[0].prediction].width if self._classifiers else math.inf
+        small = classes <= _LARGEST_CONFUSION
+        self.confusion = MulticlassConfusionMatrix(int(classes), validate_args=False) if small else None
+
+        self.gradients: dict[str, Tensor] = {}
+        """Those of the latest epoch's last update, before clipping."""
+        self.problems: dict[tuple[str, str], str] = {}
+        self._confusion_matrix: list[list[int]] | None = None
+        self._pending_loss: Tensor | None = None
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: str | Path, **options: Any) -> Self:  # type: ignore[override]
+        """The network that a checkpoint holds, on the CPU. `options` are `backend` and `memory_budget`."""
+        saved = read_checkpoint(checkpoint_path)["snnfuse"]
+        module = cls(Bundle.from_payload(saved["bundle"]), saved["protocol"]["seeds"]["execution"], **options)
+        module.model.load_weights(saved["weights"])
+        return module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Run:
+        return self.model(*args, **kwargs)
+
+    def setup(self, stage: str) -> None:
+        if not isinstance(cast(Any, self.trainer).datamodule, SnapshotData):
+            raise SnnError("a SpikingModule takes its data from a SnapshotData; pass one as datamodule=")
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
+        self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
+        self._confusion_matrix = self._pending_loss = None
+        for means in self.means.values():
+            cast(SampleMeans, means).reset()
+
+    def training_step(self, share: Share, index: int) -> Tensor:
+        loss = self._step(share, "train_", index)
+        self._pending_loss = loss.detach() if self._pending_loss is None else self._pending_loss + loss.detach()
+        return loss if share.weight == 1 else loss * share.weight
+
+    def validation_step(self, share: Share, index: int) -> None:
+        self._step(share, "val_", index)
+
+    def test_step(self, share: Share, index: int) -> None:
+        self._step(share, "test_", index)
+
+    def predict_step(self, share: Share, index: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The samples' indices in the snapshot, and every output."""
+        outputs = self._run(share, "test_", index).outputs
+        own = slice(share.samples)
+        return share.batch.indices[own], {name: value[..., own, :].cpu() for name, value in outputs.items()}
+
+    def _run(self, share: Share, stage: str, index: int) -> Run:
+        epoch = self.current_epoch if stage == "train_" else -1
+        noise_seed = zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
+        return self.model(share.batch.inputs, record="none", count=self._spiking, seed=noise_seed)
+
+    def _step(self, share: Share, stage: str, index: int) -> Tensor:
+        batch, run = share.batch, self._run(share, stage, index)
+        run_seconds = next(iter(batch.inputs.values())).shape[0] * self.graph.dt_ms / 1000
+        terms, totals = [], []
+        for objective in self.recipe.objectives:
+            output, target = run.outputs[objective.prediction], batch.targets[objective.target]
+            mask = batch.mask if objective.mask is None else cast(Tensor, batch.inputs[objective.mask])
+            term = losses.objective_loss(objective, output, target, mask)
+            terms.append(term if objective.weight == 1 else objective.weight * term)
+            if isinstance(objective, CrossEntropy):
+                predicted = losses.predicted_labels(output.detach(), target, mask)
+                if not totals and stage != "train_" and self.confusion is not None and target.dim() == 1:
+                    self.confusion.update(predicted[: share.samples], target[: share.samples])
+                totals.append(losses.correct_samples(predicted, target, mask))
+        for penalty in self.recipe.regularizers:
+            counts = [run.counts[self.graph.signals[signal].owner] for signal in penalty.signals]
+            stated = self.recipe.presentation_ms
+            terms.append(losses.budget_penalty(penalty, counts, stated / 1000 if stated else run_seconds))
+        loss = sum(terms[1:], terms[0])
+        for name in self._spiking:
+            totals.append(run.counts[name].detach().sum() / (self.graph.populations[name].size * run_seconds))
+        cast(SampleMeans, self.means[stage]).update([loss.detach() * share.samples, *totals], share.samples)
+        return loss
+
+    def on_train_epoch_end(self) -> None:
+        means = self._log_epoch("train_")
+        rates = {name: means[f"rate_hz/{name}"] for name in self._spiking if means}
+        for key, message in activity_problems(self.graph, rates).items():
+            if key not in self.problems:
+                self.problems[key] = f"epoch {self.current_epoch}: {message}"
+                if self.trainer.is_global_zero:
+                    warnings.warn(self.problems[key], stacklevel=1)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_epoch("val_")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_epoch("test_")
+
+    def _log_epoch(self, stage: str) -> dict[str, float]:
+        metric = cast(SampleMeans, self.means[stage])
+        means = metric.compute() if metric.update_called else {}
+        metric.reset()
+        for name, value in means.items():
+            shown = stage + name in ("train_loss", "val_loss", "val_accuracy")
+            self.log(stage + name, value, prog_bar=shown, sync_dist=True, reduce_fx="max")  # equal on all processes
+        if self.confusion is not None and self.confusion.update_called:
+            self._confusion_matrix = self.confusion.compute().tolist()
+            self.confusion.reset()
+        return means
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # With float16 loss scaling, a fused optimiser would show its gradients to the clipping still scaled.
+        return build_optimizer(self.model, self.recipe.optimizer, self.recipe.parameter_groups, fused=not self._scaled)
+
+    @property
+    def _scaled(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = {name: self.model.parameter(name) for name in self._trained}
+        if self.trainer.is_last_batch:
+            self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
+        loss, self._pending_loss = cast(Tensor, self._pending_loss), None
+        check_and_clip(parameters, loss, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
+        if self.recipe.schedule is not None:
+            per_epoch = math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches)
+            factor = self.recipe.schedule.factor(self.trainer.global_step, per_epoch)
+            for group in optimizer.param_groups:
+                group["lr"] = group["initial_lr"] * factor
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self.model.constrain_()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["snnfuse"] = checkpoint_entry(self.model, self._protocol)
+        checkpoint["activity_problems"] = self.problems
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        resuming = self.trainer.state.fn == "fit"
+        check_resumable(checkpoint, self.model.bundle, self._protocol if resuming else None)
+        self.problems = dict(checkpoint.get("activity_problems", {}))
+
+    def summary(self) -> dict[str, Any]:
+        """What the run's JSON files say besides the metrics."""
+        return {
+            "backend": self.model.backend,
+            "device": str(self.device),
+            "graph_digest": self.graph.digest,
+            "warnings": list(self.problems.values()),
+            **({"confusion_matrix": self._confusion_matrix} if self._confusion_matrix else {}),
+            "execution_protocol": self._protocol,
+        }

@@ -1,0 +1,40 @@
+"""Writes what `predict` returns to one file."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from snn.storage import write_arrays
+
+PREDICTIONS_FORMAT = 1
+
+
+class PredictionWriter(Callback):
+    """Saves `indices` and an `output.<name>` for each output, in the order of the snapshot, from all processes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
+
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        self._batches.append(outputs)
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        parts = [self._batches] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(parts, self._batches)
+        self._batches = []
+        if trainer.is_global_zero:
+            batches = [batch for part in parts for batch in part]
+            indices, order = torch.cat([indices for indices, _ in batches]).sort()
+            arrays = {
+                f"output.{name}": torch.cat([outputs[name] for _, outputs in batches], -2).index_select(-2, order)
+                for name in batches[0][1]
+            }
+            write_arrays(self.path, {"snnfuse_format": PREDICTIONS_FORMAT, "indices": indices, **arrays})
+            print(f"wrote the outputs for {len(indices):,} samples to {self.path}")
