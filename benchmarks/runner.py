@@ -1,0 +1,55 @@
+"""What a system hands to the harness: one call that can be repeated, timed and weighed."""
+
+import ctypes
+import gc
+import re
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Outcome(NamedTuple):
+    """A call's results, in the system's own array type. Inference has no gradients."""
+
+    loss: Any
+    gradients: Mapping[str, Any]
+
+
+class Runner:
+    """A workload, ready to run on one system, with its inputs already on the device."""
+
+    note = ""
+    """The configuration, in a few words."""
+
+    def call(self) -> Outcome:
+        """Run once, and return when the device has finished."""
+        raise NotImplementedError
+
+    def capture(self) -> None:
+        """Make later calls replay a CUDA graph, if this runner is meant to."""
+
+    def rates_hz(self) -> dict[str, float]:
+        """The mean firing rate of each population, from a run of its own. Only ours reports them."""
+        return {}
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        self.call()
+        return time.perf_counter() - start
+
+    def peak_bytes(self) -> int | None:
+        """How far one call raises the process's resident memory. Needs Linux with glibc."""
+        if sys.platform != "linux":
+            return None
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier calls would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+        before = _status_bytes("VmRSS")
+        self.call()
+        return max(_status_bytes("VmHWM") - before, 0)
+
+
+def _status_bytes(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

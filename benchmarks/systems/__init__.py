@@ -1,0 +1,58 @@
+"""The systems under test. Each module has `build(workload, mode, device, variant) -> Runner`.
+
+Nothing heavy is imported here: a system's libraries load only in its own worker process.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+
+from benchmarks.runner import Runner
+from benchmarks.workloads import Adaptive, Balanced, Lif, Ping, Workload
+
+OURS = "snnfuse"
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    module: str
+    package: str
+    kinds: tuple[type[Workload], ...] = (Ping, Lif, Adaptive, Balanced)
+    otherwise: str = ""
+    """Why it runs no other kind of workload."""
+    devices: tuple[str, ...] = ("cpu", "cuda")
+
+    def refusal(self, workload: Workload, device: str) -> str | None:
+        if type(workload) not in self.kinds:
+            return self.otherwise
+        if device not in self.devices:
+            return f"does not run on {device}"
+        return None if find_spec(self.package) else "not installed"
+
+    def build(self, workload: Workload, mode: str, device: str, variant: str = "") -> Runner:
+        return import_module(f"benchmarks.systems.{self.module}").build(workload, mode, device, variant)
+
+
+_NO_NEURON = "has no such neuron; one written by hand is the PyTorch loop"
+
+SYSTEMS = {
+    "pytorch": System("PyTorch loop", "pytorch_loop", "torch"),  # first, so that the others are checked against it
+    OURS: System("snnfuse", "ours", "snn"),
+    "jax": System("JAX scan", "jax_scan", "jax"),
+    "spikingjelly": System("SpikingJelly", "spikingjelly_lif", "spikingjelly", (Lif,), _NO_NEURON),
+    "snntorch": System("snnTorch", "snntorch_leaky", "snntorch", (Lif,), _NO_NEURON),
+    "brian2": System("Brian2", "brian2_standalone", "brian2", (Balanced,), "has no batches or gradients", ("cpu",)),
+    "snnlab": System("snnlab", "snnlab_blocks", "snnlab", (Ping, Balanced), "has no delta synapse"),
+}
+
+
+def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[str, ...]:
+    """The rows that a system gets: its default, then other configurations that could be faster or likelier."""
+    if system == OURS:
+        return ("", *(["float32"] if workload.density else []), *(["graph"] if device == "cuda" else []))
+    if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
+        return "", "remat"  # on a CPU it pays only where a step has many intermediate values
+    if system != "jax" and device == "cpu" and isinstance(workload, Lif) and workload.batch * workload.sizes[0] < 4096:
+        return "", "eager"  # calling compiled code can cost more than so small a step
+    return ("",)

@@ -1,0 +1,114 @@
+"""snnfuse, through `snn.Model` with its default settings."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+import snn
+from benchmarks.torch_runner import TorchRunner
+from benchmarks.workloads import SLOPE, Adaptive, Balanced, Circuit, Lif, Ping, Workload
+
+
+def lif_neuron(workload: Lif) -> snn.Neuron:
+    unit = {"resting_mv": 0.0, "reset_mv": 0.0, "threshold_mv": 1.0}
+    if not isinstance(workload, Adaptive):
+        return snn.CUBA_LIF(tau_mem=-workload.dt_ms / math.log(workload.decay) * snn.ms, **unit)
+    tau_mem, tau_adapt = (snn.Learnable(tau * snn.ms) for tau in (workload.tau_mem_ms, workload.tau_adapt_ms))
+    return snn.ALIF(tau_mem=tau_mem, tau_adapt=tau_adapt, adaptation_mv=workload.increment, **unit)
+
+
+def _add_layers(net: snn.Network, source: snn.Signal, workload: Lif, neuron: snn.Neuron) -> snn.Signal:
+    for i, size in enumerate(workload.sizes):
+        layer = net.population(f"h{i}", size=size, neuron=neuron)
+        connect = partial(net.connect, target=layer.excitatory, synapse=snn.Delta())
+        connect(source, name=f"in{i}", weight=workload.weights[f"in{i}"])
+        if workload.recurrent:
+            connect(layer.spikes, name=f"rec{i}", weight=workload.weights[f"rec{i}"], allow_autapses=True)
+        source = layer.spikes
+    return source
+
+
+def _add_circuit(net: snn.Network, x: snn.Signal, workload: Circuit) -> snn.Signal:
+    cells = {}
+    for name, size, cell in (("E", workload.n_e, workload.e_cell), ("I", workload.n_i, workload.i_cell)):
+        neuron = snn.COBA_LIF(
+            tau_mem=cell.capacitance / cell.leak * snn.ms,
+            capacitance_nf=cell.capacitance,
+            refractory=cell.held_steps * workload.dt_ms * snn.ms,
+            voltage_grad_dampen=cell.damping,
+        )
+        cells[name] = net.population(name, size=size, neuron=neuron)
+    ampa, gaba = snn.AMPA(tau=workload.tau_ampa_ms * snn.ms), snn.GABA(tau=workload.tau_gaba_ms * snn.ms)
+    for name in (name for name in workload.weights if name != "out"):
+        source, target = name.split("_")
+        net.connect(
+            x if source == "x" else cells[source].spikes,
+            cells[target].inhibitory if source == "I" else cells[target].excitatory,
+            name=name,
+            synapse=gaba if source == "I" else ampa,
+            weight=workload.weights[name],
+        )
+    return cells["E"].spikes
+
+
+def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.Network, dict[str, str]]:
+    """The workload's network, and the parameter id of each of its weights and time constants."""
+    net = snn.Network(workload.name, dt=workload.dt_ms * snn.ms)
+    signal_type = "continuous" if workload.density is None else "spikes"
+    x = net.input("x", shape=("time", "batch", workload.inputs), signal_type=signal_type)
+    ids = {name: f"{name}.weight" for name in workload.weights}
+    if isinstance(workload, Lif):
+        spikes = _add_layers(net, x, workload, neuron or lif_neuron(workload))
+    else:
+        spikes = _add_circuit(net, x, workload)
+    if isinstance(workload, Adaptive):
+        ids |= {name: f"h{name[-1]}.{name[:-1]}" for name in workload.time_constants}
+    if not isinstance(workload, Balanced):
+        common = {"source": spikes, "classes": workload.classes, "name": "out", "weight": workload.weights["out"]}
+        if isinstance(workload, Ping):
+            readout = snn.readouts.MeanVoltage(tau=workload.tau_readout_ms * snn.ms, **common)
+        else:
+            readout = snn.readouts.SpikeRate(duration=workload.seconds, **common)
+        net.output("logits", readout)
+        (ids["out"],) = readout.parameters
+    return net, ids
+
+
+class OurRunner(TorchRunner):
+    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "graph" is captured."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        mode: str,
+        device: str,
+        variant: str = "",
+        *,
+        backend: str = "auto",
+        neuron: snn.Neuron | None = None,
+    ) -> None:
+        net, ids = network(workload, neuron)
+        self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
+        x = torch.from_numpy(workload.x).to(device)
+        self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
+        self.labels = torch.from_numpy(workload.labels).to(device)
+        parameters = {name: self.model.parameter(key) for name, key in ids.items()}
+        super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
+
+    def _loss(self) -> Tensor:
+        if isinstance(self.workload, Balanced):
+            counts = self.model(self.inputs, count=("E", "I")).counts
+            return torch.cat([counts["E"], counts["I"]], 1).mean() / self.workload.seconds
+        return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
+
+    @torch.no_grad()
+    def rates_hz(self) -> dict[str, float]:
+        names = [f"h{i}" for i in range(len(self.workload.sizes))] if isinstance(self.workload, Lif) else ["E", "I"]
+        counts = self.model(self.inputs, count=names).counts
+        return {name: float(counts[name].mean()) / self.workload.seconds for name in names}
+
+
+build = OurRunner

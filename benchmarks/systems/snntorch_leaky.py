@@ -1,0 +1,17 @@
+"""snnTorch: `Leaky` with reset to zero, stepped from Python, each step compiled."""
+
+import snntorch
+from snntorch import surrogate
+
+from benchmarks.runner import Runner
+from benchmarks.systems import pytorch_loop
+from benchmarks.torch_runner import TorchRunner
+from benchmarks.workloads import SLOPE, Lif
+
+
+def build(workload: Lif, mode: str, device: str, variant: str) -> Runner:
+    leaky = snntorch.Leaky(workload.decay, spike_grad=surrogate.fast_sigmoid(SLOPE), reset_mechanism="zero").to(device)
+    weights = pytorch_loop.leaves(workload.weights, device)
+    layer = pytorch_loop.stepped_layer(leaky, weights, pytorch_loop.compiler(variant))
+    loss = pytorch_loop.layered_loss(workload, weights, layer)
+    return TorchRunner(loss, weights, mode, graph=True, note=f"{variant or 'compiled'} Leaky")

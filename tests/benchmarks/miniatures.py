@@ -1,0 +1,14 @@
+from dataclasses import replace
+
+from benchmarks.workloads import WORKLOADS
+
+_LAYERS = dict(inputs=30, classes=3, steps=30, batch=3, density=0.2, activity=0.1)
+
+MINIATURES = {
+    "ping": replace(WORKLOADS["ping"], inputs=20, n_e=12, n_i=3, classes=3, steps=120, batch=2, density=0.03),
+    "rlif": replace(WORKLOADS["rlif"], sizes=(11,), **_LAYERS),
+    "lif": replace(WORKLOADS["lif"], sizes=(11,), **_LAYERS),
+    "adaptive": replace(WORKLOADS["adaptive"], sizes=(11, 7), **_LAYERS),
+    "continuous": replace(WORKLOADS["rlif"], name="continuous", sizes=(11,), **_LAYERS | {"density": None}),
+    "ei": replace(WORKLOADS["ei"], inputs=40, n_e=40, n_i=10, connectivity=0.2, steps=150, density=0.02),
+}
