@@ -1,3 +1,8 @@
 """The subcommands of this folder."""
 
-COMMANDS: dict[str, tuple[str, str]] = {}
+COMMANDS: dict[str, tuple[str, str]] = {
+    "sim": ("snn.execution.command:sim", "simulate a bundle or a checkpoint on bound inputs"),
+    "replay": ("snn.execution.command:replay", "rerun a stored simulation and compare the results"),
+    "inspect": ("snn.execution.command:inspect", "check a bundle or a checkpoint and print its report"),
+    "plot": ("snn.plot.command:main", "draw a run's spikes or learning curves"),
+}

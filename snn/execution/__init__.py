@@ -4,10 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snn.execution.replaying import Replay, replay
+    from snn.execution.result import ExecutionResult
+    from snn.execution.simulation import simulate
     from snn.execution.spec import ExecutionSpec
 
-__all__ = ["ExecutionSpec"]
-_HOMES = {"ExecutionSpec": "spec"}
+__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "replay", "simulate"]
+_HOMES = {
+    "ExecutionResult": "result",
+    "ExecutionSpec": "spec",
+    "Replay": "replaying",
+    "replay": "replaying",
+    "simulate": "simulation",
+}
 
 
 def __getattr__(name: str) -> Any:

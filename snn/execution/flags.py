@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_DURATION_MS = 200.0
 DEFAULT_RATE_HZ = 25.0
+BACKENDS = ("auto", "cpu", "triton", "reference")
 ENCODERS = ("rate-poisson", "prebinned-spikes", "event-bin", "latency", "event-count", "prebinned-counts", "continuous")
 
 
@@ -56,7 +57,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
     parser.add_argument("--seed", type=int, default=0, help="seeds weights, encoding, order and noise (default 0)")
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    parser.add_argument("--backend", default="auto", choices=("auto", "cpu", "triton", "reference"))
+    parser.add_argument("--backend", default="auto", choices=BACKENDS)
     add_import_flag(parser)
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from snn.graph import Bundle
     from snn.graph.recipe import TrainSpec
     from snn.model import State
+    from snn.model.interventions import Intervention
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,7 +57,7 @@ class ExecutionSpec:
     checkpoint: str | Path | None = None
     recording: str | Sequence[str] = "observables"
     runtime_state: "State | str | Path | None" = None
-    interventions: Sequence[Any] = ()
+    interventions: "Sequence[Intervention]" = ()
     training: "TrainSpec | None" = None
     validation_binding: DatasetSnapshotBinding | None = None
     targets: Mapping[str, Tensor] = field(default_factory=dict)

@@ -16,10 +16,11 @@ BINDING_SCHEMAS = {
     "mixed": "tools/snnsim.mixed-input-bindings/v1",
     "poisson": "tools/snnsim.poisson-input-binding/v1",
     "dataset_snapshot": "tools/snnsim.dataset-snapshot-binding/v1",
+    "none": None,
 }
 RESERVED = frozenset(
     {"schema", "binding_schema", "representation", "inputs", "timing", "masks", "seeds", "resolution"}
-    | {"dataset_binding", "targets", "training_iteration", "simulation"}
+    | {"dataset_binding", "targets", "training_iteration"}
 )
 
 
@@ -47,6 +48,7 @@ def make_protocol(
     dt_ms: float,
     representation: str,
     rows: Sequence[dict[str, Any]],
+    axes: Sequence[int],
     seed: int,
     metadata: Mapping[str, Any] | None,
     dataset: Mapping[str, Any] | None = None,
@@ -59,7 +61,7 @@ def make_protocol(
     for key, fact in (dataset or {}).items():
         if claimed.get(key, fact) != fact:
             raise SnnError(f"protocol metadata gives the dataset {key} as {claimed[key]!r}; the binding has {fact!r}")
-    steps, batch = rows[0]["shape"][:2]
+    steps, batch = axes
     defaults = {"identity": None, "split": None, "sample_cap": batch, "batch_size": batch, "shuffle": None}
     return {
         "schema": PROTOCOL_SCHEMA,

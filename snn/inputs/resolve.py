@@ -89,7 +89,7 @@ def bind_inputs(
     dense += [DenseArrayBinding(name, value) for name, value in (inputs or {}).items()]
     exact_cover("graph inputs", (binding.input_id for binding in (*dense, *events, *poisson)), graph.inputs)
     if not graph.inputs:
-        raise SnnError(f"graph {graph.name!r} has no input, so nothing gives a run its duration and batch size")
+        raise SnnError(f"graph {graph.name!r} has no input to bind")
     bound = {binding.input_id: bind_dense(graph, binding) for binding in dense}
     bound |= {binding.input_id: bind_events(graph, binding) for binding in events}
     bound |= {binding.input_id: bind_poisson(graph, binding, first_step) for binding in poisson}
@@ -97,7 +97,8 @@ def bind_inputs(
 
     rows = [b.row for b in bound.values()]
     kinds = sorted({row["representation"] for row in rows})
-    record = make_protocol(graph.dt_ms, kinds[0] if len(kinds) == 1 else "mixed", rows, seed, protocol)
+    representation = kinds[0] if len(kinds) == 1 else "mixed"
+    record = make_protocol(graph.dt_ms, representation, rows, rows[0]["shape"][:2], seed, protocol)
     if resolutions := {kind: dict(_RESOLUTIONS[kind]) for kind in kinds if kind in _RESOLUTIONS}:
         record["resolution"] = resolutions if len(kinds) > 1 else resolutions[kinds[0]]
     if poisson:

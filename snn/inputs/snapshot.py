@@ -134,7 +134,7 @@ class Snapshot:
             "batch_size": min(batch_size or count, count),
             "shuffle": bool(binding.shuffle),
         }
-        record = make_protocol(self.dt_ms, "dataset_snapshot", rows, seed, metadata, dataset)
+        record = make_protocol(self.dt_ms, "dataset_snapshot", rows, (self.steps, count), seed, metadata, dataset)
         record["seeds"]["dataset_order"] = int(binding.order_seed)
         record["seeds"]["encoder"] = int(settings.seed) if "seed" in self.encoder.takes else None
         duration = None if settings.duration_ms is None else float(settings.duration_ms)
@@ -184,7 +184,7 @@ def _check_graph(graph: Graph, binding: DatasetSnapshotBinding, kind: type[Encod
 
 
 def _sample_count(what: str, arrays: Mapping[str, np.ndarray], binding: DatasetSnapshotBinding) -> int:
-    """The labels give the count. Without them, the features or the events do."""
+    """The labels give the count. Without them, the features or the last event's sample do."""
     if binding.label_key is not None:
         labels = arrays["labels"]
         if labels.ndim != 1 or labels.dtype.kind not in "iu" or not labels.size:
@@ -195,8 +195,6 @@ def _sample_count(what: str, arrays: Mapping[str, np.ndarray], binding: DatasetS
         return len(labels)
     if "features" in arrays:
         count = arrays["features"].shape[-2] if arrays["features"].ndim > 1 else 0
-    elif binding.sample_targets:
-        count = len(np.atleast_1d(arrays[f"target:{next(iter(binding.sample_targets))}"]))
     else:
         count = int(checks.coordinates(f"event_sample of {what}", arrays["sample"], 2**62).max(initial=-1)) + 1
     return checks.whole(f"the number of samples in {what}", count, 1, 10**8)

@@ -2,7 +2,15 @@
 
 from snn.storage.arrays import array_names, read_array, read_arrays, write_arrays
 from snn.storage.checkpoint import CHECKPOINT_FORMAT, read_checkpoint
-from snn.storage.files import atomic_write, check_format, claim_out_dir, file_digest, read_json, write_json
+from snn.storage.files import (
+    atomic_write,
+    check_format,
+    check_out_dir,
+    claim_out_dir,
+    file_digest,
+    read_json,
+    write_json,
+)
 from snn.storage.limits import check_size
 
 __all__ = [
@@ -10,6 +18,7 @@ __all__ = [
     "array_names",
     "atomic_write",
     "check_format",
+    "check_out_dir",
     "check_size",
     "claim_out_dir",
     "file_digest",

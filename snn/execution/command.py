@@ -1,0 +1,187 @@
+"""`snn sim`, `snn replay` and `snn inspect`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import snn
+from snn.errors import SnnError
+from snn.execution import flags
+
+_DEFAULT_BATCH = 64
+_POISSON_FLAGS = ("input_rate", "input_rates")
+_SNAPSHOT_FLAGS = ("max_samples", "dataset_encoder", "dataset_input_id", "dataset_target_id", "dataset_mask_key")
+
+
+def _assignment(text: str) -> tuple[str, float]:
+    name, _, value = text.rpartition("=")
+    try:
+        if name:
+            return name, float(value)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, got {text!r}")
+
+
+def _spike_edit(text: str) -> tuple[str, str, float]:
+    kind, _, rest = text.partition(":")
+    if kind not in ("drop", "add"):
+        raise argparse.ArgumentTypeError(f"expected drop:POPULATION=PROBABILITY or add:POPULATION=HZ, got {text!r}")
+    return kind, *_assignment(rest)
+
+
+def _sim_parser() -> argparse.ArgumentParser:
+    parser = flags.command_parser(
+        "sim",
+        "Simulate a network. Writes outputs.npz, recording.npz and metrics.json.",
+        "snn sim --bundle ping --poisson-protocol fixed-rate --input-rate 50 --t-ms 500 --out-dir runs/ping",
+        "snn sim --load-weights runs/train/last.ckpt --input-file spikes.npy --out-dir runs/replayed",
+    )
+    add = parser.add_argument
+    add("--bundle", type=Path, metavar="DIR", help="a bundle folder (default: the one in --load-weights)")
+    add("--load-weights", type=Path, metavar="CKPT", help="a training checkpoint")
+    flags.add_run_flags(parser)
+    text = "none, observables (default), full, or observable names and signal ids"
+    add("--recording", nargs="+", default=["observables"], metavar="WHAT", help=text)
+    add("--load-runtime-state", type=Path, metavar="FILE", help="continue from a saved state")
+    add("--save-runtime-state", type=Path, metavar="FILE", help="save the final state")
+    text = f"the batch size of Poisson input (default {_DEFAULT_BATCH}), or the samples of a snapshot to run at once"
+    add("--n-batch", type=int, metavar="N", help=text)
+    add = parser.add_argument_group("replayed input").add_argument
+    add("--input-file", type=Path, metavar="FILE", help="dense (time, batch, ...) arrays: NPY, or NPZ by input id")
+    add("--event-file", type=Path, metavar="NPZ", help="spikes as step, batch and channel coordinates")
+    add = parser.add_argument_group("Poisson input, for each spike input that no file feeds").add_argument
+    add("--poisson-protocol", choices=("fixed-rate", "categorical-rate"), help="uses --t-ms and --input-rate(s)")
+    add("--input-rates", type=float, nargs="+", metavar="HZ", help="the rates that categorical-rate draws from")
+    flags.add_dataset_flags(parser)
+    add = parser.add_argument_group("interventions (repeatable)").add_argument
+    text = "drop:POPULATION=PROBABILITY or add:POPULATION=HZ"
+    add("--intervention", type=_spike_edit, action="append", default=[], metavar="EDIT", help=text)
+    text = "multiply a projection's weights"
+    add("--scale-projection", type=_assignment, action="append", default=[], metavar="ID=FACTOR", help=text)
+    return parser
+
+
+def _duration_ms(args: argparse.Namespace) -> float:
+    return flags.DEFAULT_DURATION_MS if args.t_ms is None else args.t_ms
+
+
+def _poisson(args: argparse.Namespace, graph: "snn.Graph", fed: set[str]) -> list["snn.PoissonInputBinding"]:
+    from snn.inputs.checks import steps_in
+
+    names = [name for name, x in graph.inputs.items() if x.signal_type == "spikes" and name not in fed]
+    if not names:
+        raise SnnError("--poisson-protocol has nothing to feed: the graph has no spike input that a file does not")
+    categorical = args.poisson_protocol == "categorical-rate"
+    if categorical != bool(args.input_rates):
+        raise SnnError("--poisson-protocol fixed-rate takes --input-rate, and categorical-rate needs --input-rates")
+    flags.note_unused(args, ["input_rate"] if categorical else [], "categorical-rate")
+    rates = args.input_rates or [flags.DEFAULT_RATE_HZ if args.input_rate is None else args.input_rate]
+    steps = steps_in("--t-ms", _duration_ms(args), graph.dt_ms)
+    batch = _DEFAULT_BATCH if args.n_batch is None else args.n_batch
+    return [snn.PoissonInputBinding(name, steps, batch, tuple(rates), args.seed, categorical) for name in names]
+
+
+def _data(args: argparse.Namespace, graph: "snn.Graph") -> dict[str, Any]:
+    """The fields of an `ExecutionSpec` that the input flags fill."""
+    routes = [name for name in ("input_file", "event_file", "poisson_protocol") if getattr(args, name)]
+    if args.dataset_file:
+        if routes:
+            raise SnnError(f"--dataset-file cannot be combined with --{routes[0].replace('_', '-')}")
+        flags.note_unused(args, ["input_rates"], "a snapshot")
+        return {"dataset_binding": flags.dataset_binding(args, graph), "options": {"batch_size": args.n_batch}}
+    flags.note_unused(args, _SNAPSHOT_FLAGS, "anything but --dataset-file")
+    dataset = {"identity": args.input_dataset_id, "split": args.input_split, "shuffle": args.input_shuffle}
+    fields: dict[str, Any] = {"protocol": {"dataset": dataset}}
+    if not routes:
+        if graph.inputs:
+            raise SnnError(
+                f"the graph's inputs {list(graph.inputs)} need --input-file, --event-file, --poisson-protocol "
+                "or --dataset-file"
+            )
+        flags.note_unused(args, _POISSON_FLAGS, "a graph without inputs")
+        return fields | {"options": {"duration_ms": _duration_ms(args), "batch_size": args.n_batch}}
+    dense = snn.load_dense_array_bindings(args.input_file, graph) if args.input_file else ()
+    events = snn.load_event_stream_bindings(args.event_file, graph) if args.event_file else ()
+    if args.poisson_protocol:
+        fields["poisson_bindings"] = _poisson(args, graph, {binding.input_id for binding in (*dense, *events)})
+    else:
+        flags.note_unused(args, (*_POISSON_FLAGS, "t_ms", "n_batch"), "replayed input")
+    return fields | {"input_bindings": dense, "event_bindings": events}
+
+
+def sim(argv: Sequence[str]) -> None:
+    parser = _sim_parser()
+    args = parser.parse_args(argv)
+    if not args.bundle and not args.load_weights:
+        parser.error("give --bundle, --load-weights or both")
+
+    from snn.execution.sources import load_network
+    from snn.storage import check_out_dir
+
+    check_out_dir(args.out_dir, args.overwrite)
+    if state_file := args.save_runtime_state:
+        if state_file.is_dir():
+            raise SnnError(f"--save-runtime-state needs a file name, but {state_file} is a folder")
+        if state_file.exists() and not args.overwrite:
+            raise SnnError(f"{state_file} exists; choose another file, or pass --overwrite")
+    flags.import_modules(args.imports)
+    graph = load_network(args.bundle, None if args.bundle else args.load_weights).bundle.graph
+    kinds = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
+    edits = [kinds[kind](name, value, args.seed + i) for i, (kind, name, value) in enumerate(args.intervention)]
+    spec = snn.ExecutionSpec(
+        bundle=args.bundle,
+        checkpoint=args.load_weights,
+        runtime_state=args.load_runtime_state,
+        seed=args.seed,
+        device=args.device,
+        backend=args.backend,
+        recording=args.recording[0] if len(args.recording) == 1 else args.recording,
+        interventions=[*edits, *(snn.ScaleProjection(*scale) for scale in args.scale_projection)],
+    )
+    result = snn.simulate(replace(spec, **_data(args, graph)), progress=True)
+    result.write(args.out_dir, overwrite=args.overwrite)
+    if state_file:
+        snn.save_runtime_state(state_file, result.runtime_state)
+
+    metrics, protocol = result.metrics, result.metrics["execution_protocol"]
+    samples, duration = protocol["dataset"]["sample_cap"], protocol["timing"]["duration_ms"]
+    print(f"{samples:,} x {duration:g} ms in {metrics['wall_seconds']:.2f} s on the {metrics['backend']} backend")
+    for name, rate in metrics["rates_hz"].items():
+        print(f"  {name}: {rate:.3g} Hz")
+    print(f"wrote {args.out_dir}")
+
+
+def replay(argv: Sequence[str]) -> None:
+    parser = flags.command_parser(
+        "replay",
+        "Rerun a simulation from its record. Exits with 0 only if every digest matches and the results are identical.",
+        "snn replay runs/ping",
+    )
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a folder that `snn sim` wrote")
+    parser.add_argument("--device", help="default: the recorded one")
+    parser.add_argument("--backend", choices=flags.BACKENDS, help="default: the recorded one")
+    flags.add_import_flag(parser)
+    args = parser.parse_args(argv)
+    flags.import_modules(args.imports)
+    outcome = snn.replay(args.run_dir, device=args.device, backend=args.backend, progress=True)
+    if not outcome.identical:
+        print("the digests match, but the results differ:", *outcome.differences, sep="\n  ")
+        sys.exit(1)
+    print("the digests match, and the outputs and recordings are identical")
+
+
+def inspect(argv: Sequence[str]) -> None:
+    parser = flags.command_parser("inspect", "Check a bundle's digests and print its report.", "snn inspect ping")
+    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle folder, or a training checkpoint")
+    flags.add_import_flag(parser)
+    args = parser.parse_args(argv)
+
+    from snn.execution.sources import load_network
+
+    flags.import_modules(args.imports)
+    stored = args.bundle.is_file() and args.bundle.suffix != ".json"
+    print(load_network(None if stored else args.bundle, args.bundle if stored else None).bundle.report())

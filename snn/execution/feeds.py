@@ -1,0 +1,86 @@
+"""Checks a request's data, and hands it out a batch at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn.errors import SnnError
+from snn.execution.options import Options
+from snn.execution.spec import ExecutionSpec
+from snn.graph import Graph
+from snn.inputs import bind_inputs, open_snapshot
+from snn.inputs.checks import exact_cover, steps_in
+from snn.inputs.protocol import make_protocol
+from snn.inputs.streams import Value
+
+# Enough samples to fill a GPU. Memory does not follow the duration, because time is run in chunks.
+SNAPSHOT_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Feed:
+    protocol: dict[str, Any]
+    samples: int
+    batch_size: int
+    inputs: Callable[[range], dict[str, Value]]
+
+    @property
+    def steps(self) -> int:
+        return self.protocol["timing"]["steps"]
+
+    def batches(self) -> Iterator[range]:
+        for start in range(0, self.samples, self.batch_size):
+            yield range(start, min(start + self.batch_size, self.samples))
+
+
+def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: int) -> Feed:
+    """A snapshot runs in batches. Any other request is one batch."""
+    spec.check_routes()
+    if spec.dataset_binding is not None:
+        snapshot, size = open_snapshot(graph, spec.dataset_binding), options.batch_size or SNAPSHOT_BATCH
+        protocol = snapshot.protocol(spec.seed, spec.protocol, size)
+        return Feed(protocol, len(snapshot), size, lambda positions: snapshot.batch(positions).inputs)
+    if not graph.inputs:
+        bindings = (*spec.input_bindings, *spec.event_bindings, *spec.poisson_bindings)
+        exact_cover("graph inputs", [*spec.inputs, *(binding.input_id for binding in bindings)], ())
+        what = f"graph {graph.name!r} has no input, so options['duration_ms']"
+        axes = steps_in(what, options.duration_ms, graph.dt_ms), options.batch_size or 1
+        return Feed(
+            make_protocol(graph.dt_ms, "none", [], axes, spec.seed, spec.protocol), axes[1], axes[1], lambda _: {}
+        )
+    if options.batch_size is not None:
+        raise SnnError("options['batch_size'] applies to a snapshot; other inputs run as one batch of their own size")
+    inputs, protocol = bind_inputs(
+        graph,
+        dense_bindings=spec.input_bindings,
+        event_bindings=spec.event_bindings,
+        poisson_bindings=spec.poisson_bindings,
+        inputs=spec.inputs,
+        seed=spec.seed,
+        protocol=spec.protocol,
+        first_step=first_step,
+    )
+    samples = protocol["inputs"][0]["shape"][1]
+    return Feed(protocol, samples, samples, lambda _: inputs)
+
+
+@dataclass(frozen=True)
+class Watched:
+    """An input that goes to the device a window at a time, and reports the step that the scan has reached."""
+
+    value: Value
+    reached: Callable[[int], None]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        steps, batch, width = self.value.shape
+        return steps, batch, width
+
+    def read(self, start: int, stop: int, device: torch.device) -> Tensor:
+        self.reached(start)
+        if isinstance(self.value, Tensor):
+            return self.value[start:stop].to(device)
+        return self.value.read(start, stop, device)

@@ -1,0 +1,64 @@
+"""A simulation's options, and interventions as the JSON rows that options and stored runs share."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from snn.errors import SnnError
+from snn.execution.spec import ExecutionSpec
+from snn.graph import Graph
+from snn.inputs.checks import json_copy, whole
+from snn.model import AddPoissonSpikes, DropSpikes, ScaleProjection
+from snn.model.interventions import Intervention, check_intervention
+
+_KINDS: dict[str, Any] = {
+    "drop_spikes": DropSpikes,
+    "add_poisson_spikes": AddPoissonSpikes,
+    "scale_projection": ScaleProjection,
+}
+
+
+def intervention_row(change: Intervention) -> dict[str, Any]:
+    kind = next(name for name, kind in _KINDS.items() if isinstance(change, kind))
+    row = {"kind": kind, **asdict(change)}
+    return row | {"seed": whole(f"the seed of {kind}", row["seed"])} if "seed" in row else row
+
+
+def _intervention(row: Mapping[str, Any]) -> Intervention:
+    fields = json_copy("an intervention", row)
+    if (kind := fields.pop("kind", None)) not in list(_KINDS):
+        raise SnnError(f"an intervention's kind must be one of {list(_KINDS)}, got {kind!r}")
+    try:
+        return _KINDS[kind](**fields)
+    except TypeError as error:
+        raise SnnError(f"intervention {row}: {error}") from None
+
+
+def _only(what: str, given: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
+    if unknown := [name for name in given if name not in known]:
+        raise SnnError(f"{what} may hold only {sorted(known)} for this run, got {unknown}")
+    return given
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `snn.simulate` reads from `ExecutionSpec.options` and `.interventions`."""
+
+    interventions: tuple[Intervention, ...]
+    batch_size: int | None
+    duration_ms: float | None
+
+    @classmethod
+    def of(cls, spec: ExecutionSpec, graph: Graph) -> "Options":
+        known = ["inference_interventions", "inference_overrides", "batch_size"]
+        options = _only("options", spec.options, known if graph.inputs else [*known, "duration_ms"])
+        overrides = _only("inference_overrides", options.get("inference_overrides", {}), ["projection_scales"])
+        changes = (
+            *spec.interventions,
+            *map(_intervention, options.get("inference_interventions", ())),
+            *(ScaleProjection(*scale) for scale in overrides.get("projection_scales", {}).items()),
+        )
+        for change in changes:
+            check_intervention(graph, change)
+        size = options.get("batch_size")
+        return cls(changes, None if size is None else whole("batch_size", size, 1), options.get("duration_ms"))

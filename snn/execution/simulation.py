@@ -1,0 +1,178 @@
+"""`simulate`: check a request, run it without gradients, and refuse a result that is not finite."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from snn import __version__
+from snn.errors import SnnError
+from snn.execution.feeds import Feed, Watched, open_feed
+from snn.execution.options import Options, intervention_row
+from snn.execution.result import ExecutionResult
+from snn.execution.sources import load_network, load_state
+from snn.execution.spec import ExecutionSpec, resolve_device
+from snn.graph import Graph
+from snn.graph.network import derive_seed
+from snn.inputs.streams import whole_tensor
+from snn.model import Model, Run, ScaleProjection, State
+from snn.model.arguments import recorded_signals
+from snn.model.interventions import Intervention
+from snn.storage import check_size
+
+PROGRESS_DELAY_S = 2.0
+
+
+def simulate(
+    spec: ExecutionSpec, *, runtime_state: State | str | Path | None = None, progress: bool = False
+) -> ExecutionResult:
+    """Run a bundle on its inputs. Everything is checked before the first step.
+
+    `spec.options` may hold `batch_size` (for a snapshot), `inference_interventions` (rows with a `kind`),
+    `inference_overrides` (with `projection_scales`) and, for a graph without inputs, `duration_ms` and `batch_size`.
+
+    Args:
+        runtime_state: Where to continue from, in place of `spec.runtime_state`.
+        progress: Show a bar on standard error once the run has taken two seconds.
+    """
+    if not isinstance(spec, ExecutionSpec):
+        raise SnnError(f"simulate: expected an snn.ExecutionSpec, got {type(spec).__name__}")
+    bundle, weights, sources = load_network(spec.bundle, spec.checkpoint)
+    state, sources["runtime_state"] = load_state(spec.runtime_state if runtime_state is None else runtime_state)
+    graph, device = bundle.graph, resolve_device(spec.device, spec.backend)
+    options = Options.of(spec, graph)
+    feed = open_feed(spec, graph, options, state.completed_steps if state else 0)
+    recording = spec.recording if isinstance(spec.recording, str) else [getattr(s, "id", s) for s in spec.recording]
+    recorded = recorded_signals(graph, recording)
+    _check_sizes(graph, recorded, feed, state)
+    model = Model(bundle, seed=feed.protocol["seeds"]["execution"], backend=spec.backend).to(device)
+    if weights is not None:
+        model.load_weights(weights)
+    request = {
+        **sources,
+        "interventions": [intervention_row(change) for change in options.interventions],
+        "recording": recording,
+    }
+
+    started = time.perf_counter()
+    with torch.no_grad():
+        run = _run_batches(model, feed, state and state.to(device), recorded, options.interventions, device, progress)
+    seconds = feed.protocol["timing"]["duration_ms"] / 1000
+    metrics = {
+        "backend": model.backend,
+        "device": str(device),
+        "rates_hz": {name: count.mean().item() / seconds for name, count in run.counts.items()},
+        "wall_seconds": time.perf_counter() - started,
+        "versions": {"snnfuse": __version__, "torch": str(torch.__version__)},
+        "simulation": request,
+        "execution_protocol": feed.protocol,
+    }
+    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model)
+
+
+def _check_sizes(graph: Graph, recorded: Mapping[str, str], feed: Feed, state: State | None) -> None:
+    axes: dict[str | int, int] = {"time": feed.steps, "batch": feed.samples}
+    kept = {name: graph.signals[signal] for name, signal in recorded.items()}
+    for what, signals in (("the recordings", kept), ("the outputs", graph.outputs)):
+        values = sum(math.prod(axes.get(axis) or int(axis) for axis in signal.shape) for signal in signals.values())
+        hint = " (the recording 'none' keeps nothing)" if signals is kept else ""
+        check_size(f"{what} {list(signals)}{hint}, for {feed.steps:,} steps of {feed.samples:,} samples,", 4 * values)
+    cells = sum(part.size for group in (graph.populations, graph.projections) for part in group.values())
+    check_size(f"the state of {feed.samples:,} samples", 4 * cells * feed.samples)
+    for value in state.values.values() if state else ():
+        if value.shape[:1] != (feed.samples,):
+            raise SnnError(f"the runtime state has shape {tuple(value.shape)}, but the batch size is {feed.samples}")
+
+
+def _run_batches(
+    model: Model,
+    feed: Feed,
+    state: State | None,
+    recorded: Mapping[str, str],
+    changes: tuple[Intervention, ...],
+    device: torch.device,
+    progress: bool,
+) -> Run:
+    graph, whole = model.bundle.graph, None
+    spiking = [name for name, population in graph.populations.items() if population.spiking]
+    bar = tqdm(
+        total=feed.steps * feed.samples,
+        desc="simulating",
+        unit=" sample-steps",
+        unit_scale=True,
+        disable=not progress,
+        delay=PROGRESS_DELAY_S,
+        mininterval=0.2 if progress and sys.stderr.isatty() else 2.0,
+    )
+    with bar:
+        for samples in feed.batches():
+
+            def reached(step: int, samples: range = samples) -> None:
+                bar.update(max(0, samples.start * feed.steps + step * len(samples) - bar.n))
+
+            def reseeded(seed: int, samples: range = samples) -> int:
+                """Noise is drawn by place in a batch, so each later batch needs seeds of its own."""
+                return derive_seed(seed, samples.start) if samples.start else seed
+
+            inputs = feed.inputs(samples)
+            masks = feed.protocol["masks"]
+            run = model(
+                {k: whole_tensor(x, device) if k in masks else Watched(x, reached) for k, x in inputs.items()},
+                state and _state_of(state, slice(samples.start, samples.stop)),
+                record=list(recorded),
+                count=spiking,
+                seed=reseeded(model.seed),
+                interventions=[
+                    c if isinstance(c, ScaleProjection) else replace(c, seed=reseeded(c.seed)) for c in changes
+                ],
+                steps=feed.steps,
+                batch=len(samples),
+            )
+            _check_finite(run, samples, feed.steps)
+            reached(feed.steps)
+            if len(samples) == feed.samples:
+                return run
+            whole = whole or Run({}, {}, replace(run.state, values={}, history={}), {})
+            _collect(whole, run, graph, recorded, samples, feed.samples)
+    assert whole is not None, "a feed has at least one sample"
+    return whole
+
+
+def _state_of(state: State, samples: slice) -> State:
+    values = {name: value[samples] for name, value in state.values.items()}
+    return replace(state, values=values, history={name: value[:, samples] for name, value in state.history.items()})
+
+
+def _collect(whole: Run, run: Run, graph: Graph, recorded: Mapping[str, str], samples: range, total: int) -> None:
+    """Copy a batch's results to their place among all the samples."""
+
+    def place(into: Mapping[str, Tensor], part: Mapping[str, Tensor], sequences: list[str]) -> None:
+        assert isinstance(into, dict)
+        for name, value in part.items():
+            axis = int(name in sequences)
+            if name not in into:
+                into[name] = value.new_empty(*value.shape[:axis], total, *value.shape[axis + 1 :])
+            into[name].narrow(axis, samples.start, len(samples)).copy_(value)
+
+    place(whole.outputs, run.outputs, [name for name, signal in graph.outputs.items() if signal.is_sequence])
+    place(whole.recordings, run.recordings, [name for name, key in recorded.items() if graph.signals[key].is_sequence])
+    place(whole.counts, run.counts, [])
+    place(whole.state.values, run.state.values, [])
+    place(whole.state.history, run.state.history, list(run.state.history))
+
+
+def _check_finite(run: Run, samples: range, steps: int) -> None:
+    """A cell with a NaN voltage just falls silent, so the outputs alone would not show it."""
+    for kind, tensors in (("state", run.state.values), ("output", run.outputs), ("recording", run.recordings)):
+        for name, value in tensors.items():
+            if not torch.stack(value.aminmax()).isfinite().all():
+                raise SnnError(
+                    f"the simulation diverged: {kind} {name!r} is not finite after {steps:,} steps, among samples "
+                    f"{samples.start} to {samples.stop - 1}; try a smaller dt, or smaller weights or inputs"
+                )

@@ -1,0 +1,23 @@
+import numpy as np
+import torch
+
+import snn
+
+
+def noisy_bundle(noise_mv, driven=True):
+    """A recurrent layer with a delay, a per-step output and a summed one."""
+    net = snn.Network("noisy", dt=1 * snn.ms)
+    h = net.population("h", size=6, neuron=snn.CUBA_LIF(noise_mv=noise_mv))
+    if driven:
+        x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+        net.connect(x, h.excitatory, name="x_h", synapse=snn.Delta(), weight=np.arange(24.0).reshape(4, 6) / 2)
+    net.connect(h.spikes, h.inhibitory, name="h_h", synapse=snn.Delta(), weight=1 - np.eye(6), delay=3 * snn.ms)
+    net.output("trace", snn.readouts.CumulativePotential(source=h.spikes, classes=2, name="running"))
+    net.output("total", snn.readouts.SpikeCount(source=h.spikes, classes=2, name="count"))
+    return snn.compile(net)
+
+
+def checkpoint(path, bundle, seed):
+    weights = snn.Model(bundle, seed=seed).weights()
+    torch.save({"snnfuse": {"format": 1, "bundle": bundle.to_payload(), "protocol": {}, "weights": weights}}, path)
+    return path
