@@ -9,16 +9,21 @@ from typing import Any
 _EXPORTS = {
     "accumulators": ("BitsPerSpike", "PsthR2", "TpCorrelation", "VelocityR2"),
     "baseline": ("Smoothing",),
+    "bundles": ("BundleRates",),
     "data": ("Data", "Trials", "from_arrays", "read_data", "split_masks"),
     "datasets": ("DATASETS", "Group"),
     "decoding": ("velocity_r2",),
     "evaluation": ("evaluate", "report"),
     "files": ("write_h5",),
+    "fitting": ("Options", "Run", "cross_validate", "fit"),
     "metrics": ("bits_per_spike", "psth_r2", "tp_correlation"),
+    "models": ("Ensemble", "RateModel"),
+    "plots": ("plot_submission",),
     "preparation": ("prepare",),
     "rates": ("Rates", "submission"),
     "reaching": ("generate_reaching",),
     "scores": ("Report", "Score"),
+    "settings": ("Settings",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from snn.errors import SnnError
-from snn.nlb.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, Group
+from snn.nlb.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, Group, Phase
 from snn.nlb.files import PathLike, Source, load, naming, opened, write_h5
 from snn.nlb.metrics import as_trials, check_counts
 from snn.storage import check_format
@@ -125,17 +125,17 @@ class Data:
         write_h5(path, arrays, {"snnfuse_format": FORMAT, "group": str(self.group)})
 
 
-def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = None) -> Data:
+def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = None, prefer: Phase = "val") -> Data:
     """Read input tensors under their official keys, or prepare an NWB file or folder.
 
     The dataset may be left out for a file that `Data.write` made. A benchmark dataset's bin width follows from the
-    number of bins, and is 5 ms by default for NWB.
+    number of bins, and is 5 ms by default for NWB. `prefer` picks the phase of a folder that holds both.
     """
     if not isinstance(source, Mapping) and Path(source).is_dir():
-        return _prepare(source, dataset, bin_ms)
+        return _prepare(source, dataset, bin_ms, prefer)
     with opened(source) as tree:
         if "units" in tree and not isinstance(source, Mapping):
-            return _prepare(source, dataset, bin_ms)
+            return _prepare(source, dataset, bin_ms, prefer)
         with naming("the data" if isinstance(source, Mapping) else source):
             attributes = getattr(tree, "attrs", {})
             check_format("the file", int(attributes.get("snnfuse_format", FORMAT)), FORMAT)
@@ -145,12 +145,12 @@ def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = N
             return Data(_group(stored, dataset, bin_ms, evaluated.heldin.shape[1]), train, evaluated)
 
 
-def _prepare(path: PathLike, dataset: str | None, bin_ms: int | None) -> Data:
+def _prepare(path: PathLike, dataset: str | None, bin_ms: int | None, prefer: Phase) -> Data:
     from snn.nlb.preparation import prepare
 
     if dataset is None:
         raise SnnError(f"{path}: name its dataset, one of {', '.join(DATASETS)}")
-    return prepare(path, dataset, 5 if bin_ms is None else bin_ms)
+    return prepare(path, dataset, 5 if bin_ms is None else bin_ms, prefer=prefer)
 
 
 def _read_trials(tree: Mapping[str, Any], split: str) -> Trials:
@@ -212,8 +212,9 @@ def from_arrays(
             raise SnnError(f"behavior is shaped {behavior.shape}, but spikes {counts.shape}")
         behavior = behavior[:, :bins]
     evaluated, out = split_masks(len(counts), counts.shape[2], heldout_fraction, eval_fraction, seed)
-    ahead = (counts[:, bins:, ~out], counts[:, bins:, out]) if forward_bins else (None, None)
-    trials = Trials(counts[:, :bins, ~out], counts[:, :bins, out], *ahead, behavior)
+    trials = Trials(counts[:, :bins, ~out], counts[:, :bins, out], behavior=behavior)
+    if forward_bins:
+        trials = replace(trials, heldin_forward=counts[:, bins:, ~out], heldout_forward=counts[:, bins:, out])
     return Data(Group(CUSTOM, bin_ms), trials[~evaluated], trials[evaluated])
 
 

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from snn.errors import SnnError
 
 BIN_WIDTHS_MS = (5, 20)
 FORWARD_MS = 200
+Phase = Literal["val", "test"]
 CUSTOM = "custom"
 """The dataset name for trials from outside the benchmark. They may have any whole bin width."""
 

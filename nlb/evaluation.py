@@ -109,11 +109,8 @@ class Pair:
     def statistics(self) -> Iterator[tuple[str, Statistics]]:
         """Each metric that the target has the inputs for, in the official order."""
         yield "co-bps", self._likelihood(self.rates[1:], [self.spikes], "eval_spikes_heldout")
-        if self.group.timing:
-            if self._has("tp corr", "eval_behavior"):
-                yield "tp corr", Timing.of(self.rates, self.spikes, load(self.target, "eval_behavior"))
-        elif decoding := self.decoding():
-            yield "vel R2", decoding
+        if behavior := (self.timing() if self.group.timing else self.decoding()):
+            yield "tp corr" if self.group.timing else "vel R2", behavior
         if (self.group.dataset != "mc_rtt" or "psth" in self.target) and self._has("psth R2", "psth", "eval_cond_idx"):
             members = load(self.target, "eval_cond_idx")
             yield "psth R2", PsthMatch.of(self.rates, load(self.target, "psth"), members, self._optional("eval_jitter"))
@@ -134,11 +131,17 @@ class Pair:
             unscored = unscored | self._undecoded("eval")
         return [self._rates("eval_rates_heldin", "eval_spikes_heldout", self.spikes.shape[:2], unscored), heldout]
 
+    def timing(self) -> Timing | None:
+        if not self._has("tp corr", "eval_behavior"):
+            return None
+        return Timing.of(self.rates, self.spikes, load(self.target, "eval_behavior"))
+
     def decoding(self) -> Decoding | None:
-        if not self._has("vel R2", "train_behavior", "eval_behavior"):
+        keys = [f"train_rates_{name}" for name in _SETS]
+        if not (self._has("vel R2", "train_behavior", "eval_behavior") and self._submitted("vel R2", keys)):
             return None
         padding = self._undecoded("train")
-        train = [self._rates(f"train_rates_{name}", "train_behavior", padding.shape[:2], padding) for name in _SETS]
+        train = [self._rates(key, "train_behavior", padding.shape[:2], padding) for key in keys]
         for name, fitted, scored in zip(_SETS, train, self.rates, strict=True):
             if fitted.shape[2] != scored.shape[2]:
                 raise SnnError(f"train_rates_{name} has {fitted.shape[2]} neurons, eval_rates_{name} {scored.shape[2]}")
@@ -149,13 +152,7 @@ class Pair:
     def _forecast(self) -> Likelihood | None:
         rate_keys = [f"eval_rates_{name}_forward" for name in _SETS]
         spike_keys = [f"eval_spikes_{name}_forward" for name in _SETS]
-        given = [key in self.submission for key in rate_keys]
-        if not any(given):
-            self.notes.append(f"fp-bps is left out, as the submission lacks {' and '.join(rate_keys)}")
-            return None
-        if not all(given):
-            raise SnnError(f"the submission lacks {rate_keys[given.index(False)]!r}; forward rates come as a pair")
-        if not self._has("fp-bps", *spike_keys):
+        if not (self._submitted("fp-bps", rate_keys) and self._has("fp-bps", *spike_keys)):
             return None
         spikes = [self._spikes(key) for key in spike_keys]
         if spikes[0].shape[:2] != spikes[1].shape[:2]:
@@ -174,6 +171,14 @@ class Pair:
     def _has(self, metric: str, *keys: str) -> bool:
         if missing := [key for key in keys if key not in self.target]:
             self.notes.append(f"{metric} is left out, as the target lacks {' and '.join(missing)}")
+        return not missing
+
+    def _submitted(self, metric: str, pair: list[str]) -> bool:
+        missing = [key for key in pair if key not in self.submission]
+        if len(missing) == 1:
+            raise SnnError(f"the submission lacks {missing[0]!r}; {' and '.join(pair)} come as a pair")
+        if missing:
+            self.notes.append(f"{metric} is left out, as the submission lacks {' and '.join(pair)}")
         return not missing
 
     def _optional(self, key: str) -> Any:

@@ -2,29 +2,28 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from snn.errors import SnnError
 from snn.nlb.data import Data, Trials
-from snn.nlb.datasets import DATASETS, FORWARD_MS, Dataset, Group
+from snn.nlb.datasets import DATASETS, FORWARD_MS, Dataset, Group, Phase
 from snn.nlb.files import PathLike, ragged
 from snn.nlb.nwb import Recording, Units, open_recording
 from snn.nlb.psth import build_psth
 from snn.nlb.windows import Windows, scored_windows, select
 
-Phase = Literal["val", "test"]
 _SPLITS = {"val": (("train",), ("val",)), "test": (("train", "val"), ("test",))}
 _TIMING_COLUMNS = ("is_eye", "theta", "is_short", "ts", "tp")
 
 
-def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None = None) -> Data:
+def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None = None, prefer: Phase = "val") -> Data:
     """Cut an NWB file, or a folder of them, into trials by the official rules.
 
     The phase "val" fits on the train split and evaluates the val split; "test" fits on both and evaluates the test
-    split. The default is "val" if there are validation trials. Held-out test spikes are not in the public files, so
-    their test phase has no target.
+    split. The default is the phase whose trials the files hold, and `prefer` if they hold both. Held-out test spikes
+    are not in the public files, so their test phase has no target.
     """
     group = Group(dataset, bin_ms)
     if dataset not in DATASETS:
@@ -33,7 +32,7 @@ def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None =
         raise SnnError(f"phase must be 'val' or 'test', got {phase!r}")
     spec = DATASETS[dataset]
     with open_recording(path) as recording:
-        phase = phase or ("val" if "val" in recording.split else "test")
+        phase = phase or (prefer if prefer in recording.split else "val" if "val" in recording.split else "test")
         train, evaluated = (_Cut(recording, spec, bin_ms, *select(recording, spec, s, bin_ms)) for s in _SPLITS[phase])
         if not len(evaluated.rows):
             raise SnnError(

@@ -7,6 +7,9 @@ import numpy as np
 
 from snn.nlb.data import Data
 
+BATCH_TRIALS = 256
+"""How many trials a network predicts at once."""
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -28,7 +31,7 @@ def submission(predictor: Predictor, data: Data) -> dict[str, dict[str, np.ndarr
     windows = {"eval_rates_{}": evaluated.main, "eval_rates_{}_forward": evaluated.forward}
     if data.train is not None:
         windows["train_rates_{}"] = predictor(data.train.heldin).main
-    entry = {}
+    entry: dict[str, np.ndarray] = {}
     for key, rates in windows.items():
         if rates is not None:
             entry |= {key.format("heldin"): rates[..., :heldin], key.format("heldout"): rates[..., heldin:]}

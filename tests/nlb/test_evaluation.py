@@ -1,6 +1,7 @@
 import copy
 import doctest
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -94,10 +95,10 @@ def test_docstring_examples_run():
 
 def test_tensors_score_like_arrays_and_nothing_is_modified():
     target, rates = case()
-    before = copy.deepcopy((target, rates))
+    before = pickle.dumps((target, rates))
     tensors = {key: torch.from_numpy(value).requires_grad_() for key, value in rates.items()}
     assert scored(target, tensors) == scored(target, rates)
-    np.testing.assert_equal((target, rates), before)
+    assert pickle.dumps((target, rates)) == before
 
 
 def test_what_the_target_cannot_score_is_named():

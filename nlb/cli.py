@@ -1,0 +1,249 @@
+"""`snn nlb`. Each action imports what it needs when it runs, so help is quick and scoring loads no PyTorch."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from snn.errors import SnnError
+from snn.nlb.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES
+from snn.nlb.settings import Settings
+from snn.storage import claim_out_dir, write_json
+
+if TYPE_CHECKING:
+    from snn.nlb.data import Data
+    from snn.nlb.fitting import Options
+
+Arguments = argparse.Namespace
+_DATA = "--data nlb/data.h5 --dataset mc_maze_small"
+
+
+def main(argv: Sequence[str]) -> None:
+    text: Any = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="snn nlb",
+        description="The Neural Latents Benchmark: score any model's rates, or fit spiking networks to its data.",
+        epilog="example:\n  snn nlb fit --out-dir runs/reaching",
+        formatter_class=text,
+    )
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, run: Callable[[Arguments], None], example: str) -> Callable[..., object]:
+        epilog = f"example:\n  snn nlb {name} {example}"
+        sub = actions.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog, formatter_class=text)
+        sub.set_defaults(action=run)
+        return sub.add_argument
+
+    add = action("prepare", _prepare, "--data 000140 --dataset mc_maze_small --out-dir nlb")
+    add("--data", "--nwb", type=Path, required=True, metavar="NWB", help="an NWB file, or a folder of them")
+    add("--dataset", required=True, choices=DATASETS, metavar="NAME", help=", ".join(DATASETS))
+    add("--bin-ms", type=int, default=5, choices=BIN_WIDTHS_MS, help="default: 5")
+    add("--phase", choices=("val", "test"), help="the split to evaluate (default: val, if the files have it)")
+    _output_flags(add, "--out-dir")
+
+    add = action("fit", _fit, f"{_DATA} --out-dir runs/maze --refit")
+    _data_flags(add, required=False)
+    _output_flags(add, "--out-dir")
+    add("--refit", action="store_true", help="then train on the train and validation trials, for predicting new ones")
+    _training_flags(add)
+
+    add = action("cross-validate", _cross_validate, f"{_DATA} --members 1 --mask 0.5")
+    _data_flags(add, required=False)
+    add("--folds", type=int, default=5, metavar="N", help="default: 5")
+    _training_flags(add)
+
+    add = action("predict", _predict, "--run runs/maze --data 000140 --out submission.h5")
+    add("--run", type=Path, metavar="DIR", help="the folder of `snn nlb fit`")
+    add("--checkpoint", type=Path, metavar="CKPT", help="instead of --run, any trained network with a rate output")
+    add("--output", metavar="NAME", help="the checkpoint's rate output (default: the only one)")
+    add("--log", action=argparse.BooleanOptionalAction, help="whether it holds log rates (default: from its recipe)")
+    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="registers custom neurons")
+    _data_flags(add, required=True)
+    _output_flags(add, "--out")
+
+    add = action("baseline", _baseline, f"{_DATA} --out smoothing.h5")
+    _data_flags(add, required=True)
+    _output_flags(add, "--out")
+
+    add = action("evaluate", _evaluate, "nlb/target.h5 runs/maze/submission.h5 --json scores.json --plots plots")
+    add("target", type=Path, metavar="TARGET", help="a target file, or an input file with eval_spikes_heldout")
+    add("submission", type=Path, metavar="SUBMISSION")
+    add("--json", type=Path, metavar="FILE", help="also write the scores and their errors")
+    add("--plots", type=Path, metavar="DIR", help="also plot rates, latent trajectories and decoded behaviour")
+    add("--resamples", type=int, default=500, metavar="N", help="bootstrap draws; 0 for none (default: 500)")
+    add("--overwrite", action="store_true", help="replace earlier results")
+
+    arguments = parser.parse_args(argv)
+    arguments.action(arguments)
+
+
+def _data_flags(add: Callable[..., object], required: bool) -> None:
+    default = "" if required else " (default: generated reaches)"
+    add("--data", type=Path, required=required, metavar="PATH", help=f"HDF5 tensors, an NWB file or a folder{default}")
+    add("--dataset", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
+    add("--bin-ms", type=int, metavar="MS", help="the bin width, where the data does not settle it")
+
+
+def _output_flags(add: Callable[..., object], flag: str) -> None:
+    metavar, what = ("DIR", "the folder for the results") if flag == "--out-dir" else ("H5", "the submission to write")
+    add(flag, type=Path, required=True, metavar=metavar, help=what)
+    add("--overwrite", action="store_true", help="replace earlier results")
+
+
+def _training_flags(add: Callable[..., object]) -> None:
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    add("--backend", default="auto", choices=("auto", "cpu", "triton", "reference"))
+    add("--config", type=Path, metavar="YAML", help="the settings below (default: the dataset's recipe)")
+    for each in fields(Settings):
+        kind = type(each.default)
+        parsing = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "metavar": "X"}
+        add(f"--{each.name.replace('_', '-')}", help=each.metadata["help"], **parsing)
+
+
+def _claim_file(path: Path, overwrite: bool, *inputs: Path) -> None:
+    if path.is_dir() or any(path.exists() and source.exists() and path.samefile(source) for source in inputs):
+        raise SnnError(f"{path} is a folder or one of the inputs; choose another file")
+    if path.exists() and not overwrite:
+        raise SnnError(f"{path} exists; choose another file, or pass --overwrite")
+
+
+def _prepare(arguments: Arguments) -> None:
+    """cut NWB recordings into the official tensors"""
+    from snn.nlb.files import write_h5
+    from snn.nlb.preparation import prepare
+
+    data = prepare(arguments.data, arguments.dataset, arguments.bin_ms, arguments.phase)
+    folder = claim_out_dir(arguments.out_dir, arguments.overwrite)
+    data.write(folder / "data.h5")
+    print(f"{folder / 'data.h5'}: {data.group}, {len(data.train or ())} train and {len(data.eval)} evaluation trials")
+    if data.official_target is None:
+        (folder / "target.h5").unlink(missing_ok=True)  # An earlier one would score other trials.
+        print("There is no target: the files hold no held-out spikes for these trials.")
+    else:
+        write_h5(folder / "target.h5", data.target)
+        print(f"{folder / 'target.h5'}: their target")
+
+
+def _training_inputs(arguments: Arguments) -> tuple["Data", Settings, "Options"]:
+    from snn.nlb.data import read_data
+    from snn.nlb.fitting import Options
+    from snn.nlb.reaching import generate_reaching
+
+    if arguments.data is not None:
+        data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
+    elif arguments.dataset or arguments.bin_ms:
+        raise SnnError("--dataset and --bin-ms describe --data, which is missing")
+    else:
+        data, _ = generate_reaching()
+    recipe = data.group.dataset if arguments.data else "reaching"
+    settings = Settings.load(arguments.config) if arguments.config else Settings.recipe(recipe)
+    given = {each.name: value for each in fields(Settings) if (value := getattr(arguments, each.name)) is not None}
+    return data, replace(settings, **given), Options(arguments.seed, arguments.device, arguments.backend, progress=True)
+
+
+def _fit(arguments: Arguments) -> None:
+    """train spiking rate models, and score them on the validation trials"""
+    from snn.nlb.files import write_h5
+    from snn.nlb.fitting import fit
+    from snn.nlb.metrics import bits_per_spike
+    from snn.nlb.reaching import generate_reaching
+
+    data, settings, options = _training_inputs(arguments)
+    scores = fit(data, arguments.out_dir, settings, options, refit=arguments.refit, overwrite=arguments.overwrite)
+    print(scores or "There are no scores: the evaluation trials have no held-out spikes.")
+    if arguments.data is None:
+        data.write(arguments.out_dir / "data.h5")
+        write_h5(arguments.out_dir / "target.h5", data.target)
+        truth = generate_reaching()[1].main[..., data.eval.heldin.shape[2] :]
+        spikes = data.target[str(data.group)]["eval_spikes_heldout"]
+        print(f"The true rates of these generated reaches score {bits_per_spike(truth, spikes):.4f} co-bps.")
+    print(f"The run is in {arguments.out_dir}")
+
+
+def _cross_validate(arguments: Arguments) -> None:
+    """score settings on folds of the training trials alone"""
+    from statistics import mean, stdev
+
+    from snn.nlb.fitting import cross_validate
+    from snn.nlb.scores import Score
+
+    data, settings, options = _training_inputs(arguments)
+    folds = [each.scores[data.group] for each in cross_validate(data, arguments.folds, settings, options)]
+    for metric in folds[0]:
+        values = [fold[metric].value for fold in folds]
+        overall = Score(mean(values), stdev(values) / len(values) ** 0.5)
+        print(f"{metric:<8} {overall}  (folds: {', '.join(f'{value:.4f}' for value in values)})")
+
+
+def _predict(arguments: Arguments) -> None:
+    """write a submission from a trained model"""
+    from snn.execution.flags import import_modules
+    from snn.nlb.bundles import BundleRates
+    from snn.nlb.data import read_data
+    from snn.nlb.fitting import Run
+    from snn.nlb.rates import submission
+
+    if (arguments.run is None) == (arguments.checkpoint is None):
+        raise SnnError("give either --run or --checkpoint")
+    _claim_file(arguments.out, arguments.overwrite, arguments.data, arguments.checkpoint or arguments.run)
+    import_modules(arguments.imports)
+    if arguments.checkpoint:
+        data = read_data(arguments.data, arguments.dataset, arguments.bin_ms, prefer="test")
+        model, width = BundleRates.load_model(arguments.checkpoint), data.group.bin_ms
+        known = data.train.heldin_forward if data.train else None
+        forward_bins = FORWARD_MS // width if known is None else known.shape[1]
+        rates = submission(BundleRates(model, width, arguments.output, arguments.log, forward_bins), data)
+    elif arguments.output or arguments.log is not None:
+        raise SnnError("--output and --log describe a --checkpoint, not a --run")
+    else:
+        run = Run.load(arguments.run)
+        dataset, width = arguments.dataset or run.group.dataset, arguments.bin_ms or run.group.bin_ms
+        data = read_data(arguments.data, dataset, width, prefer="test")
+        rates = run.predict(data)
+        if run.refit:
+            print(
+                "Using the refitted ensemble."
+                if run.uses_refit(data)
+                else "Using the first ensemble: the refit saw these trials."
+            )
+    _write_submission(arguments.out, rates, data)
+
+
+def _baseline(arguments: Arguments) -> None:
+    """write a submission from the smoothing baseline"""
+    from snn.nlb.baseline import Smoothing
+    from snn.nlb.data import read_data
+    from snn.nlb.rates import submission
+
+    _claim_file(arguments.out, arguments.overwrite, arguments.data)
+    data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
+    _write_submission(arguments.out, submission(Smoothing.fit(data), data), data)
+
+
+def _write_submission(path: Path, rates: dict[str, Any], data: "Data") -> None:
+    from snn.nlb.files import write_h5
+
+    write_h5(path, rates)
+    print(f"{path}: rates for {len(data.eval)} trials of {data.group}")
+    if data.train is None:
+        print("It has no train rates, which vel R2 needs: for those, give the folder with the train and test files.")
+
+
+def _evaluate(arguments: Arguments) -> None:
+    """score a submission from any model"""
+    from snn.nlb.evaluation import report
+
+    if arguments.json:
+        _claim_file(arguments.json, arguments.overwrite, arguments.target, arguments.submission)
+    if arguments.plots:
+        claim_out_dir(arguments.plots, arguments.overwrite)
+    scores = report(arguments.target, arguments.submission, resamples=arguments.resamples)
+    print(scores)
+    if arguments.json:
+        write_json(arguments.json, scores.to_json())
+    if arguments.plots:
+        from snn.nlb.plots import plot_submission
+
+        print("Plots:", *plot_submission(arguments.target, arguments.submission, arguments.plots), sep="\n  ")

@@ -1,0 +1,177 @@
+"""Fitting an ensemble of rate models, scoring it, and the run folder that keeps it."""
+
+import hashlib
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snn.errors import SnnError
+from snn.nlb.data import Data, Trials
+from snn.nlb.datasets import Group
+from snn.nlb.evaluation import report
+from snn.nlb.examples import Examples
+from snn.nlb.files import PathLike, naming, write_h5
+from snn.nlb.models import Ensemble, Layout, RateModel
+from snn.nlb.module import RateModule
+from snn.nlb.networks import forward_network, reverse_network
+from snn.nlb.rates import submission
+from snn.nlb.scores import Report
+from snn.nlb.settings import Settings
+from snn.storage import check_format, claim_out_dir, file_digest, read_checkpoint, read_json, write_json
+from snn.training.trainer import Trainer, device_options
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a fit runs, as opposed to what it fits."""
+
+    seed: int = 0
+    device: str = "auto"
+    backend: str = "auto"
+    progress: bool = False
+
+
+def fit(
+    data: Data,
+    out_dir: PathLike,
+    settings: Settings | None = None,
+    options: Options = Options(),
+    *,
+    refit: bool = False,
+    overwrite: bool = False,
+) -> Report | None:
+    """Train on the training trials, then score the evaluation trials if their held-out spikes are known.
+
+    The default settings are the dataset's recipe. With `refit`, a second ensemble then trains on both sets of trials,
+    for predicting new ones; the scores stay those of the first.
+    """
+    settings, train = settings or Settings.recipe(data.group.dataset), data.training_trials()
+    scorable = data.eval.heldout is not None
+    if refit and not scorable:
+        raise SnnError("refitting needs 'eval_spikes_heldout'; test-phase data trains on the validation trials anyway")
+    if not np.nansum(train.heldin):
+        raise SnnError("there are no spikes in train_spikes_heldin")
+    device_options(options.device)
+    folder = claim_out_dir(out_dir, overwrite)
+    for stale in ("run.json", "metrics.json") if overwrite else ():
+        (folder / stale).unlink(missing_ok=True)
+    run: dict[str, Any] = {"format": FORMAT, "group": str(data.group), "settings": asdict(settings)}
+
+    ensemble, run["members"] = _train(train, data.group.bin_ms, folder, "member", settings, options)
+    write_json(folder / "run.json", run)
+    rates = submission(ensemble, data)
+    write_h5(folder / "submission.h5", rates)
+    scores = report(data.target, rates) if scorable else None
+    if scores is not None:
+        values = {name: score["value"] for name, score in scores.to_json()["scores"][str(data.group)].items()}
+        write_json(folder / "metrics.json", values | scores.to_json())
+    if refit:
+        _, run["refit"] = _train(train.join(data.eval), data.group.bin_ms, folder, "refit", settings, options)
+        write_json(folder / "run.json", run | {"refit_trials": sorted(_fingerprints(train.join(data.eval).heldin))})
+    return scores
+
+
+def cross_validate(
+    data: Data,
+    folds: int = 5,
+    settings: Settings | None = None,
+    options: Options = Options(),
+) -> list[Report]:
+    """Fit and score each fold of the training trials, for choosing settings. The evaluation trials are not used."""
+    with tempfile.TemporaryDirectory() as scratch:
+        reports = [fit(fold, Path(scratch, str(k)), settings, options) for k, fold in enumerate(data.folds(folds))]
+    return [each for each in reports if each is not None]
+
+
+def _train(
+    trials: Trials, bin_ms: int, folder: Path, prefix: str, settings: Settings, options: Options
+) -> tuple[Ensemble, dict[str, str]]:
+    """The ensemble, and its checkpoints' digests by path."""
+    assert trials.heldout is not None
+    forward_bins = 0 if trials.heldin_forward is None else trials.heldin_forward.shape[1]
+    _, bins, heldin = trials.heldin.shape
+    step_ms = bin_ms * max(1, round(settings.step_ms / bin_ms))
+    layout = Layout(heldin, trials.heldout.shape[2], bins * bin_ms, forward_bins * bin_ms, step_ms)
+    examples = Examples(trials, bin_ms, layout, settings)
+    forward = forward_network(heldin, step_ms, settings)
+    reverse = None if settings.causal else reverse_network(heldin, step_ms, settings)
+    members, checkpoints = [], {}
+    for index in range(settings.members):
+        seed = int(np.random.SeedSequence([options.seed % 2**64, index]).generate_state(1)[0])
+        module = RateModule(RateModel(layout, forward, reverse, seed, options.backend), examples, seed)
+        trainer = Trainer(
+            folder / f"{prefix}-{index}",
+            overwrite=True,
+            tensorboard=False,
+            max_epochs=module.epochs,
+            max_steps=settings.updates,
+            enable_progress_bar=options.progress,
+            **device_options(options.device),
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*does not have many workers")  # The loader yields only positions.
+            trainer.fit(module)
+        members.append(module.model.to(trainer.strategy.root_device))
+        checkpoints[trainer.run.last_path.relative_to(folder).as_posix()] = file_digest(trainer.run.last_path)
+    return Ensemble(members, bin_ms), checkpoints
+
+
+def _fingerprints(heldin: np.ndarray) -> set[str]:
+    """One for each trial with spikes, from its neurons' totals."""
+    totals = np.nansum(heldin, 1, dtype=float).astype("<i8")
+    return {hashlib.sha256(row.tobytes()).hexdigest()[:16] for row in totals if row.any()}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A folder that `fit` wrote."""
+
+    folder: Path
+    group: Group
+    members: Mapping[str, str]
+    refit: Mapping[str, str]
+    refit_trials: frozenset[str]
+
+    @classmethod
+    def load(cls, folder: PathLike) -> "Run":
+        path = Path(folder, "run.json")
+        if not path.is_file():
+            raise SnnError(f"{folder} is not a finished run of `snn nlb fit`: it has no run.json")
+        stored = read_json(path)
+        check_format(path, stored.get("format") if isinstance(stored, dict) else None, FORMAT)
+        if not (stored.get("members") and "group" in stored):
+            raise SnnError(f"{path} is altered: it lacks 'group' or 'members'")
+        seen = frozenset(stored.get("refit_trials", ()))
+        return cls(Path(folder), Group.parse(stored["group"]), stored["members"], stored.get("refit", {}), seen)
+
+    def uses_refit(self, data: Data) -> bool:
+        """Whether there is a refitted ensemble that has not seen the held-out spikes of these evaluation trials."""
+        return bool(self.refit) and not self.refit_trials & _fingerprints(data.eval.heldin)
+
+    def ensemble(self, refit: bool = False, bin_ms: int | None = None, backend: str = "auto") -> Ensemble:
+        """The first or the refitted ensemble, on the CPU, for bins of `bin_ms`: by default those it was fitted on."""
+        if refit and not self.refit:
+            raise SnnError(f"{self.folder} was not refitted")
+        members = []
+        for name, digest in (self.refit if refit else self.members).items():
+            with naming(self.folder / name):
+                if file_digest(self.folder / name) != digest:
+                    raise SnnError("it is not the checkpoint that run.json lists")
+                stored = read_checkpoint(self.folder / name)
+                members.append(RateModel.from_payload(stored["nlb"], backend))
+            members[-1].load_state_dict({k.removeprefix("model."): v for k, v in stored["state_dict"].items()})
+        return Ensemble(members, bin_ms or self.group.bin_ms)
+
+    def predict(self, data: Data, device: torch.device | str = "cpu") -> dict[str, dict[str, np.ndarray]]:
+        """The submission for `data`, from the refitted ensemble if `uses_refit`, and otherwise from the first."""
+        if data.group.dataset != self.group.dataset:
+            raise SnnError(f"{self.folder} was fitted on {self.group.dataset}, not {data.group.dataset}")
+        return submission(self.ensemble(self.uses_refit(data), data.group.bin_ms).to(device), data)

@@ -1,0 +1,1 @@
+"""Settings for `snn nlb fit`, one YAML file for each dataset."""

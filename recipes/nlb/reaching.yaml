@@ -1,0 +1,2 @@
+members: 1
+updates: 600
