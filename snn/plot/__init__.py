@@ -1,10 +1,12 @@
 """Pictures of activity, training and circuits. Each function takes `ax=` and returns the Matplotlib Axes it drew on."""
 
 from snn.plot.activity import population_rate, raster, spectrum, voltage
+from snn.plot.diagram import circuit
 from snn.plot.learning import confusion_matrix, learning_curves
 from snn.plot.signals import peak_frequency, rate_spectrum
 
 __all__ = [
+    "circuit",
     "confusion_matrix",
     "learning_curves",
     "peak_frequency",

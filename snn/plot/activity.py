@@ -107,6 +107,6 @@ def spectrum(recordings: Mapping[str, Any], *, dt_ms: float, max_hz: float = 200
         line = ax.plot(frequencies[shown], power[shown], color=f"C{i}", linewidth=1)[0]
         lines.append((line, name if power.any() else f"{name} (flat)"))
     ax.set(xlabel="Frequency (Hz)", ylabel="Power of the rate (Hz²/Hz)", xlim=(0, min(max_hz, 500 / dt_ms)))
-    ax.set_yscale("log")
+    ax.set_yscale("log" if any(len(line.get_xydata()) for line, _ in lines) else "linear")
     legend(ax, lines)
     return ax

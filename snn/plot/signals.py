@@ -1,6 +1,7 @@
 """Recordings as NumPy arrays: telling spikes from the rest, and the spectrum of a population's rate."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from snn.errors import SnnError
 
-_NOT_SPIKES = ("voltage", "conductance", "current")
+_NOT_SPIKES = re.compile(r"(\b|_)(voltage|conductance|current|jump|refractory)$")
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -45,7 +46,7 @@ def sequences(recordings: Mapping[str, Any], sample: int | None) -> dict[str, np
 
 def is_spikes(name: str, value: np.ndarray) -> bool:
     """Whether a recording holds counts. Its name settles the case of, say, a voltage that stayed at zero."""
-    if str(name).endswith(_NOT_SPIKES):
+    if _NOT_SPIKES.search(str(name)):
         return False
     return bool(value.min() >= 0) and (value.dtype.kind != "f" or np.array_equal(value, np.rint(value)))
 

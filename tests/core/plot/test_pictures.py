@@ -1,0 +1,146 @@
+import itertools
+import math
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch
+from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
+
+import snn
+from snn import plot
+
+
+def legend_of(ax):
+    return [text.get_text().strip() for text in ax.get_legend().get_texts()]
+
+
+def rhythmic(hz, dt_ms, cells=200):
+    time_s = np.arange(round(1000 / dt_ms)) * dt_ms / 1000
+    chance = 20 * dt_ms / 1000 * (1 + np.sin(2 * np.pi * hz * time_s))
+    return np.random.default_rng(0).random((len(time_s), 1, cells)) < chance[:, None, None]
+
+
+def test_raster_marks_each_spike_at_its_time_in_its_populations_band_and_colour():
+    e, i = torch.zeros(10, 2, 4, requires_grad=True).clone(), np.zeros((10, 2, 3), dtype=np.uint8)
+    e[3, 1, 2] = e[9, 0, 0] = i[5, 1, 1] = 1
+    given = plt.subplots()[1]
+    ax = plot.raster({"E": e, "I": i}, dt_ms=0.5, sample=1, ax=given)
+    assert ax is given
+    assert [line.get_xydata().tolist() for line in ax.lines] == [[[1.5, 2]], [[2.5, 5]]]
+    assert ax.lines[0].get_color() != ax.lines[1].get_color()
+    assert (ax.get_xlabel(), legend_of(ax)) == ("Time (ms)", ["E", "I"])
+
+
+def test_raster_keeps_silent_populations_and_leaves_out_other_recordings():
+    silent = np.zeros((5, 1, 2))
+    recordings = {"recurrent": silent, "h.voltage": silent, "x_h_current": silent, "hidden_2": silent - 65}
+    assert legend_of(plot.raster(recordings, dt_ms=1)) == ["recurrent"]
+
+
+def test_a_million_spikes_are_one_faded_bitmap_even_in_a_vector_file(tmp_path):
+    spikes = np.random.default_rng(0).random((2000, 1000), dtype=np.float32) < 0.5
+    ax = plot.raster({"all": spikes}, dt_ms=1)
+    ax.figure.savefig(tmp_path / "raster.svg")
+    (line,) = ax.lines
+    assert len(line.get_xdata()) == spikes.sum() and line.get_alpha() < 0.5
+    assert (tmp_path / "raster.svg").stat().st_size < 2e6
+
+
+def test_voltage_draws_the_chosen_cells_in_millivolts():
+    trace = torch.linspace(-70, -50, 24).reshape(6, 1, 4).bfloat16()
+    ax = plot.voltage({"h.spikes": torch.zeros(6, 1, 4), "h.voltage": trace}, dt_ms=2, cells=[3])
+    np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [np.arange(6) * 2, trace[:, 0, 3].float()])
+    assert (ax.get_ylabel(), legend_of(ax)) == ("Voltage (mV)", ["h.voltage[3]"])
+
+
+@pytest.mark.parametrize("dt_ms", [0.1, 1])
+def test_rate_and_spectrum_recover_a_known_rhythm(dt_ms):
+    spikes = rhythmic(43, dt_ms)
+    assert plot.population_rate({"E": spikes}, dt_ms=dt_ms).lines[0].get_ydata().mean() == pytest.approx(20, rel=0.05)
+    frequencies, power = plot.spectrum({"E": spikes}, dt_ms=dt_ms).lines[0].get_data()
+    assert frequencies[power.argmax()] == plot.peak_frequency(spikes, dt_ms=dt_ms) == pytest.approx(43, abs=0.5)
+    near = abs(frequencies - 43) < 6
+    assert np.trapezoid(power[near], frequencies[near]) == pytest.approx(20**2 / 2, rel=0.1)  # a sine's variance
+
+
+def test_a_silent_population_has_no_peak_and_still_draws():
+    silent = np.zeros((100, 1, 3))
+    assert math.isnan(plot.peak_frequency(silent, dt_ms=1))
+    ax = plot.spectrum({"E": silent}, dt_ms=1)
+    ax.figure.canvas.draw()
+    assert legend_of(ax) == ["E (flat)"]
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda x: plot.raster({"E": x}, dt_ms=1, sample=2), "sample 2 is out of range: 'E' holds 2"),
+        (lambda x: plot.raster(x, dt_ms=1), "must map names to arrays"),
+        (lambda x: plot.raster({"E": x[0, 0]}, dt_ms=1), r"'E' must be \(time, batch, cells\)"),
+        (lambda x: plot.raster({"E": x}, dt_ms=snn.ms), "dt_ms must be a positive number"),
+        (lambda x: plot.raster({}, dt_ms=1), "no spikes"),
+        (lambda x: plot.voltage({"E": x}, dt_ms=1), "no voltage"),
+        (lambda x: plot.voltage({"v": x - 65}, dt_ms=1, cells=[3]), r"cells must lie in 0\.\.2"),
+        (lambda x: plot.confusion_matrix(x[0]), "square"),
+        (lambda x: plot.confusion_matrix(np.eye(2), labels="abc"), "expected 2 labels"),
+        (lambda x: plot.circuit(x), "expected a network"),
+    ],
+)
+def test_bad_arguments_are_named(draw, message):
+    with pytest.raises(snn.SnnError, match=message):
+        draw(np.zeros((5, 2, 3)))
+
+
+def test_learning_curves_average_each_epoch_of_a_sparse_log(tmp_path):
+    log = "epoch,step,train_loss,val_accuracy,lr\r\n0,0,3,,\r\n0,1,1,,\r\n0,1,,0.5,\r\n,1,,,0.1\r\n1,2,0.5,0.75,\r\n"
+    (tmp_path / "metrics.csv").write_bytes(log.encode("utf-8-sig"))
+    left, right = plot.learning_curves(tmp_path).figure.axes
+    assert left.lines[0].get_xydata().tolist() == [[1, 2], [2, 0.5]]
+    assert right.lines[0].get_xydata().tolist() == [[1, 0.5], [2, 0.75]]
+    assert (left.get_ylabel(), right.get_ylabel()) == ("Loss", "Accuracy")
+    with pytest.raises(snn.SnnError, match="val_loss"):
+        plot.learning_curves(tmp_path, metrics=["val_loss"])
+
+
+def test_a_damaged_log_is_named_by_line(tmp_path):
+    (tmp_path / "metrics.csv").write_text("epoch,train_loss\n0,1\n1,oops\n")
+    with pytest.raises(snn.SnnError, match=r"metrics\.csv, line 3"):
+        plot.learning_curves(tmp_path / "metrics.csv")
+
+
+def test_confusion_matrix_shows_counts_and_colours_by_share_of_the_true_class():
+    ax = plot.confusion_matrix(torch.tensor([[3, 1], [0, 0]]))
+    assert ax.images[0].get_array().tolist() == [[0.75, 0.25], [0, 0]]
+    assert {text.get_position(): text.get_text() for text in ax.texts} == {(0, 0): "3", (1, 0): "1"}
+
+
+def circuit(name="cell"):
+    net = snn.Network("net")
+    x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+    cells = snn.components.ping(net, name=name, n_e=8, n_i=2, source=x, include_silent_recurrence=True)
+    net.output("scores", snn.readouts.SpikeCount(source=cells.E.spikes, classes=3, name="readout"))
+    return net
+
+
+def test_circuit_has_a_separate_box_for_each_part_and_a_wire_for_each_projection():
+    ax = plot.circuit(snn.Model(snn.compile(circuit())))
+    boxes = [patch.get_bbox() for patch in ax.patches if isinstance(patch, FancyBboxPatch)]
+    x, e, i, scores = boxes
+    assert x.x1 < e.x0 == i.x0 < scores.x0
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert sum(isinstance(patch, FancyArrowPatch) for patch in ax.patches) == 5 + 1
+    assert {"cell_E", "8 \N{MULTIPLICATION SIGN} COBA_LIF", "GABA\ndelay 0.1 ms"} <= {t.get_text() for t in ax.texts}
+
+
+def test_names_are_drawn_as_typed(tmp_path):
+    name = r"_$\oops^$"
+    pictures = [
+        plot.raster({name: np.ones((3, 2))}, dt_ms=1),
+        plot.confusion_matrix(np.eye(2), labels=[name, "b"]),
+        plot.circuit(circuit(name)),
+    ]
+    for ax in pictures:
+        with plt.rc_context({"svg.fonttype": "none"}):
+            ax.figure.savefig(tmp_path / "picture.svg")
+        assert name in (tmp_path / "picture.svg").read_text(encoding="utf-8")

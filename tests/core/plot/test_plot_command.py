@@ -1,0 +1,68 @@
+import shutil
+
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+import snn
+from snn.cli import main
+from snn.storage import write_json
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    net = snn.Network("net", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+    cells = net.population("h", size=3, neuron=snn.LIF())
+    net.connect(x, cells.excitatory, name="x_h", synapse=snn.Delta(), weight=snn.Constant(20))
+    net.expose(cells.spikes, cells.voltage, name="hidden")
+    snn.compile(net).write(tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+@pytest.fixture
+def run(bundle, tmp_path):
+    spec = snn.ExecutionSpec(bundle=bundle, inputs={"x": torch.ones(30, 2, 4)}, backend="reference")
+    return snn.simulate(spec).write(tmp_path / "a run")
+
+
+def drawn(folder):
+    assert all(plt.imread(path).std() > 0 for path in folder.iterdir())
+    return {path.stem for path in folder.iterdir()}
+
+
+def test_a_simulation_gets_its_activity_and_circuit_and_is_not_redrawn_unasked(run):
+    main(["plot", str(run)])
+    assert drawn(run / "plots") == {"raster", "rate", "voltage", "circuit"}
+    with pytest.raises(SystemExit, match="--overwrite"):
+        main(["plot", str(run)])
+
+
+def test_a_simulation_whose_bundle_is_gone_still_gets_its_spikes(run, bundle, capsys):
+    shutil.rmtree(bundle)
+    main(["plot", str(run)])
+    assert drawn(run / "plots") == {"raster", "rate"}
+    assert "no circuit diagram" in capsys.readouterr().err
+
+
+def test_a_training_run_gets_its_curves_and_confusion_matrix(tmp_path):
+    (tmp_path / "metrics.csv").write_text("epoch,step,train_loss\n0,4,1.5\n")
+    write_json(tmp_path / "metrics.json", {"format": 1, "confusion_matrix": [[2, 0], [1, 1]]})
+    main(["plot", str(tmp_path), "--out-dir", str(tmp_path / "figures")])
+    assert drawn(tmp_path / "figures") == {"learning_curves", "confusion_matrix"}
+
+
+def test_a_bundle_gets_its_circuit_and_still_loads(bundle):
+    main(["plot", str(bundle), "--format", "pdf"])
+    assert (bundle / "plots" / "circuit.pdf").read_bytes().startswith(b"%PDF")
+    assert snn.load_bundle(bundle).graph.name == "net"
+
+
+def test_refusals_name_the_cause_and_write_nothing(run, tmp_path):
+    with pytest.raises(SystemExit, match="sample 5 is out of range"):
+        main(["plot", str(run), "--sample", "5"])
+    with pytest.raises(SystemExit, match="nothing to draw"):
+        main(["plot", str(tmp_path)])
+    with pytest.raises(SystemExit, match="expected the folder"):
+        main(["plot", str(tmp_path / "absent")])
+    assert not list(tmp_path.rglob("plots"))
