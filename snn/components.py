@@ -13,8 +13,8 @@ from snn.units import Quantity, ms
 
 __all__ = ["Ping", "ping"]
 
-# Each target's summed weight, in uS. With inputs at 25 Hz these give a gamma rhythm.
-_INPUT, _E_TO_I, _I_TO_E = Normal(1.2, 0.6), Normal(1.0, 0.1), Normal(1.0, 0.1)
+# Each target's summed weight, in uS. With inputs at 25 Hz these give a rhythm of about 42 Hz.
+_INPUT, _E_TO_I, _I_TO_E = Normal(3.0, 0.9), Normal(0.15, 0.015), Normal(2.0, 0.2)
 
 
 @dataclass(frozen=True)

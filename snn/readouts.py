@@ -119,7 +119,7 @@ def SpikeRate(
     window: str = "full",
     weight: Any = None,
 ) -> Readout:
-    """The weighted count in spikes per second, over the run's `duration` in seconds or the steps where `mask` is true."""
+    """The weighted count in spikes per second, over the run's `duration` in seconds or the steps in `mask`."""
     net, signal, what = ops.locate(source, name, "readout")
     if signal.signal_type != "spikes" and signal.unit != "spike":
         raise SnnError(f"{what}: expected a source of spikes; {signal.id} is in {signal.unit!r}")

@@ -12,6 +12,11 @@ from snn.dynamics.neuron import Drive, Neuron, Scale, Spike
 from snn.units import ms
 
 
+def _tamed(v: Tensor, onset: Tensor | float) -> Tensor:
+    """`v`, without gradient above `onset`. The upswing of a spike would otherwise multiply it at every step."""
+    return torch.where(v > onset, v.detach(), v)
+
+
 class ALIF(Membrane, name="alif"):
     """A current-based LIF whose threshold rises by `adaptation_mv` at each spike, then relaxes (Bellec et al. 2018)."""
 
@@ -75,13 +80,13 @@ class AdEx(_Recovering, ConductanceMembrane, name="adex"):
 
     def intrinsic(self, state: Values, c: Values) -> Tensor:
         # By e^20 the cell fires within the step anyway; the cap keeps a high threshold from overflowing.
-        exponent = ((state.voltage - c.onset_mv) * (1 / c.sharpness_mv)).clamp(max=20.0)
+        exponent = ((_tamed(state.voltage, c.onset_mv) - c.onset_mv) * (1 / c.sharpness_mv)).clamp(max=20.0)
         return (self.leak(c) * c.sharpness_mv) * torch.exp(exponent) - state.recovery
 
     def scale(self) -> Scale:
         scale = super().scale()
         span = self.typical("onset_mv", 0) - scale.rest_mv
-        return replace(scale, span_mv=span) if span > 0 else scale
+        return replace(scale, span_mv=span, upswing_mv=scale.span_mv - span) if 0 < span < scale.span_mv else scale
 
 
 class Izhikevich(Neuron, name="izhikevich"):
@@ -107,7 +112,8 @@ class Izhikevich(Neuron, name="izhikevich"):
 
     def step(self, state: Values, drive: Drive, c: Values, spike: Spike) -> dict[str, Tensor]:
         v = state.voltage
-        slope = (0.04 * v + 5) * v + (140 + c.bias_na) - state.recovery
+        tamed = _tamed(v, -62.5)  # where the parabola starts to rise
+        slope = (0.04 * tamed + 5) * tamed + (140 + c.bias_na) - state.recovery
         u = v + c.dt * (slope + drive.current if "current" in drive else slope)
         for port in ("excitatory", "inhibitory"):
             if port in drive:  # implicitly, so that no conductance carries the voltage past its reversal
@@ -122,4 +128,10 @@ class Izhikevich(Neuron, name="izhikevich"):
         return {"voltage": torch.where(spikes > 0, c.c, u), "recovery": recovery, "spikes": spikes}
 
     def scale(self) -> Scale:
-        return Scale(rest_mv=-70.0, span_mv=20.0, tau_ms=4.0, capacitance_nf=1.0)
+        return Scale(
+            rest_mv=-70.0,
+            span_mv=20.0,
+            tau_ms=4.0,
+            capacitance_nf=1.0,
+            upswing_mv=max(0.0, self.typical("threshold_mv", 30) + 50),
+        )

@@ -52,6 +52,8 @@ class Scale:
     """From rest to firing."""
     tau_ms: float
     capacitance_nf: float
+    upswing_mv: float = 0.0
+    """From where firing starts to where the spike is counted, in a cell that makes its own upswing."""
 
 
 class Neuron(Dynamics):

@@ -82,6 +82,13 @@ class Boxcar(_Peaked, name="boxcar"):
         return (c.gain * c.slope) * (u.abs() < 0.5 / c.slope).to(u.dtype)
 
 
-def default_surrogate(neuron: Neuron) -> Surrogate:
-    """A fast sigmoid in units of the cell's span from rest to threshold: a fifth of it wide, and one over it high."""
-    return FastSigmoid(slope=5 / neuron.scale().span_mv, gain=1 / 5)
+def default_surrogate(neuron: Neuron, dt_ms: float) -> Surrogate:
+    """A fast sigmoid, a fifth as wide as the cell's span from rest to threshold.
+
+    Its height makes the gradient of a spike count about that of the true firing rate, whatever `dt` is. A higher
+    one would multiply the gradient on each pass round a recurrent loop.
+    """
+    cell = neuron.scale()
+    width = cell.span_mv / 5 + cell.upswing_mv
+    height = min(1.0, 10 * dt_ms / cell.tau_ms / (1 + cell.upswing_mv / cell.span_mv)) / cell.span_mv
+    return FastSigmoid(slope=1 / width, gain=height * width)

@@ -11,6 +11,8 @@ from snn.graph.weights import Initializer, LowerClampedNormal, Normal
 NOMINAL_RATE = 0.025
 """Spikes per ms expected of a source: the 25 Hz that inputs default to."""
 
+_POPULATION_RATE = 0.04  # about what default weights make a population fire at
+
 # Positive weights from many sources average out, leaving the cells alike, so only about this many start above zero.
 _ACTIVE_SOURCES = 24
 
@@ -83,8 +85,9 @@ def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: in
     # The mean depolarisation per unit of summed weight, and its spread per unit of root summed square weight, in spans.
     if source.signal_type == "spikes" or source.unit == "spike":
         filtered = cell.tau_ms + synapse.typical("tau", synapse.typical("tau_decay", 0.0))
-        mean = kick * cell.tau_ms * NOMINAL_RATE / cell.span_mv
-        spread = kick * cell.tau_ms * math.sqrt(NOMINAL_RATE / (2 * filtered)) / cell.span_mv
+        rate = _POPULATION_RATE if source.owner in graph.populations else NOMINAL_RATE
+        mean = kick * cell.tau_ms * rate / cell.span_mv
+        spread = kick * cell.tau_ms * math.sqrt(rate / (2 * filtered)) / cell.span_mv
     else:
         mean = kick * cell.tau_ms / graph.dt_ms * _size(graph, source) / cell.span_mv
         spread = mean / 4  # features in [0, 1] vary by about a quarter

@@ -145,7 +145,7 @@ def _cells(
         population,
         Part.of(population.id, population.neuron),
         tuple((k, Part.of(k.id, k.synapse)) for k in incoming),
-        surrogate or default_surrogate(population.neuron),
+        surrogate or default_surrogate(population.neuron, graph.dt_ms),
         f"noise {population.id}" if "noise" in probe(population.neuron).reads else None,
         tuple((f"edit {i}", add) for i, (name, add) in enumerate(edits) if name == population.id),
     )
