@@ -60,7 +60,8 @@ def start_up(path: Path) -> str:
     for i in range(0, 1280, 64):
         snapshot.batch(range(i, i + 64)).inputs["x"].read(0, 2000, "cpu")
     beyond = peak_mb() - path.stat().st_size / 1e6
-    return f"{len(snapshot):,} x {WIDTH} at 2,000 steps: first batch in {first:.2f} s; peak {beyond:.0f} MB beyond the file"
+    size = f"{len(snapshot):,} x {WIDTH} at 2,000 steps"
+    return f"{size}: first batch in {first:.2f} s; peak {beyond:.0f} MB beyond the file"
 
 
 def encoding(path: Path, dt_ms: float, steps: int) -> str:

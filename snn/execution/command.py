@@ -107,7 +107,8 @@ def _data(args: argparse.Namespace, graph: "snn.Graph") -> dict[str, Any]:
     dense = snn.load_dense_array_bindings(args.input_file, graph) if args.input_file else ()
     events = snn.load_event_stream_bindings(args.event_file, graph) if args.event_file else ()
     if args.poisson_protocol:
-        fields["poisson_bindings"] = _poisson(args, graph, {binding.input_id for binding in (*dense, *events)})
+        fed = {binding.input_id for binding in dense} | {binding.input_id for binding in events}
+        fields["poisson_bindings"] = _poisson(args, graph, fed)
     else:
         flags.note_unused(args, (*_POISSON_FLAGS, "t_ms", "n_batch"), "replayed input")
     return fields | {"input_bindings": dense, "event_bindings": events}
@@ -130,7 +131,7 @@ def sim(argv: Sequence[str]) -> None:
             raise SnnError(f"{state_file} exists; choose another file, or pass --overwrite")
     flags.import_modules(args.imports)
     graph = load_network(args.bundle, None if args.bundle else args.load_weights).bundle.graph
-    kinds = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
+    kinds: dict[str, Any] = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
     edits = [kinds[kind](name, value, args.seed + i) for i, (kind, name, value) in enumerate(args.intervention)]
     spec = snn.ExecutionSpec(
         bundle=args.bundle,

@@ -44,7 +44,7 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
         protocol = snapshot.protocol(spec.seed, spec.protocol, size)
         return Feed(protocol, len(snapshot), size, lambda positions: snapshot.batch(positions).inputs)
     if not graph.inputs:
-        bindings = (*spec.input_bindings, *spec.event_bindings, *spec.poisson_bindings)
+        bindings: tuple[Any, ...] = (*spec.input_bindings, *spec.event_bindings, *spec.poisson_bindings)
         exact_cover("graph inputs", [*spec.inputs, *(binding.input_id for binding in bindings)], ())
         what = f"graph {graph.name!r} has no input, so options['duration_ms']"
         axes = steps_in(what, options.duration_ms, graph.dt_ms), options.batch_size or 1

@@ -25,7 +25,7 @@ def load_network(bundle: Bundle | str | Path | None, checkpoint: str | Path | No
     if isinstance(bundle, Bundle):
         source = {"kind": "memory"}
     elif isinstance(bundle, str | Path):
-        bundle, source = load_bundle(bundle), {"kind": "file", "path": str(Path(bundle).resolve())}
+        source, bundle = {"kind": "file", "path": str(Path(bundle).resolve())}, load_bundle(bundle)
     elif bundle is None and trained is not None:
         bundle, source = trained, {"kind": "checkpoint"}
     else:

@@ -73,7 +73,9 @@ def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: in
 
 
 @_helper
-def _advance(step: np.ndarray, low: np.ndarray, high: np.ndarray, scale: np.ndarray, live: int, draw: int) -> None:
+def _advance(
+    step: np.ndarray, low: np.ndarray, high: np.ndarray, scale: np.ndarray, live: np.uint64, draw: int
+) -> None:
     """Move each live channel to its next spike."""
     counter = np.uint32(draw * 0x9E3779B9)
     for i in range(live):

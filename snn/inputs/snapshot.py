@@ -124,7 +124,7 @@ class Snapshot:
         """The execution protocol of a run over the selection, with the caller's own `metadata`."""
         binding, settings, count = self.binding, self.binding.encoder, len(self)
         rows = [
-            input_row(i, "dense_array", (self.steps, count, *i.shape[2:]), source=copy.deepcopy(self.source))
+            input_row(i, "dense_array", (self.steps, count, *map(int, i.shape[2:])), source=copy.deepcopy(self.source))
             for i in self.inputs.values()
         ]
         dataset = {
@@ -242,7 +242,7 @@ def open_snapshot(graph: Graph, binding: DatasetSnapshotBinding) -> Snapshot:
         if mask.ndim != 2:
             raise SnnError(f"{name} must have shape (time, samples), got {mask.shape}")
         mask = checks.binary(name, mask)
-        if (empty := selected[~mask.any(axis=0)[selected]]).size:
+        if (empty := selected[mask.sum(axis=0)[selected] == 0]).size:
             raise SnnError(f"{name} leaves sample {empty[0]} with no valid step")
     targets = snapshot_targets(binding, stored, (encoder.steps, total), mask)
     augmentation = Augmentation.of(binding, graph.dt_ms, encoder.steps)

@@ -1,13 +1,13 @@
 """Spikes that stay compact until a window of steps is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snn.inputs.draws import bernoulli_events
+from snn.inputs.draws import BLOCK, bernoulli_events
 
 Shape = tuple[int, int, int]
 
@@ -44,7 +44,7 @@ class EventStream:
         return out
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class PoissonStream:
     """Spikes drawn on demand: at each step, channel c of row b fires with float32 probability `chance[b, c]`."""
 
@@ -55,6 +55,7 @@ class PoissonStream:
     seed: int
     epoch: int
     first_step: int = 0
+    _held: tuple[int, EventStream] | None = field(default=None, init=False, repr=False)
 
     @property
     def shape(self) -> Shape:
@@ -67,7 +68,14 @@ class PoissonStream:
         return EventStream(events, (stop - start, *self.shape[1:]))
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        return self.draw(start, stop).read(0, stop - start, device)
+        if stop - start >= min(BLOCK, self.steps):
+            return self.draw(start, stop).read(0, stop - start, device)
+        # Each short window would draw its block again from the start, so the blocks under the last one are held.
+        held = self._held
+        if held is None or start < held[0] or stop > held[0] + held[1].shape[0]:
+            first = start - (self.first_step + start) % BLOCK
+            held = self._held = first, self.draw(first, min(stop + -(self.first_step + stop) % BLOCK, self.steps))
+        return held[1].read(start - held[0], stop - held[0], device)
 
 
 Value = Tensor | EventStream | PoissonStream

@@ -153,14 +153,14 @@ def test_a_graph_without_inputs_takes_a_duration():
     network = noisy_bundle(1, driven=False)
     result = run(bundle=network, options={"duration_ms": 7, "batch_size": 2}, recording=["h.voltage"])
     assert result.recordings["h.voltage"].shape == (7, 2, 6)
-    with pytest.raises(snn.SnnError, match="no input.*duration_ms"):
+    with pytest.raises(snn.SnnError, match=r"no input.*duration_ms"):
         run(bundle=network)
 
 
 def test_a_state_that_is_not_finite_is_an_error_though_the_outputs_are(backend, device):
     network, inputs = bundle(c=4), {"c": torch.full((5, 2, 4), -3e38)}
     assert snn.Model(network, backend="reference")(inputs).outputs["out"].isfinite().all()
-    with pytest.raises(snn.SnnError, match="diverged: state 'h.voltage'"):
+    with pytest.raises(snn.SnnError, match=r"diverged: state 'h.voltage'"):
         run(bundle=network, inputs=inputs, backend=backend, device=device)
 
 

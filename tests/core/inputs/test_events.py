@@ -102,7 +102,7 @@ def test_bad_events_are_refused_with_the_file(tmp_path, change, message):
 
 
 def test_events_feed_only_spike_inputs():
-    with pytest.raises(snn.SnnError, match="input 'c'.*'spikes'.*'continuous'"):
+    with pytest.raises(snn.SnnError, match=r"input 'c'.*'spikes'.*'continuous'"):
         snn.resolve_event_stream_bindings(graph(c=4), bindings=[snn.EventStreamBinding("c", **event_arrays(X))])
 
 

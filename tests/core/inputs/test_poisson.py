@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -89,7 +91,7 @@ def test_bad_poisson_requests_are_refused(fields, message):
 
 
 def test_poisson_feeds_only_spike_inputs():
-    with pytest.raises(snn.SnnError, match="input 'c'.*'spikes'"):
+    with pytest.raises(snn.SnnError, match=r"input 'c'.*'spikes'"):
         snn.resolve_poisson_input_bindings(graph(c=4), bindings=[snn.PoissonInputBinding("c", 5, 2, (1.0,), 0)])
 
 
@@ -130,6 +132,26 @@ def test_any_window_reads_the_same():
     whole = source.read(0, 700, "cpu")
     for start, stop in np.sort(rng.integers(0, 701, (30, 2))).tolist():
         assert torch.equal(source.read(start, stop, "cpu"), whole[start:stop])
+
+
+@pytest.mark.parametrize("first_step", [0, 77])
+def test_short_windows_in_either_direction_read_the_same(first_step):
+    whole = drawn(0.1, 3, 37, 400 + first_step)[first_step:]
+    source = replace(stream(0.1, 3, 37, 400), first_step=first_step)
+    for start in (*range(0, 400, 5), *range(395, -1, -5)):
+        np.testing.assert_array_equal(source.read(start, start + 5, "cpu"), whole[start : start + 5])
+
+
+def test_spikes_sent_as_coordinates_are_the_same(device):
+    events = stream(0.1, 3, 37, 200).draw(0, 200)
+    for dtype in (torch.bool, torch.uint8):
+        sent = replace(events, dtype=dtype).read(20, 150, device)
+        assert sent.device.type == device.type and torch.equal(sent.bool().cpu(), events.read(20, 150, "cpu"))
+
+
+def test_a_seed_keeps_its_spikes_so_that_stored_runs_replay():
+    spikes = resolve(graph(), 300, 2, (5.0, 15.0), 1, True).tensors["x"]
+    assert spikes.flatten().nonzero().flatten().tolist()[::3] == [50, 349, 506, 978, 1254, 1661, 1818, 2144]
 
 
 def test_a_channel_does_not_depend_on_the_others():

@@ -204,7 +204,7 @@ def test_a_snapshot_needs_a_single_spike_input(tmp_path):
     for other in (graph(x=4, y=4), graph(mask=True)):
         with pytest.raises(snn.SnnError, match="single input"):
             snn.open_snapshot(other, binding)
-    with pytest.raises(snn.SnnError, match="'spikes'.*'continuous'"):
+    with pytest.raises(snn.SnnError, match=r"'spikes'.*'continuous'"):
         snn.open_snapshot(graph(c=4), replace(binding, input_id="c"))
 
 
