@@ -37,15 +37,16 @@ class Settings:
         add("--jobs", type=int, help="processes that compile at once (default: 1; with cuda, two a core up to 32)")
         add("--seconds", type=float, help=f"time spent repeating each row (default: {seconds:g}; with cuda, 0.4)")
         parser.set_defaults(cpu_seconds=seconds)
-        add("--timeout", type=float, default=600, help="seconds allowed to compile, or to time a row (default: 600)")
+        add("--timeout", type=float, help="seconds allowed to compile, or to time a row (default: 600; with cuda, 180)")
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Self:
         import torch
 
         device = flags.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        threads, jobs, seconds = (1, min(2 * cores(), 32), 0.4) if device == "cuda" else (cores(), 1, flags.cpu_seconds)
-        return cls(device, flags.threads or threads, flags.jobs or jobs, flags.seconds or seconds, flags.timeout)
+        defaults = (1, min(2 * cores(), 32), 0.4, 180) if device == "cuda" else (cores(), 1, flags.cpu_seconds, 600)
+        given = flags.threads, flags.jobs, flags.seconds, flags.timeout
+        return cls(device, *(value or default for value, default in zip(given, defaults, strict=True)))
 
     @property
     def machine(self) -> Machine:
@@ -63,7 +64,6 @@ class _Task:
 
 def repeat(runner: Runner, seconds: float) -> list[float]:
     """The times of as many calls as fit in `seconds`, and of at least three."""
-    gc.collect()
     times, stop = [], time.perf_counter() + seconds
     while len(times) < 3 or (time.perf_counter() < stop and len(times) < 1000):
         times.append(runner.seconds())
@@ -82,13 +82,12 @@ _runners: dict[tuple[str, str], Runner] = {}
 def _prepare_row(row: Row, workload: Workload, device: str) -> Row:
     runner = SYSTEMS[row.system].build(workload, row.mode, device, row.variant)
     start = time.perf_counter()
-    runner.call()
+    outcome = runner.call()
     first_call = time.perf_counter() - start
     peak = runner.peak_bytes()
     start = time.perf_counter()
-    runner.capture()
+    loss, gradients = runner.capture() or outcome
     first_call += time.perf_counter() - start
-    loss, gradients = runner.call()
     norms = {name: math.sqrt(float((g * g).sum())) for name, g in gradients.items() if name in workload.weights}
     row = replace(row, note=runner.note, first_call_s=first_call, loss=float(loss), gradient_norms=norms)
     _runners[row.mode, row.variant] = runner
@@ -98,6 +97,7 @@ def _prepare_row(row: Row, workload: Workload, device: str) -> Row:
 
 def _prepare(task: _Task, device: str) -> list[Row]:
     _runners.clear()
+    gc.collect()  # a CUDA graph must not be freed in the middle of another's capture
     rows = []
     for row in task.rows:
         try:
@@ -108,10 +108,13 @@ def _prepare(task: _Task, device: str) -> list[Row]:
     return rows
 
 
-def _time(row: Row, seconds: float) -> Row:
+def _time(row: Row, settings: Settings) -> Row:
     runner = _runners.pop((row.mode, row.variant))
-    runner.call()  # the process has been idle
-    times = [1000 * t for t in repeat(runner, seconds)]
+    gc.collect()
+    stop = time.perf_counter() + (0.1 if settings.device == "cuda" else 0)
+    while time.perf_counter() < stop:  # an idle GPU has lowered its clocks
+        runner.call()
+    times = [1000 * t for t in repeat(runner, settings.seconds)]
     low, median, high = statistics.quantiles(times, method="inclusive")
     return replace(row, median_ms=median, quartiles_ms=(low, high), repeats=len(times))
 
@@ -137,7 +140,7 @@ def _plan(workloads: Sequence[Workload], systems: Sequence[str], modes: Sequence
             for mode in (mode for mode in workload.modes if mode in modes):
                 for variant in ("",) if reason else variants(system, workload, mode, device):
                     row = Row(workload.name, mode, system, variant, "skipped" if reason else "ok", reason or "")
-                    groups.setdefault(variant if system == "jax" else "", []).append(row)  # JAX's compile slowly
+                    groups.setdefault(variant if SYSTEMS[system].variants_apart else "", []).append(row)
             for rows in groups.values():
                 rows.sort(key=lambda row: row.variant == "graph")  # last, since a failed capture spoils what follows
                 yield _Task(system, replace(workload), tuple(rows))  # a copy, without its cached arrays
@@ -193,7 +196,7 @@ def measure(
             for lane, task, row in ready:
                 row = check(row, references.setdefault((row.workload, row.mode), row), task.workload.tolerance)
                 try:
-                    row = lanes.get(lane, task.system).submit(_time, row, settings.seconds).result(settings.timeout)
+                    row = lanes.get(lane, task.system).submit(_time, row, settings).result(settings.timeout)
                 except Exception as error:
                     row = _failed(row, error)
                     lanes.close(lane)

@@ -27,8 +27,8 @@ class Runner:
         """Run once, and return when the device has finished."""
         raise NotImplementedError
 
-    def capture(self) -> None:
-        """Make later calls replay a CUDA graph, if this runner is meant to."""
+    def capture(self) -> Outcome | None:
+        """If this runner is meant to, make later calls replay a CUDA graph, and return a replay's results."""
 
     def rates_hz(self) -> dict[str, float]:
         """The mean firing rate of each population, from a run of its own. Only ours reports them."""

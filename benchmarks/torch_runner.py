@@ -48,12 +48,15 @@ class TorchRunner(Runner):
             torch.cuda.synchronize()
         return outcome
 
-    def capture(self) -> None:
-        if self.wants_graph:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=_side_stream()):
-                outcome = self._launch()
-            self.replay = graph, outcome
+    def capture(self) -> Outcome | None:
+        if not self.wants_graph:
+            return None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=_side_stream()):
+            outcome = self._launch()
+        self.replay = graph, outcome
+        self.call()
+        return self.call()  # the second, which would show state that one replay leaves for the next
 
     def peak_bytes(self) -> int | None:
         if not self.cuda:

@@ -22,6 +22,8 @@ class System:
     otherwise: str = ""
     """Why it runs no other kind of workload."""
     devices: tuple[str, ...] = ("cpu", "cuda")
+    variants_apart: bool = False
+    """Whether each variant is built in a task of its own."""
 
     def refusal(self, workload: Workload, device: str) -> str | None:
         if type(workload) not in self.kinds:
@@ -39,10 +41,12 @@ _NO_NEURON = "has no such neuron; one written by hand is the PyTorch loop"
 SYSTEMS = {
     "pytorch": System("PyTorch loop", "pytorch_loop", "torch"),  # first, so that the others are checked against it
     OURS: System("snnfuse", "ours", "snn"),
-    "jax": System("JAX scan", "jax_scan", "jax"),
+    "jax": System("JAX scan", "jax_scan", "jax", variants_apart=True),
     "spikingjelly": System("SpikingJelly", "spikingjelly_lif", "spikingjelly", (Lif,), _NO_NEURON),
     "snntorch": System("snnTorch", "snntorch_leaky", "snntorch", (Lif,), _NO_NEURON),
-    "brian2": System("Brian2", "brian2_standalone", "brian2", (Balanced,), "has no batches or gradients", ("cpu",)),
+    "brian2": System(
+        "Brian2", "brian2_standalone", "brian2", (Balanced,), "has no batches or gradients", ("cpu",), True
+    ),
     "snnlab": System("snnlab", "snnlab_blocks", "snnlab", (Ping, Balanced), "has no delta synapse"),
 }
 
@@ -53,6 +57,10 @@ def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[s
         return ("", *(["float32"] if workload.density else []), *(["graph"] if device == "cuda" else []))
     if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values
+    if system == "brian2":
+        return "", "serial"
+    if system == "spikingjelly" and device == "cuda" and workload.recurrent:
+        return "", "eager"  # uncompiled, each step runs its own Triton kernel
     if system != "jax" and device == "cpu" and isinstance(workload, Lif) and workload.batch * workload.sizes[0] < 4096:
         return "", "eager"  # calling compiled code can cost more than so small a step
     return ("",)

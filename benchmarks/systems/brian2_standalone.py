@@ -19,10 +19,13 @@ fired : integer
 
 
 class _BrianRunner(Runner):
-    def __init__(self, workload: Balanced) -> None:
+    def __init__(self, workload: Balanced, variant: str) -> None:
         ms, mV, uS, cell = brian2.ms, brian2.mV, brian2.uS, workload.e_cell
-        threads = int(os.environ.get("OMP_NUM_THREADS", 1))
+        threads = 1 if variant == "serial" else int(os.environ.get("OMP_NUM_THREADS", 1))
         brian2.set_device("cpp_standalone", build_on_run=False)
+        brian2.device.reinit()  # forget any earlier network
+        brian2.device.activate(build_on_run=False)
+        self.folder = Path(tempfile.gettempdir()) / f"snnfuse-bench-brian2{variant}"
         brian2.prefs.core.default_float_dtype = np.float32
         brian2.prefs.devices.cpp_standalone.openmp_threads = threads if threads > 1 else 0
         brian2.defaultclock.dt = dt = workload.dt_ms * ms
@@ -65,7 +68,7 @@ class _BrianRunner(Runner):
 
     def call(self) -> Outcome:
         if not self.built:
-            brian2.device.build(directory=str(Path(tempfile.gettempdir()) / "snnfuse-bench-brian2"), run=False)
+            brian2.device.build(directory=str(self.folder), run=False)
             self.built = True
         with np.errstate(over="ignore"):  # its check for divergence compares float32 values with 1e50
             brian2.device.run(with_output=False)
@@ -80,4 +83,4 @@ class _BrianRunner(Runner):
 
 
 def build(workload: Balanced, mode: str, device: str, variant: str) -> Runner:
-    return _BrianRunner(workload)
+    return _BrianRunner(workload, variant)
