@@ -5,6 +5,7 @@ that method. The one module is read with `numpy.ptp` in its place. Nothing on di
 """
 
 import sys
+import warnings
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -28,6 +29,7 @@ class _Finder(MetaPathFinder):
 _finder = _Finder()
 sys.meta_path.insert(0, _finder)
 try:
-    brian2 = import_module("brian2")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of its calls to pyparsing
+        brian2 = import_module("brian2")
 finally:
     sys.meta_path.remove(_finder)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from snn.errors import SnnError
-from snn.plot.canvas import axes, legend, plain
+from snn.plot.canvas import axes, inches, legend, plain
 from snn.plot.signals import check_step, is_spikes, rate_hz, rate_spectrum, sequences, spike_sequences
 
 _INK = 0.3  # the share of a population's band that its marks may cover before they shrink, then fade
@@ -20,7 +20,7 @@ def raster(recordings: Mapping[str, Any], *, dt_ms: float, sample: int = 0, ax: 
     populations = spike_sequences(recordings, sample)
     ax = axes(ax)
     total = sum(spikes.shape[2] for spikes in populations.values())
-    points = ax.bbox.size * 72 / ax.figure.dpi
+    points = 72 * inches(ax)
     first, marks = 0, []
     for i, (name, spikes) in enumerate(populations.items()):
         steps, _, cells = np.nonzero(spikes)
@@ -107,6 +107,6 @@ def spectrum(recordings: Mapping[str, Any], *, dt_ms: float, max_hz: float = 200
         line = ax.plot(frequencies[shown], power[shown], color=f"C{i}", linewidth=1)[0]
         lines.append((line, name if power.any() else f"{name} (flat)"))
     ax.set(xlabel="Frequency (Hz)", ylabel="Power of the rate (Hz²/Hz)", xlim=(0, min(max_hz, 500 / dt_ms)))
-    ax.set_yscale("log" if any(len(line.get_xydata()) for line, _ in lines) else "linear")
+    ax.set_yscale("log" if any(np.size(line.get_xydata()) for line, _ in lines) else "linear")
     legend(ax, lines)
     return ax

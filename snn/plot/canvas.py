@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
@@ -15,6 +16,11 @@ def axes(ax: Axes | None, size: tuple[float, float] = (8, 4)) -> Axes:
     return ax
 
 
+def inches(ax: Axes) -> np.ndarray:
+    """The width and height of the axes."""
+    return np.array(ax.bbox.size) / ax.figure.dpi
+
+
 def plain(text: object) -> str:
     """A label that Matplotlib will not read as mathematics."""
     return str(text).replace("$", r"\$")
@@ -22,7 +28,7 @@ def plain(text: object) -> str:
 
 def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
     """A legend above the axes, where it hides no data and needs no search through it for a free corner."""
-    box = ax.legend(
+    ax.legend(
         [artist for artist, _ in entries],
         [" " + plain(name) for _, name in entries],  # Matplotlib drops labels that start with an underscore
         loc="lower right",
@@ -33,4 +39,3 @@ def legend(ax: Axes, entries: Sequence[tuple[Artist, str]]) -> None:
         borderaxespad=0,
         handletextpad=0.3,
     )
-    box.set_zorder(10)

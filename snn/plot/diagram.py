@@ -13,7 +13,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 from matplotlib.path import Path
 
 from snn.errors import SnnError
-from snn.plot.canvas import axes, legend, plain
+from snn.plot.canvas import axes, inches, legend, plain
 
 if TYPE_CHECKING:
     from snn.graph import Graph
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _BOX = np.array([1.5, 0.66])
 _PITCH = np.array([3.2, 1.7])
 _LARGEST = np.array([24, 16])
+_BENDS = [side * size / 10 for size in range(1, 9) for side in (-1, 1)]  # gentlest first
 _FILLS = {"input": "#eeeeee", "population": "#dbe9f6", "output": "#e3f1dc"}
 _LINES = {"excitatory": ("#b2182b", "-|>"), "inhibitory": ("#2166ac", "-["), "readout": ("#666666", "->")}
 
@@ -46,19 +47,21 @@ def circuit(source: Any, *, ax: Axes | None = None) -> Axes:
     bends = _bends(wires, places)
     low, high = _extent(wires, places)
     ax = axes(ax, natural_size(graph))
-    zoom = min(1.3, *(ax.bbox.size / ax.figure.dpi / (high - low)) * 1.15)
+    zoom = min(1.3, *(inches(ax) / (high - low)) * 1.15)
     ax.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal")
     ax.set_axis_off()
 
     patches = {}
     for key, detail in boxes.items():
-        x, y = places[key]
+        (x, y), (left, bottom) = places[key], places[key] - _BOX / 2
         style = "round,pad=0,rounding_size=0.1"
-        patches[key] = FancyBboxPatch(places[key] - _BOX / 2, *_BOX, style, fc=_FILLS[key[0]], ec="#444444", zorder=3)
+        patches[key] = FancyBboxPatch(
+            (left, bottom), _BOX[0], _BOX[1], style, fc=_FILLS[key[0]], ec="#444444", zorder=3
+        )
         ax.add_patch(patches[key])
         for text, shift, points, weight in (key[1], 0.13, 10, "bold"), (detail, -0.14, 8, "normal"):
-            points = zoom * min(points, 150 / max(len(text), 1))
-            ax.text(x, y + shift, plain(text), size=points, weight=weight, ha="center", va="center", zorder=4)
+            size = zoom * min(points, 150 / max(len(text), 1))
+            ax.text(x, y + shift, plain(text), size=size, weight=weight, ha="center", va="center", zorder=4)
     for wire, bend in zip(wires, bends, strict=True):
         colour, head = _LINES[wire.kind]
         start, end = places[wire.source], places[wire.target]
@@ -111,7 +114,8 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
     """Each box's second line, and the wires. Operations become the label of the wire that passes through them."""
 
     def origin(signal_id: str) -> tuple[Key, list[str]]:
-        signal, steps = graph.signals[signal_id], []
+        signal = graph.signals[signal_id]
+        steps: list[str] = []
         while signal.owner in graph.operations:
             steps.insert(0, graph.operations[signal.owner].kind.replace("_", " "))
             signal = graph.signals[graph.operations[signal.owner].source]
@@ -171,12 +175,20 @@ def _bends(wires: list[_Wire], places: dict[Key, np.ndarray]) -> list[float]:
         elif columns == 0:
             bend = 0.55 + 0.1 * (rows > 1) + 0.7 * drawn[pair]
         elif columns > 1:
-            bend = (0.32 + 0.15 * drawn[pair]) * (-1 if start[1] + end[1] > 0 else 1)
+            others = np.array([place for key, place in places.items() if key not in pair])
+            bend = sorted(_BENDS, key=lambda b: _crossings(start, end, b, others))[drawn[pair] % len(_BENDS)]
         else:
             bend = 0.3 * (drawn[pair] - (pairs[pair] - 1) / 2)
         drawn[pair] += 1
         bends.append(float(bend))
     return bends
+
+
+def _crossings(start: np.ndarray, end: np.ndarray, bend: float, boxes: np.ndarray) -> int:
+    """How many boxes a wire with this bend would touch."""
+    t = np.linspace(0, 1, 50)[:, None]
+    curve = start + t * (end - start) + 4 * t * (1 - t) * (_apex(start, end, bend) - (start + end) / 2)
+    return int((abs(curve[:, None] - boxes) < _BOX / 2 + 0.15).all(axis=2).any(axis=0).sum())
 
 
 def _apex(start: np.ndarray, end: np.ndarray, bend: float) -> np.ndarray:

@@ -15,7 +15,7 @@ def legend_of(ax):
     return [text.get_text().strip() for text in ax.get_legend().get_texts()]
 
 
-def rhythmic(hz, dt_ms, cells=200):
+def rhythmic(hz, dt_ms, cells=1500):
     time_s = np.arange(round(1000 / dt_ms)) * dt_ms / 1000
     chance = 20 * dt_ms / 1000 * (1 + np.sin(2 * np.pi * hz * time_s))
     return np.random.default_rng(0).random((len(time_s), 1, cells)) < chance[:, None, None]
