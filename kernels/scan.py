@@ -1,19 +1,67 @@
 """The entry point: run a program over time on a chosen backend."""
 
+import os
 from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from snn.kernels.program import Program, Result, Stream
+from snn.kernels.engine import Engine, padded
+from snn.kernels.fused import FusedScan, Key
+from snn.kernels.program import KernelError, Program, Result, Stream
 from snn.kernels.reference import reference_scan
+from snn.kernels.schedule import Schedule
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
+
+_derived: WeakKeyDictionary[Program, tuple[Schedule, dict[tuple[str, torch.device], Tensor]]] = WeakKeyDictionary()
 
 
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that runs tensors of this kind. One that was asked for by name runs or raises."""
-    return "reference"
+    if requested not in BACKENDS:
+        raise KernelError(f"backend must be one of {', '.join(BACKENDS)}; got {requested!r}")
+    if requested == "auto":
+        fused = ("cpu", "triton")
+        return next((name for name in fused if not _obstacle(name, device, dtype)), "reference")
+    if requested != "reference" and (reason := _obstacle(requested, device, dtype)):
+        raise KernelError(f"backend {requested!r} {reason}; backend='reference' runs on any device and float type")
+    return requested
+
+
+@cache
+def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype != torch.float32:
+        return (
+            f"computes in float32, and would lose the precision of {dtype}"
+            if dtype.itemsize > 4
+            else f"computes in float32, not {dtype}"
+        )
+    if backend == "cpu":
+        return None if device.type == "cpu" else f"needs CPU tensors, not {device}"
+    if find_spec("triton") is None:
+        return "needs the triton package, which is not installed"
+    if os.environ.get("TRITON_INTERPRET") == "1" and device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.cuda is None:
+        return f"needs tensors on an NVIDIA GPU, not {device}"
+    return (
+        None if torch.cuda.get_device_capability(device) >= (8, 0) else "needs a GPU of compute capability 8.0 or later"
+    )
+
+
+def _engine(backend: str) -> type[Engine]:
+    if backend == "cpu":
+        from snn.kernels.cpu.engine import CpuEngine
+
+        return CpuEngine
+    from snn.kernels.gpu.engine import GpuEngine
+
+    return GpuEngine
 
 
 def scan(
@@ -40,12 +88,55 @@ def scan(
         memory_budget: Bytes kept for the backward pass. Past it, chunks of steps are run again instead.
     """
     steps, batch, _ = next(iter(inputs.values())).shape
+    if not steps or not batch:
+        raise KernelError(f"a run needs at least one step and one sample; got {steps} and {batch}")
     like = next(iter(state.values()))
-    state = {name: state[name].expand(-1, batch, -1) for name in program.groups}
-    past = history or {}
-    history = {
-        signal: past[signal] if signal in past else like.new_zeros(lag, batch, program.widths[signal])
-        for signal, lag in program.lags.items()
-        if lag
-    }
-    return reference_scan(program, inputs, weights, learned, state, history, steps)
+    backend = choose_backend(backend, like.device, like.dtype)
+    given: dict[Key, Any] = {("input", name): inputs[name] for name in program.inputs}
+    given |= {("weight", name): weights[name] for name, link in program.links.items() if link.weighted}
+    given |= {("state", name): state[name].expand(-1, batch, -1) for name in program.groups}
+    given |= {("history", s): x for s, x in (history or {}).items() if program.lags.get(s)}
+    _check(program, given, steps, batch, like)
+
+    if backend == "reference":
+        lags = {signal: lag for signal, lag in program.lags.items() if lag}
+        past = {s: given.get(("history", s), like.new_zeros(lag, batch, program.widths[s])) for s, lag in lags.items()}
+        start = {name: given["state", name] for name in program.groups}
+        with torch.autocast(like.device.type, enabled=False):
+            return reference_scan(program, inputs, weights, learned, start, past, steps)
+
+    if program not in _derived:
+        with torch.autocast("cpu", enabled=False):
+            _derived[program] = Schedule(program), {}
+    schedule, tables = _derived[program]
+    for name, group in program.groups.items():
+        table = tables.get((name, like.device))
+        if table is None:
+            table = schedule.rules[name].table(group, learned, like.device)
+            if spare := padded(group.size) - group.size:  # spare cells copy a real one, so they stay finite
+                table = torch.cat([table, table[:, -1:].detach().expand(-1, spare)], 1)
+            if not group.learned:
+                tables[name, like.device] = table
+        given["table", name] = table
+    engine = _engine(backend)({name: x for (role, name), x in given.items() if role == "weight"}, batch, like.device)
+    return FusedScan(schedule, engine, given, steps, memory_budget)()
+
+
+def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:
+    """Kernels take raw addresses, so nothing reaches them with another shape, type or device than they expect."""
+    for (role, name), x in given.items():
+        shape: tuple[int, ...]
+        if role == "weight":
+            shape = program.widths[program.links[name].source], program.groups[program.links[name].target].size
+        elif role == "state":
+            shape = len(program.groups[name].states), batch, program.groups[name].size
+        else:
+            shape = steps if role == "input" else program.lags[name], batch, program.widths[name]
+        if x.shape != shape:
+            raise KernelError(f"{role} {name!r} must have shape {shape}; got {tuple(x.shape)}")
+        if role == "input" and shape[2] == 1 and isinstance(x, Tensor) and x.requires_grad:
+            spread = (k for k in program.links.values() if k.source == name and not k.weighted)
+            if any(program.groups[link.target].size > 1 for link in spread):
+                raise KernelError(f"input {name!r} is shared by all cells of a group, so it cannot have a gradient")
+        if isinstance(x, Tensor) and (x.device != like.device or (role != "input" and x.dtype != like.dtype)):
+            raise KernelError(f"{role} {name!r} must be {like.dtype} on {like.device}; got {x.dtype} on {x.device}")

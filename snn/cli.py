@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -26,6 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=commands, metavar="COMMAND", help="see `snn COMMAND --help`")
     name = parser.parse_args(arguments[:1]).command
     module, function = commands[name][0].split(":")
+    warnings.formatwarning = lambda message, *_, **__: f"snn {name}: warning: {message}\n"
     try:
         getattr(import_module(module), function)(arguments[1:])
     except (ValueError, OSError) as error:

@@ -1,0 +1,117 @@
+"""Turns a pass into the machine's tables, and works out the memory it needs for a batch size."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from snn.kernels.cpu import machine
+from snn.kernels.cpu.emit import compile_update, emit
+from snn.kernels.cpu.products import VECTOR
+from snn.kernels.engine import LANES
+from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
+
+TUNE = {"tile": 36, "rows": 512, "brows": 512}
+
+_ZERO = Buffer("zero", "")
+
+
+def odd_pitch(cells: int) -> int:
+    """Floats in a row that is an odd number of cache lines long, so that a strip of columns uses all cache sets."""
+    return (-(-cells // LANES) | 1) * LANES
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes that depend on the batch. Offsets are in bytes."""
+
+    tile: int
+    block: int
+    rows: int
+    events: int
+    workspace: int
+    """For each thread, at the start of the arena."""
+    private: dict[Buffer, tuple[int, ...]]
+    """The machine's row for each buffer in the arena, with an offset in place of the address."""
+    arena: int
+
+
+class Assembly:
+    def __init__(self, work: Pass) -> None:
+        self.backward, self.widths, self.scratch, self.binary = work.backward, work.widths, work.scratch, work.binary
+        self.buffers: dict[Buffer, int] = {}
+        self._ports: list[tuple[int, int, int]] = []
+        self._operations: list[tuple[int, ...]] = []
+        phases: list[tuple[int, int, bool]] = []
+
+        def end_phase(stepwise: bool) -> None:
+            first = phases[-1][1] if phases else 0
+            if first < len(self._operations):
+                phases.append((first, len(self._operations), stepwise))
+
+        for stage in work.stages:
+            for product in stage.before:
+                self._product(product)
+            end_phase(False)
+            for update in stage.updates:
+                for product in update.products:
+                    self._product(product)
+                self._update(update)
+            end_phase(True)
+            for link, source, push in stage.after:
+                ports = Port(push), source, Port(Buffer("gradient", link))
+                self._add(machine.OUTER, ports, 0, self.widths[source.buffer], self.widths[push], True)
+            end_phase(False)
+        self.ports = np.array(self._ports, machine.PORT)
+        self.operations = np.array(self._operations, machine.OPERATION)
+        self.phases = np.array(phases, machine.PHASE)
+        self.tables = (
+            self.ports.ctypes.data,
+            len(self.ports),
+            self.operations.ctypes.data,
+            self.phases.ctypes.data,
+            len(phases),
+        )
+        self._layouts: dict[tuple[int, int], Layout] = {}
+
+    def _add(self, code: int, ports: tuple[Port, ...], function: int, sources: int, cells: int, add: bool) -> None:
+        self._operations.append((code, len(self._ports), function, sources, cells, add))
+        self._ports += [(self.buffers.setdefault(p.buffer, len(self.buffers)), p.shift, p.plane) for p in ports]
+
+    def _product(self, product: Product) -> None:
+        target, source, link, add = product
+        code = machine.COPY if link is None else machine.DENSE if self.backward else machine.SPARSE
+        matrix = _ZERO if link is None else Buffer("transposed" if self.backward else "weight", link)
+        self._add(code, (Port(target), source, Port(matrix)), 0, self.widths[source.buffer], self.widths[target], add)
+
+    def _update(self, update: Update) -> None:
+        rule, carry, table = update.rule, Buffer("carry", update.group), Buffer("table", update.group)
+        function = compile_update(emit(rule, [port.buffer in self.binary for port in update.emits]))
+        ports = (
+            *(Port(carry, plane=i) for i in range(len(rule.carry))),
+            *(port or Port(_ZERO) for port in update.feeds),
+            *(Port(table, plane=i) for i in range(len(rule.rows))),
+            *update.emits,
+        )
+        self._add(machine.UPDATE, ports, function.address, 0, self.widths[carry], False)
+
+    def layout(self, batch: int, threads: int) -> Layout:
+        if (batch, threads) not in self._layouts:
+            self._layouts[batch, threads] = self._lay_out(batch, threads)
+        return self._layouts[batch, threads]
+
+    def _lay_out(self, batch: int, threads: int) -> Layout:
+        share = -(-batch // threads)
+        tile = -(-share // -(-share // TUNE["tile"]))
+        block = min(max(TUNE["brows" if self.backward else "rows"] // tile, 1), 128)
+        products = self.operations[self.operations["code"] != machine.UPDATE]
+        sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
+        rows = max(block * tile, sources + 1)
+        events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
+        dense = 4 * block * tile * (odd_pitch(sources) + odd_pitch(cells))
+        workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
+        size, private = threads * workspace, {}
+        for buffer in (buffer for buffer, lead in self.scratch.items() if not lead):
+            pitch = 4 * odd_pitch(self.widths[buffer])
+            private[buffer] = (size, 4, 0, tile * pitch, pitch, 0, block * tile * pitch, block)
+            size += threads * block * tile * pitch
+        return Layout(tile, block, rows, events, workspace, private, size + VECTOR)

@@ -1,0 +1,43 @@
+"""Writes and compiles the Numba function for one update: one step of one group, for a tile of samples."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba import types
+
+from snn.kernels.cache import c_function, generated_module
+from snn.kernels.expression import spell
+from snn.kernels.pointwise import Pointwise
+
+
+def emit(rule: Pointwise, spikes: Sequence[bool]) -> str:
+    """Its ports are the carry, the feeds, the rows and the emits, of which `spikes` marks those stored as bytes."""
+    reads = (*rule.carry, *rule.feeds, *rule.rows)
+    ports = range(len(reads) + len(rule.emits))
+    lines, names = spell(
+        (*rule.next_carry, *rule.emits), {x: f"simd.load(p{i} + j)" for i, x in enumerate(reads)}, "numba"
+    )
+    lines += [
+        f"simd.store(p{i} + j, {names[new]})" for i, new in enumerate(rule.next_carry) if new is not rule.carry[i]
+    ]
+    for i, (node, spike) in enumerate(zip(rule.emits, spikes, strict=True), len(reads)):
+        lines.append(f"simd.store_spikes(p{i} + k, {names[node]})" if spike else f"simd.store(p{i} + j, {names[node]})")
+    return "\n".join(
+        [
+            "from snn.kernels.cpu import simd",
+            "def update(addresses, strides, samples, cells):",
+            "    for b in range(samples):",
+            *(f"        p{i} = simd.port(addresses + {8 * i}, strides + {8 * i}, b)" for i in ports),
+            "        for k in range(0, cells, 16):",
+            "            j = 4 * k",
+            *(f"            {line}" for line in lines),
+            "",
+        ]
+    )
+
+
+@cache
+def compile_update(source: str) -> Any:
+    return c_function(generated_module(source).update, types.void(*[types.int64] * 4), Path(__file__).parent)

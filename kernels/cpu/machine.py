@@ -1,0 +1,170 @@
+"""The CPU time loop. It is compiled once, and runs any pass from tables that describe it.
+
+Each thread takes a slice of the batch, a tile of samples at a time, through blocks of steps that fit the cache.
+Only the updates are generated for a network; they are called by address.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import carray, njit
+
+from snn.kernels.cpu import simd
+from snn.kernels.cpu.products import VECTOR, copy_rows, find_events, gather, gemm, internal, sort_by_source
+
+UPDATE, SPARSE, DENSE, COPY, OUTER = range(5)
+
+DENSE_SHARE = 0.3
+"""With more than this share of nonzero sources, GEMM is faster than adding rows."""
+
+
+def _record(fields: str) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in fields.split()])
+
+
+BUFFER = _record("address item plane time batch sample thread ring")
+"""Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps
+step `t` in row `t % ring`."""
+PORT = _record("buffer shift plane")
+OPERATION = _record("code port function sources cells add")
+"""Ports, from `port` on: an update's own, or a product's target, source and weight (for OUTER, gradient)."""
+PHASE = _record("first last stepwise")
+JOB = _record(
+    "ticket threads batch tile block start stop backward buffers ports port_count operations phases phase_count "
+    "workspace workspace_size rows events"
+)
+
+
+class Lists(NamedTuple):
+    """A thread's working lists for one product."""
+
+    targets: Any
+    rows: Any
+    ends: Any
+    spare: Any
+    index: Any
+    terms: Any
+    value: Any
+    sorted_value: Any
+    dense: int
+    """The address of room for dense copies of a block's rows."""
+
+
+def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) -> int:
+    """A thread's port addresses, then its `Lists`."""
+    return (8 * (block + 1) * ports + 32 * rows + 24 * events) // VECTOR * VECTOR + VECTOR + dense
+
+
+@njit(inline="always")
+def _lists(address: int, rows: int, events: int) -> Lists:
+    by_row = carray(simd.pointer(address), (4, rows), np.int64)
+    integers = carray(simd.pointer(address + 32 * rows), (2, events), np.int64)
+    floats = carray(simd.pointer(address + 32 * rows + 16 * events), (2, events), np.float32)
+    dense = (address + 32 * rows + 24 * events + VECTOR - 1) // VECTOR * VECTOR
+    return Lists(by_row[0], by_row[1], by_row[2], by_row[3], integers[0], integers[1], floats[0], floats[1], dense)
+
+
+@internal
+def _pack(rows: Any, count: int, sources: int, item: int, address: int, spare: Any) -> int:
+    """Copy scattered rows to a matrix of floats at `address`, and return its pitch."""
+    pitch = ((sources + 15) // 16 | 1) * VECTOR
+    for r in range(count):
+        spare[r] = address + r * pitch
+    copy_rows(spare, rows, count, sources, item, sources, np.bool_(False))
+    return pitch
+
+
+@internal
+def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: int, lists: Lists) -> None:
+    """A product or outer product of the listed rows. `stride` is their spacing if it is even, and otherwise 0."""
+    targets, rows, ends, spare, index, terms, value, sorted_value, dense = lists
+    sources, width, add, four = op.sources, (op.cells + 15) // 16 * VECTOR, op.add != 0, np.int64(4)
+    # One row has no weights to reuse, so GEMM would gain nothing.
+    limit = sources if count == 1 else int(count * sources * DENSE_SHARE)
+    if (op.code != DENSE or count == 1) and find_events(rows, count, sources, item, limit, index, value, ends):
+        if op.code == OUTER:
+            sort_by_source(targets, count, sources, index, value, ends, terms, sorted_value, spare)
+            active = 0
+            for k in range(sources):
+                rows[active], ends[active] = matrix + k * pitch, spare[k]
+                active += spare[k] > (spare[k - 1] if k else 0)
+            gather(rows, active, width, add, terms, sorted_value, ends)
+        else:
+            for e in range(ends[count - 1]):
+                terms[e] = matrix + index[e] * pitch
+            gather(targets, count, width, add, terms, value, ends)
+        return
+
+    left = rows[0]
+    if item == 1 or not stride or op.code == OUTER:
+        left, stride = dense, _pack(rows, count, sources, item, dense, spare)
+    if op.code == OUTER:
+        right = dense + count * stride
+        right_stride = _pack(targets, count, width // 4, four, right, spare)
+        for k in range(sources):
+            rows[k] = matrix + k * pitch
+        gemm(rows, sources, width, add, left, four, stride, right, right_stride, count)
+    else:
+        gemm(targets, count, width, add, left, stride, four, matrix, pitch, sources)
+
+
+def work(address: int) -> None:
+    """Run slices of the job at `address` until none is left."""
+    job = carray(simd.pointer(address), 1, JOB)[0]
+    buffers = carray(simd.pointer(job.buffers), job.port_count, BUFFER)
+    ports = carray(simd.pointer(job.ports), job.port_count, PORT)
+    operations = carray(simd.pointer(job.operations), job.port_count, OPERATION)
+    phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
+    mode = simd.swap_float_mode(simd.FLUSH_DENORMALS)
+    for _ in range(job.threads):
+        thread = simd.take_ticket(address)
+        if thread >= job.threads:
+            break
+        # at[step, port] is the address of the tile's first sample. Its last row holds the strides between samples.
+        base = job.workspace + thread * job.workspace_size
+        at = carray(simd.pointer(base), (job.block + 1, job.port_count), np.int64)
+        lists = _lists(base + 8 * at.size, job.rows, job.events)
+        end = job.batch * (thread + 1) // job.threads
+        for sample in range(job.batch * thread // job.threads, end, job.tile):
+            samples = min(job.tile, end - sample)
+            for done in range(0, job.stop - job.start, job.block):
+                steps = min(job.block, job.stop - job.start - done)
+                t = job.stop - done - steps if job.backward else job.start + done
+                for p in range(job.port_count):
+                    port = ports[p]
+                    buffer = buffers[port.buffer]
+                    origin = (
+                        buffer.address + port.plane * buffer.plane + sample * buffer.sample + thread * buffer.thread
+                    )
+                    row = (t + port.shift) % buffer.ring if buffer.ring else t - job.start + port.shift
+                    for step in range(steps):
+                        at[step, p] = origin + row * buffer.time
+                        row = 0 if row + 1 == buffer.ring else row + 1
+                    at[job.block, p] = buffer.batch
+
+                for phase in phases:
+                    span = 1 if phase.stepwise else steps
+                    for turn in range(0, steps, span):
+                        first = steps - span - turn if job.backward else turn
+                        for o in range(phase.first, phase.last):
+                            op = operations[o]
+                            p = op.port
+                            if op.code == UPDATE:
+                                addresses, strides = (
+                                    base + 8 * (first * job.port_count + p),
+                                    base + 8 * (job.block * job.port_count + p),
+                                )
+                                simd.call(op.function, addresses, strides, samples, op.cells)
+                                continue
+                            for step in range(span):
+                                for b in range(samples):
+                                    lists.targets[step * samples + b] = at[first + step, p] + b * at[job.block, p]
+                                    lists.rows[step * samples + b] = at[first + step, p + 1] + b * at[job.block, p + 1]
+                            item, stride = buffers[ports[p + 1].buffer].item, at[job.block, p + 1] if span == 1 else 0
+                            if op.code == COPY:
+                                copy_rows(
+                                    lists.targets, lists.rows, span * samples, op.sources, item, op.cells, op.add != 0
+                                )
+                            else:
+                                _multiply(op, span * samples, item, stride, at[0, p + 2], at[job.block, p + 2], lists)
+    simd.swap_float_mode(mode)

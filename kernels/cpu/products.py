@@ -1,0 +1,175 @@
+"""Matrix products on rows that are given by address: sums of weight rows for sparse sources, GEMM for dense ones.
+
+Both add the terms of each result in ascending order of source, so which one runs never changes a bit.
+Widths and strides here are in bytes, unless they count sources.
+"""
+
+from typing import Any
+
+import numba
+
+from snn.kernels.cpu import simd
+from snn.kernels.cpu.simd import fma, load, splat, store
+
+VECTOR = 64
+_DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the L1 cache
+
+internal = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+"""For functions that only compiled code calls."""
+
+
+@internal
+def find_events(rows: Any, count: int, sources: int, item: int, limit: int, index: Any, value: Any, ends: Any) -> bool:
+    """List the nonzero entries of `count` rows. Row `r` has those before `ends[r]`. Gives up past `limit`."""
+    n = 0
+    for r in range(count):
+        row, first = rows[r], n
+        if sources < 64:
+            for k in range(sources):
+                index[n] = k
+                n += (simd.read_byte(row + k) if item == 1 else simd.read_float(row + 4 * k)) != 0
+        else:
+            for k in range(0, sources, 64):
+                at = min(k, sources - 64)  # the last word overlaps the one before, so nothing is read past the row
+                bits = simd.nonzero_bytes(row + at) if item == 1 else simd.nonzero_floats(row + 4 * at)
+                bits = simd.high_bits(bits, k - at)
+                end = n + simd.count_bits(bits)
+                while True:  # writing a few entries too many is cheaper than a mispredicted branch
+                    for j in range(5):
+                        index[n + j] = k + simd.lowest_bit(bits)
+                        bits &= bits - 1
+                    n += 5
+                    if n >= end:
+                        break
+                n = end
+        if n > limit:
+            return False
+        for e in range(first, n):
+            value[e] = (
+                numba.float32(simd.read_byte(row + index[e])) if item == 1 else simd.read_float(row + 4 * index[e])
+            )
+        ends[r] = n
+    return True
+
+
+@internal
+def gather(targets: Any, count: int, width: int, add: bool, terms: Any, value: Any, ends: Any) -> None:
+    """`targets[r] (+)= sum of value[e] * the row at terms[e]`, over row `r`'s events.
+
+    All targets take one strip of columns before the next, so that the strip of weights stays in the cache.
+    """
+    wide, zero = width - width % (4 * VECTOR), splat(0.0)
+    for j in range(0, wide, 4 * VECTOR):
+        first = 0
+        for r in range(count):
+            out, a, b, c, d = targets[r] + j, zero, zero, zero, zero
+            if add:
+                a, b, c, d = load(out), load(out + VECTOR), load(out + 2 * VECTOR), load(out + 3 * VECTOR)
+            for e in range(numba.uint64(first), numba.uint64(ends[r])):
+                x, at = splat(value[e]), terms[e] + j
+                a, b = fma(x, load(at), a), fma(x, load(at + VECTOR), b)
+                c, d = fma(x, load(at + 2 * VECTOR), c), fma(x, load(at + 3 * VECTOR), d)
+            store(out, a)
+            store(out + VECTOR, b)
+            store(out + 2 * VECTOR, c)
+            store(out + 3 * VECTOR, d)
+            first = ends[r]
+    for j in range(wide, width, VECTOR):
+        first = 0
+        for r in range(count):
+            a = load(targets[r] + j) if add else zero
+            for e in range(numba.uint64(first), numba.uint64(ends[r])):
+                a = fma(splat(value[e]), load(terms[e] + j), a)
+            store(targets[r] + j, a)
+            first = ends[r]
+
+
+@internal
+def gemm(
+    targets: Any, count: int, width: int, add: bool, a: int, a_row: int, a_step: int, b: int, b_row: int, depth: int
+) -> None:
+    """`targets[r] (+)= sum over k of a[r, k] * b[k]`, six rows by one vector at a time: 12 of AVX2's 16 registers."""
+    zero, last = splat(0.0), count - 1
+    for k in range(0, depth, _DEPTH):
+        steps = min(_DEPTH, depth - k)
+        for j in range(0, width, VECTOR):
+            for r in range(0, count, 6):
+                # Rows past the end repeat the last one.
+                r1, r2, r3, r4, r5 = (
+                    min(r + 1, last),
+                    min(r + 2, last),
+                    min(r + 3, last),
+                    min(r + 4, last),
+                    min(r + 5, last),
+                )
+                t0, t1, t2, t3, t4, t5 = targets[r], targets[r1], targets[r2], targets[r3], targets[r4], targets[r5]
+                c0 = c1 = c2 = c3 = c4 = c5 = zero
+                if add or k:
+                    c0, c1, c2 = load(t0 + j), load(t1 + j), load(t2 + j)
+                    c3, c4, c5 = load(t3 + j), load(t4 + j), load(t5 + j)
+                x, y = a + r * a_row + k * a_step, b + k * b_row + j
+                o1, o2, o3, o4, o5 = (
+                    (r1 - r) * a_row,
+                    (r2 - r) * a_row,
+                    (r3 - r) * a_row,
+                    (r4 - r) * a_row,
+                    (r5 - r) * a_row,
+                )
+                if count - r > 2:
+                    for _ in range(steps):
+                        w = load(y)
+                        c0, c1 = fma(splat(simd.read_float(x)), w, c0), fma(splat(simd.read_float(x + o1)), w, c1)
+                        c2, c3 = fma(splat(simd.read_float(x + o2)), w, c2), fma(splat(simd.read_float(x + o3)), w, c3)
+                        c4, c5 = fma(splat(simd.read_float(x + o4)), w, c4), fma(splat(simd.read_float(x + o5)), w, c5)
+                        x, y = x + a_step, y + b_row
+                    store(t5 + j, c5)
+                    store(t4 + j, c4)
+                    store(t3 + j, c3)
+                    store(t2 + j, c2)
+                else:
+                    for _ in range(steps):
+                        w = load(y)
+                        simd.prefetch(y + VECTOR)
+                        c0, c1 = fma(splat(simd.read_float(x)), w, c0), fma(splat(simd.read_float(x + o1)), w, c1)
+                        x, y = x + a_step, y + b_row
+                store(t1 + j, c1)
+                store(t0 + j, c0)
+
+
+@internal
+def copy_rows(targets: Any, rows: Any, count: int, sources: int, item: int, cells: int, add: bool) -> None:
+    """`targets[r] (+)= rows[r]` as floats. A single source is copied to every cell."""
+    for r in range(count):
+        out, row, whole = targets[r], rows[r], sources - sources % 16
+        for k in range(0, whole, 16):
+            x = simd.load_bytes(row + k) if item == 1 else load(row + 4 * k)
+            store(out + 4 * k, simd.add(x, load(out + 4 * k)) if add else x)
+        for k in range(whole, sources):
+            y = numba.float32(simd.read_byte(row + k)) if item == 1 else simd.read_float(row + 4 * k)
+            simd.write_float(out + 4 * k, y + simd.read_float(out + 4 * k) if add else y)
+        if sources < cells:
+            x = splat(simd.read_float(out))
+            for k in range(0, cells, 16):
+                store(out + 4 * k, x)
+
+
+@internal
+def sort_by_source(
+    rows: Any, count: int, sources: int, index: Any, value: Any, ends: Any, terms: Any, weights: Any, starts: Any
+) -> None:
+    """Regroup events by source, as (row address, value) pairs. Source `k` has those before `starts[k]`."""
+    for k in range(sources):
+        starts[k] = 0
+    for e in range(ends[count - 1]):
+        starts[numba.uint64(index[e])] += 1
+    total = 0
+    for k in range(sources):
+        starts[k], total = total, total + starts[k]
+    first = 0
+    for r in range(count):
+        for e in range(numba.uint64(first), numba.uint64(ends[r])):
+            k = numba.uint64(index[e])
+            slot = numba.uint64(starts[k])
+            terms[slot], weights[slot] = rows[r], value[e]
+            starts[k] += 1
+        first = ends[r]

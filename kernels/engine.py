@@ -1,0 +1,45 @@
+"""What a fused backend provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from snn.kernels.schedule import Buffer, Pass
+
+LANES = 16
+"""Rows are padded to a multiple of this many floats: one cache line, one CPU vector, one matrix tile."""
+
+
+def padded(width: int) -> int:
+    return -(-width // LANES) * LANES
+
+
+class Engine(ABC):
+    """Executes passes for one call, chunk by chunk, and sums the weights' gradients over the chunks."""
+
+    spike_dtype: torch.dtype
+    memory_budget: int
+    """By default, a run whose tape is larger than this is cut into chunks that are recomputed."""
+    chunk_bytes: int
+    """The tape of one such chunk, and the buffers of one chunk of a run without gradients."""
+
+    def __init__(self, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
+        self.weights, self.batch, self.device = weights, batch, device
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """An aligned, contiguous buffer."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    @abstractmethod
+    def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
+        """Run steps `[start, stop)`, which are the rows of `buffers`. Backward chunks come last first."""
+
+    @abstractmethod
+    def first_steps(self, push: Buffer, count: int) -> Tensor:
+        """Steps `[0, count)` of a drive's cotangent after the backward pass, zero past the end of the run."""
+
+    @abstractmethod
+    def weight_gradients(self) -> dict[str, Tensor]:
+        """The gradients summed so far. The engine then forgets the backward pass."""
