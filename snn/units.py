@@ -53,12 +53,14 @@ class Quantity:
         object.__setattr__(self, "value", numbers(self.value, f"a quantity in {self.unit}"))
 
     def __mul__(self, factor: Any) -> "Quantity":
-        return Quantity(np.multiply(self.value, numbers(factor, f"a quantity in {self.unit}")), self.unit)
+        what = f"a quantity in {self.unit}"
+        return Quantity(numbers(np.multiply(self.value, numbers(factor, what)), what), self.unit)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Quantity":
-        return Quantity(np.divide(self.value, numbers(divisor, f"a quantity in {self.unit}")), self.unit)
+        what = f"a quantity in {self.unit}"
+        return Quantity(numbers(np.divide(self.value, numbers(divisor, what)), what), self.unit)
 
     def __neg__(self) -> "Quantity":
         return self * -1

@@ -37,6 +37,9 @@ class Dynamics(_Frozen):
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
+        for f in fields(cls):
+            if f.name in ("dt", "kind", "role", "output", "units", "initial", "step", "scale", "area", *dir(Dynamics)):
+                raise SnnError(f"{cls.__name__}: the name {f.name!r} is reserved; call that field something else")
         cls.kind = name
         if name is None:
             return

@@ -33,7 +33,7 @@ class ConstantRule:
 
     def check(self, value: Any, name: str, what: str) -> Value:
         """`value` in its stored form: converted to the constant's unit, as a plain number if the name holds it."""
-        bare = self.unit == "1" or name.endswith(f"_{self.unit.lower()}")
+        bare = self.unit in ("1", "mV") or name.endswith(f"_{self.unit.lower()}")
 
         def stored(number: Numbers) -> Value:
             return number if bare else Quantity(number, self.unit)
@@ -76,8 +76,8 @@ def constant(
 
     Args:
         default: The value if none is given. `None` makes the constant optional.
-        unit: The unit that `step` sees; by default that of `default`. A field whose name ends in its unit, such as
-            `threshold_mv`, also takes plain numbers.
+        unit: The unit that `step` sees; by default that of `default`. A voltage, or a field whose name ends in its
+            unit, such as `leak_us`, also takes plain numbers.
         sign: The valid range. A time is positive unless this says otherwise.
         steps: Give `step` this duration as a whole number of steps.
         learnable: Whether `Learnable` is accepted.

@@ -157,9 +157,9 @@ class LeakyIntegrator(Neuron, name="leaky_integrator"):
     """
 
     tau: Value = constant(20 * ms)
-    soft_reset_threshold: Value = constant(None, sign="positive")
+    soft_reset_threshold: Value = constant(None, "mV", sign="positive")
     surrogate_slope: Value = constant(5.0, sign="positive", learnable=False)
-    initial_voltage: Value = constant(0.0)
+    initial_voltage: Value = constant(0.0, "mV")
     bias_na: Value = constant(0.0, "nA")
 
     def initial(self, c: Values) -> dict[str, Tensor | float]:

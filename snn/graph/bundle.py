@@ -58,6 +58,8 @@ class Bundle:
         found: list[tuple[str, Any, Any]] = [
             (f"delay of {k.id}", k.delay_ms, k.delay_steps) for k in graph.projections.values() if k.delay_ms
         ]
+        durations = [(op.id, op.duration_s * 1000) for op in graph.operations.values() if op.duration_s]
+        found += [(f"duration of {name}", duration, nearest_steps(duration, dt)) for name, duration in durations]
         models: list[tuple[str, Any]] = [(p.id, p.neuron) for p in graph.populations.values()]
         for owner, model in models + [(k.id, k.synapse) for k in graph.projections.values()]:
             for name in (name for name, rule in model.rules.items() if rule.steps):

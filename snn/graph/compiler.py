@@ -12,6 +12,7 @@ from snn.graph.defaults import default_initializers
 from snn.graph.elements import Graph
 from snn.graph.network import Network
 from snn.graph.recipe import TrainSpec
+from snn.storage import check_size
 from snn.units import nearest_steps
 
 
@@ -58,6 +59,7 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
         recurrent = component[source] == component[projection.target]
         least = (recurrent or projection.connection in ("recurrent", "feedback")) and projection.delay_ms != 0
         steps = max(int(least), int(nearest_steps(projection.delay_ms or 0.0, graph.dt_ms)))
+        check_size(f"the delay of projection {name!r}", 4 * steps * graph.signals[projection.source].width)
         projections[name] = replace(
             projection, delay_steps=steps, connection="recurrent" if recurrent else "feedforward"
         )

@@ -98,5 +98,5 @@ def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: in
         return LowerClampedNormal(each, each / 2, initial_zero_fraction=absent, scaling="direct")
     std = aim.spread / (spread * math.sqrt(fan_in * sharing))
     # With a handful of sources, a signed draw could leave every cell without excitation.
-    few = std * 2 / fan_in if aim is _DRIVE else 0.0
-    return Normal(aim.mean / (mean * fan_in * sharing) + few, std * (1 - 1 / (2 * fan_in)), scaling="direct")
+    offset = aim.mean + (aim.one_signed / fan_in if aim is _DRIVE else 0.0)
+    return Normal(offset / (mean * fan_in * sharing), std * (1 - 1 / (2 * fan_in)), scaling="direct")

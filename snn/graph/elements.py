@@ -20,7 +20,7 @@ Shape = tuple[str | int, ...]
 SYNAPSE_UNITS = {"current": "nA", "conductance": "uS", "jump": "mV"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Element:
     """Something that belongs to one network. A compiled graph's elements belong to none."""
 

@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from snn.dynamics import Learnable, Neuron, Synapse
-from snn.dynamics.constants import plain
+from snn.dynamics import Neuron, Synapse
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
@@ -26,8 +25,9 @@ from snn.graph.elements import (
     Signal,
     SignalLike,
 )
+from snn.graph.parameters import check_shared, connectivity, learnable_constants, new_weight
 from snn.graph.report import summary
-from snn.graph.weights import Bounds, Given, Initializer, NonNegative, checked_array, with_scaling
+from snn.graph.weights import Bounds, NonNegative, with_scaling
 from snn.storage import check_size
 from snn.units import Quantity, ms, scalar
 
@@ -92,7 +92,7 @@ class Network:
         if not isinstance(neuron, Neuron):
             raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
         with self.all_or_nothing():
-            self._add_constants(name, neuron, size, what)
+            self._add(*learnable_constants(name, neuron, size, what))
             ports = tuple(port for port in probe(neuron).signals if spiking or port != "spikes")
             self.populations[name] = Population(name, size, neuron, ports, network=self)
         return self.populations[name]
@@ -145,7 +145,7 @@ class Network:
             raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
         shape = (signal.width, population.size)
         check_size(f"the weights of {what}", 4 * math.prod(shape))
-        present = _connectivity(shape, mask, p, derive_seed(seed, name), what)
+        present = connectivity(shape, mask, p, derive_seed(seed, name), what)
         if signal.owner == population.id and not allow_autapses:
             present = ~np.eye(population.size, dtype=bool) & (True if present is None else present)
         if constraint == "auto":
@@ -156,7 +156,7 @@ class Network:
         with self.all_or_nothing():
             unit = SYNAPSE_UNITS[synapse.output]
             weight_id = self.add_weight(name, shape, unit, weight, constraint, what, "fan_in", mask=present)
-            self._add_constants(name, synapse, population.size, what)
+            self._add(*learnable_constants(name, synapse, population.size, what))
             self.projections[name] = Projection(
                 *(name, signal.id, population.id, target.name, population.size, synapse, weight_id),
                 delay_ms=delay_ms,
@@ -175,7 +175,7 @@ class Network:
         if not isinstance(shape, Sequence) or len(shape) != 2:
             raise SnnError(f"{what}: expected a shape of (source, target), got {shape!r}")
         sizes = tuple(whole_number(size, f"the shape of {what}") for size in shape)
-        self._add(_weight(name, sizes, unit, initializer, constraint, what))
+        self._add(new_weight(name, sizes, unit, initializer, constraint, what))
         return self.parameters[name]
 
     def output(self, name: str, signal: SignalLike) -> SignalLike:
@@ -239,45 +239,18 @@ class Network:
     ) -> str:
         """Declares `<owner>.weight`, or checks a shared parameter. Returns the parameter's id."""
         if not isinstance(weight, Parameter):
-            parameter = _weight(f"{owner}.weight", shape, unit, with_scaling(weight, scaling), constraint, what)
+            parameter = new_weight(f"{owner}.weight", shape, unit, with_scaling(weight, scaling), constraint, what)
             self._add(replace(parameter, mask=mask, trainable=trainable))
             return parameter.id
         if weight.network is not self:
             raise SnnError(f"{what}: the parameter {weight.id!r} belongs to another network")
-        if weight.shape != shape:
-            raise SnnError(f"{what}: expected a weight of shape {shape}; {weight.id!r} has shape {weight.shape}")
-        if unit != "1" and weight.unit not in ("1", unit):
-            raise SnnError(f"{what}: expected a weight in {unit}; {weight.id!r} is in {weight.unit}")
-        if mask is not None or not trainable:
-            raise SnnError(
-                f"{what}: the shared parameter {weight.id!r} cannot be masked or frozen for one use "
-                "(a projection from a population to itself needs allow_autapses=True)"
-            )
-        if constraint not in (None, weight.constraint):
-            raise SnnError(f"{what} needs {constraint!r}: declare that constraint on parameter {weight.id!r}")
+        check_shared(weight, shape, unit, constraint, what, as_is=mask is None and trainable)
         return weight.id
 
-    def _add(self, parameter: Parameter) -> None:
-        _checked_name(parameter.id, self.parameters, "parameter")
-        self.parameters[parameter.id] = replace(parameter, network=self)
-
-    def _add_constants(self, owner: str, model: Neuron | Synapse, size: int, what: str) -> None:
-        for name, rule in model.rules.items():
-            values, given = model.value(name), getattr(model, name)
-            if values.shape not in ((), (size,)):
-                raise SnnError(f"{what}: {name} has {values.size} values for {size} cells")
-            if not isinstance(given, Learnable):
-                continue
-            values = np.broadcast_to(values, size).copy()
-            low, high = (None if bound is None else float(plain(bound)) for bound in (given.low, given.high))
-            if logarithmic := rule.sign == "positive":
-                values = np.log(values)
-                low, high = (math.log(bound) if bound and bound > 0 else None for bound in (low, high))
-            elif rule.sign:
-                low = max(low or 0.0, 0.0)
-            bounds = None if low is None and high is None else Bounds(low, high)
-            parameter = Parameter(f"{owner}.{name}", (size,), rule.unit, Given(values), bounds)
-            self._add(replace(parameter, is_constant=True, logarithmic=logarithmic))
+    def _add(self, *parameters: Parameter) -> None:
+        for parameter in parameters:
+            _checked_name(parameter.id, self.parameters, "parameter")
+            self.parameters[parameter.id] = replace(parameter, network=self)
 
 
 def as_signal(given: Any, what: str) -> Signal:
@@ -306,37 +279,3 @@ def _check_synapse(synapse: Any, population: Population, port: str, what: str) -
             f"{what}: {type(synapse).__name__} gives a {synapse.output} in {SYNAPSE_UNITS[synapse.output]}, which the "
             f"{port} port of population {population.id!r} ({type(population.neuron).__name__}) does not take"
         )
-
-
-def _connectivity(shape: tuple[int, int], mask: Any, p: Any, seed: int, what: str) -> np.ndarray | None:
-    if mask is not None and p is not None:
-        raise SnnError(f"{what}: give mask= or p=, not both")
-    if p is not None:
-        if not 0 <= scalar(p, "1", f"p of {what}") <= 1:
-            raise SnnError(f"p of {what}: expected a probability from 0 to 1, got {p!r}")
-        return np.random.default_rng(seed).random(shape, dtype=np.float32) < p
-    if mask is None:
-        return None
-    values = checked_array(mask, shape, f"the mask of {what}")
-    if ((values != 0) & (values != 1)).any():
-        raise SnnError(f"the mask of {what}: expected booleans, or zeros and ones")
-    return values.astype(bool)
-
-
-def _weight(name: str, shape: tuple[int, ...], unit: str, weight: Any, constraint: Any, what: str) -> Parameter:
-    if not isinstance(constraint, Bounds | None):
-        raise SnnError(f"{what}: expected a constraint such as snn.NonNegative(), or None, got {constraint!r}")
-    if isinstance(weight, int | float | Quantity):
-        raise SnnError(
-            f"the weight of {what}: expected an array, or an initialiser such as "
-            f"snn.Constant(0.5, scaling='direct') in plain {unit}, got {weight!r}"
-        )
-    if not isinstance(weight, Initializer | None):
-        weight = Given(checked_array(weight, shape, f"the weight of {what}"))
-        low, high = (constraint or Bounds()).limits
-        if weight.values.min() < low or weight.values.max() > high:
-            raise SnnError(
-                f"the weight of {what} spans {weight.values.min():g} to {weight.values.max():g}, outside its "
-                f"constraint {constraint!r}; pass constraint=None to allow that"
-            )
-    return Parameter(name, shape, unit, weight, constraint)

@@ -21,9 +21,11 @@ def _shape(shape: Sequence[str | int]) -> str:
     return f"({', '.join(map(str, shape))})"
 
 
-def _start(parameter: Parameter) -> str:
-    text = "default" if parameter.initializer is None else repr(parameter.initializer)
-    return re.sub(r"\d+\.\d{5,}", lambda number: f"{float(number[0]):.4g}", text)
+def _parameter(parameter: Parameter) -> tuple[str, ...]:
+    unit = f"log {parameter.unit}" if parameter.logarithmic else parameter.unit
+    start = "default" if parameter.initializer is None else repr(parameter.initializer)
+    limits = "{:.4g} to {:.4g}".format(*parameter.constraint.limits) if parameter.constraint else ""
+    return parameter.id, _shape(parameter.shape), f"{_count(parameter):,}", unit, start, limits
 
 
 def _tables(net: "Network | Graph") -> dict[str, Table]:
@@ -56,11 +58,8 @@ def _tables(net: "Network | Graph") -> dict[str, Table]:
             *((o.id, o.kind, o.source, _shape(o.shape), o.unit) for o in net.operations.values()),
         ],
         "Parameters": [
-            ("name", "shape", "values", "unit", "start", "constraint"),
-            *(
-                (w.id, _shape(w.shape), f"{_count(w):,}", w.unit, _start(w), repr(w.constraint or "").strip("'"))
-                for w in net.parameters.values()
-            ),
+            ("name", "shape", "values", "unit", "start", "range"),
+            *map(_parameter, net.parameters.values()),
         ],
     }
     for title, signals in (("Outputs", net.outputs), ("Observables", net.observables)):

@@ -1,7 +1,7 @@
 """How parameters start, and the range that they are kept in."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from snn.errors import SnnError
 from snn.units import scalar
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Initializer:
     """A law for starting values, in the unit of the weight."""
 
@@ -26,12 +26,17 @@ class Initializer:
         for key in vars(self).keys() & {"mean", "std", "low", "high", "value", "initial_zero_fraction"}:
             object.__setattr__(self, key, scalar(getattr(self, key), "1", f"{name}({key}=)"))
 
+    def __repr__(self) -> str:
+        given = [(f, getattr(self, f.name)) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))]
+        shown = [(f, f"{v:.4g}" if isinstance(v, float) else repr(v)) for f, v in given if v != f.default]
+        return f"{type(self).__name__}({', '.join(f'{f.name}={text}' if f.kw_only else text for f, text in shown)})"
+
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Values on the CPU, before scaling, masks and constraints."""
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Normal(Initializer):
     """A normal draw."""
 
@@ -50,7 +55,7 @@ class Normal(Initializer):
 SignedNormal = Normal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class LowerClampedNormal(Normal):
     """A normal clamped at zero. A fraction may start at zero, free to learn; the rest grow to keep the mean."""
 
@@ -76,7 +81,7 @@ class LowerClampedNormal(Normal):
         return values * (chance.argsort(dim=0) < kept) * (shape[0] / kept)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Uniform(Initializer):
     """A uniform draw from `[low, high)`."""
 
@@ -92,7 +97,7 @@ class Uniform(Initializer):
         return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(self.low, self.high, generator=generator)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Constant(Initializer):
     """One value everywhere."""
 
@@ -102,7 +107,7 @@ class Constant(Initializer):
         return torch.full(shape, self.value, dtype=torch.float64, device="cpu")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Zeros(Constant):
     """Zero everywhere."""
 

@@ -182,7 +182,9 @@ class Model(nn.Module):
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(inputs, state, record, count, self.seed if seed is None else seed, interventions, steps, batch)
+        return run(
+            inputs, state, record, count, self.seed if seed is None else seed, tuple(interventions), steps, batch
+        )
 
     def _working(self) -> Tensor:
         """A tensor with the device and float type of a run. State is never narrower than float32."""
@@ -290,14 +292,14 @@ class Model(nn.Module):
             else:
                 carried = [state.values[variable] for variable in group.states if " " not in variable]
                 tallies = len(group.states) - len(carried)
-                start[name] = torch.stack(carried + [like.expand_as(carried[0])] * tallies)
+                start[name] = torch.stack(carried + [torch.zeros_like(carried[0])] * tallies)
         return kernels.scan(
             program,
             {name: given[name] for name in program.inputs},
             weights,
             learned,
             start,
-            state and state.history,
+            state.history if state else None,
             backend=self._requested,
             memory_budget=self.memory_budget,
         )

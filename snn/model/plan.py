@@ -59,16 +59,15 @@ class Plan:
         key, group = (name, like.device, like.dtype), self.program.groups[name]
         if key in self.starts:
             return self.starts[key]
-        with torch.inference_mode(False):
-            if key not in self.constants:
-                self.constants[key] = {k: value.to(like) for k, value in group.fixed.items()}
-            # Gradients are on here, so a start that reads a learned constant shows it.
-            marked = {k: like.new_ones(group.size).requires_grad_() for k in group.learned}
-            start = self._stack(name, self.constants[key] | marked, like)
-        if start.requires_grad:
-            return self._stack(name, self.constants[key] | learned, like)
-        self.starts[key] = start
-        return start
+        if key not in self.constants:
+            with torch.inference_mode(False), torch.enable_grad():
+                fixed = {k: value.to(like) for k, value in group.fixed.items()}
+                marked = {k: like.new_ones(group.size).requires_grad_() for k in group.learned}
+                start = self._stack(name, fixed | marked, like)
+            if not start.requires_grad:
+                return self.starts.setdefault(key, start)
+            self.constants[key] = fixed
+        return self._stack(name, self.constants[key] | learned, like)
 
     def _stack(self, name: str, constants: Tensors, like: Tensor) -> Tensor:
         group, values = self.program.groups[name], self.steps[name].body.initial(constants)

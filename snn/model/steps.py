@@ -67,7 +67,7 @@ class Cells:
     def initial(self, constants: Tensors) -> Tensors:
         """The starting value of every state variable."""
         models: list[tuple[Neuron | Synapse, Part]] = [(self.population.neuron, self.neuron)]
-        found = {}
+        found: Tensors = {}
         for model, part in models + [(projection.synapse, part) for projection, part in self.synapses]:
             found |= part.named(model.initial(part.read_constants(constants)))  # type: ignore[arg-type]
         return found
