@@ -89,7 +89,7 @@ class _Plan:
     def __iter__(self) -> Iterator[_Request]:
         epoch = done = 0
         if self.training:
-            loop = self.trainer.fit_loop
+            loop: Any = self.trainer.fit_loop
             epoch = loop.epoch_progress.current.processed
             if loop.epoch_progress.current.started > epoch:  # not 0 only if resumed within an epoch
                 done = loop.epoch_loop.batch_progress.current.processed
@@ -126,6 +126,13 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self._plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the trainer's own progress says where an epoch goes on. Having it tells Lightning that we resume."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
     def __iter__(self) -> Iterator[Share]:
         yield from map(self._encode.__getitem__, self._plan) if self._loader is None else self._loader

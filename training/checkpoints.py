@@ -56,7 +56,8 @@ def check_resumable(checkpoint: Mapping[str, Any], bundle: Bundle, protocol: Map
         pairs["graph"] = encode(old.graph)[0], encode(bundle.graph)[0]
         pairs["graph.digest"] = old.graph.digest, bundle.graph.digest
     if protocol is not None:
-        pairs["recipe"] = tuple(b.training and {**b.training.to_json(), "epochs": None} for b in (old, bundle))
+        before, now = (b.training and {**b.training.to_json(), "epochs": None} for b in (old, bundle))
+        pairs["recipe"] = before, now
         pairs["protocol"] = saved["protocol"], protocol
     for field, pair in pairs.items():
         if difference := _first_difference(*pair, field):

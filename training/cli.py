@@ -18,7 +18,7 @@ from snn.storage import atomic_write
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
 from snn.training.predictions import PredictionWriter
-from snn.training.trainer import Trainer
+from snn.training.trainer import Trainer, quiet
 
 
 def build_module(
@@ -123,7 +123,8 @@ def _packaged(argument: str) -> str:
 
 def _run(subcommand: str, argv: Sequence[str]) -> None:
     example = f"example: snn {subcommand} --config recipes/digits.yaml --trainer.out_dir runs/digits"
-    with warnings.catch_warnings():
+    with quiet():
+        warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         RecipeCLI(
             build_module,

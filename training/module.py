@@ -116,7 +116,8 @@ class SpikingModule(LightningModule):
     def _step(self, share: Share, stage: str, index: int) -> Tensor:
         batch, run = share.batch, self._run(share, stage, index)
         run_seconds = next(iter(batch.inputs.values())).shape[0] * self.graph.dt_ms / 1000
-        terms, totals = [], []
+        terms: list[Tensor] = []
+        totals: list[Tensor] = []
         for objective in self.recipe.objectives:
             output, target = run.outputs[objective.prediction], batch.targets[objective.target]
             mask = batch.mask if objective.mask is None else cast(Tensor, batch.inputs[objective.mask])
@@ -202,6 +203,7 @@ class SpikingModule(LightningModule):
         return {
             "backend": self.model.backend,
             "device": str(self.device),
+            "processes": self.trainer.world_size,
             "graph_digest": self.graph.digest,
             "warnings": list(self.problems.values()),
             **({"confusion_matrix": self._confusion_matrix} if self._confusion_matrix else {}),

@@ -186,5 +186,5 @@ def _training_data(spec: ExecutionSpec, bundle: Bundle) -> DatasetSnapshotBindin
     arrays = {**inputs, **tensors}
     for row in (*protocol["inputs"], *protocol["targets"]):  # so that a resumed run can tell changed data
         content = arrays[row.get("input_id") or row["target_id"]].detach().contiguous().numpy()
-        row["content_digest"] = "sha256:" + hashlib.sha256(content).hexdigest()
+        row["content_digest"] = "sha256:" + hashlib.sha256(content.data).hexdigest()
     return ArraySamples(inputs, targets, protocol)

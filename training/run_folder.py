@@ -61,18 +61,22 @@ class RunCheckpoints(Checkpoint):
         self._write_scores(trainer, "test.json")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         scores = {name: x for name, x in _scores(trainer).items() if self._validated or not name.startswith("val")}
         if broken := [name for name, x in scores.items() if name.endswith("loss") and not math.isfinite(x)]:
             raise NonFiniteError(f"{broken[0]} is not finite in epoch {trainer.current_epoch}; it was not saved")
-        row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        self.history.append(row := row | {name: x for name, x in scores.items() if math.isfinite(x)})
+        row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        row |= {name: x for name, x in scores.items() if math.isfinite(x)}
+        self.history.append(row)
         if self.monitor not in scores and (self._validated or not trainer.enable_validation):
             raise SnnError(f"cannot select on {self.monitor!r}: the run logs {', '.join(sorted(scores))}")
         self._validated = False
         if self.monitor in row and (self.best is None or self._rank(row) < self._rank(self.best)):
             self.best = row
+        if trainer.is_global_zero:  # these describe the weights that are about to be replaced
+            for name in ("metrics.json", "validation.json", "test.json", "predictions.npz"):
+                (self.folder / name).unlink(missing_ok=True)
         # The best goes first: after a kill between the two, the resumed run repeats this epoch.
         if self.best is row:
             trainer.save_checkpoint(self.best_path, weights_only=False)
@@ -129,7 +133,7 @@ class RunCheckpoints(Checkpoint):
             self._write_json(trainer, name, {**scores, "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path)})
 
     def _write_json(self, trainer: Trainer, name: str, content: dict[str, Any]) -> None:
-        summary = getattr(trainer.lightning_module, "summary", dict)()
+        summary: dict[str, Any] = getattr(trainer.lightning_module, "summary", dict)()
         write_json(self.folder / name, {"format": METRICS_FORMAT, **content, **summary})
 
 

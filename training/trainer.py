@@ -19,6 +19,8 @@ from snn.training.checkpoints import SafeCheckpointIO
 from snn.training.progress import RunProgress
 from snn.training.run_folder import RunCheckpoints
 
+_LOGS = "tensorboard"
+
 
 class Trainer(lightning.Trainer):
     """Lightning's Trainer, leaving `last.ckpt`, `best.ckpt`, `metrics.csv` and `metrics.json` in one folder.
@@ -60,8 +62,8 @@ class Trainer(lightning.Trainer):
         if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks.append(RunProgress())
         if logger is None and tensorboard:
-            logger = TensorBoardLogger(out_dir, name="tensorboard", default_hp_metric=False)
-        with _quiet():
+            logger = TensorBoardLogger(out_dir, name=_LOGS, default_hp_metric=False)
+        with quiet():
             super().__init__(
                 default_root_dir=out_dir,
                 max_epochs=max_epochs,
@@ -92,11 +94,13 @@ class Trainer(lightning.Trainer):
         if ckpt_path is not None:
             ckpt_path = existing_file(self.run.last_path if ckpt_path == "last" else ckpt_path)
         if self.is_global_zero:
-            resuming_here = ckpt_path is not None and ckpt_path.resolve().is_relative_to(self.run.folder.resolve())
-            claim_out_dir(self.run.folder, self._overwrite or resuming_here)
-        if self._recipe_sets_epochs and self.max_steps == -1 and not self.fast_dev_run and hasattr(model, "recipe"):
+            folder = self.run.folder
+            resuming_here = ckpt_path is not None and ckpt_path.parent.resolve() == folder.resolve()
+            never_started = all(path.name == _LOGS for path in folder.glob("*"))  # a refused run leaves an empty log
+            claim_out_dir(folder, self._overwrite or resuming_here or never_started)
+        if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
             self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
-        with _quiet():
+        with quiet():
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path)
 
 
@@ -107,16 +111,16 @@ def device_options(device: str | torch.device, backend: str = "auto") -> dict[st
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Hold back Lightning's banners, and its advice about per-step logging: we log per epoch."""
+def quiet() -> Iterator[None]:
+    """Hold back Lightning's banners, and the warnings that a user can do nothing about."""
     loggers = [logging.getLogger(f"lightning.{name}.utilities.rank_zero") for name in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*smaller than the logging interval")
-            warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+            for text in ("smaller than the logging interval", "length of `list` across ranks is zero", "LeafSpec"):
+                warnings.filterwarnings("ignore", f".*{text}")
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.recipe_terms import (
     AdamW,
@@ -16,15 +17,15 @@ from snn.graph.recipe_terms import (
     SpikeBudgetPenalty,
     StepSchedule,
     StopGradient,
+    Term,
     UpperRatePenalty,
     check_count,
     check_number,
 )
+from snn.units import Quantity, ms, scalar
 
 if TYPE_CHECKING:
-    from snn.dynamics import Surrogate
     from snn.graph import Graph
-    from snn.units import Quantity
 
 __all__ = [
     "AdamW",
@@ -46,7 +47,7 @@ _SCHEDULES = {"cosine": CosineSchedule, "step": StepSchedule}
 
 
 @dataclass(frozen=True)
-class TrainSpec:
+class TrainSpec(Term):
     """A training recipe. The loss is the weighted sum of the objectives plus the regularizers.
 
     Args:
@@ -63,13 +64,11 @@ class TrainSpec:
     stop_gradients: Sequence[StopGradient] = ()
     epochs: int = 1
     gradient_clip: float | None = None
-    surrogate: "Surrogate | None" = None
-    presentation_duration: "Quantity | None" = None
+    surrogate: Surrogate | None = None
+    presentation_duration: Quantity | None = None
     schedule: CosineSchedule | StepSchedule | None = None
 
     def __post_init__(self) -> None:
-        from snn.dynamics import Surrogate
-
         lists: dict[str, tuple[type, ...]] = {
             "objectives": tuple(_OBJECTIVES.values()),
             "parameter_groups": (ParameterGroup,),
@@ -100,8 +99,6 @@ class TrainSpec:
     @property
     def presentation_ms(self) -> float | None:
         """`presentation_duration` in milliseconds."""
-        from snn.units import scalar
-
         if self.presentation_duration is None:
             return None
         return scalar(self.presentation_duration, "ms", "TrainSpec: presentation_duration")
@@ -129,9 +126,6 @@ class TrainSpec:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "TrainSpec":
-        from snn.dynamics import Surrogate
-        from snn.units import ms
-
         try:
             if data["format"] != FORMAT:
                 raise SnnError(f"the training recipe has format {data['format']!r}; this release reads format {FORMAT}")

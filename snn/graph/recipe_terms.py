@@ -2,11 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
+
+
+class Term:
+    """A dataclass that answers a misspelt keyword with the closest one it has."""
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        refuse_unknown(keywords, [field.name for field in fields(cast(Any, cls))], cls.__name__)
+        return super().__new__(cls)
 
 
 def check_number(owner: object, field: str, low: float, high: float = math.inf, *, above: bool = False) -> None:
@@ -42,7 +51,7 @@ def _ids(owner: object, field: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Objective:
+class Objective(Term):
     """A mean loss between an output and a target.
 
     Args:
@@ -79,7 +88,7 @@ class MeanSquaredError(Objective):
 
 
 @dataclass(frozen=True)
-class ParameterGroup:
+class ParameterGroup(Term):
     """Parameters that share a learning rate, or that are frozen (with `lr=0`)."""
 
     parameters: Sequence[Any]
@@ -97,7 +106,7 @@ class ParameterGroup:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamW:
+class AdamW(Term):
     """PyTorch's AdamW. `lr` serves a recipe without parameter groups. Neuron and synapse constants never decay."""
 
     lr: float = 1e-3
@@ -117,7 +126,7 @@ class AdamW:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CosineSchedule:
+class CosineSchedule(Term):
     """Learning rates rise over `warmup_epochs`, fall along a cosine to `floor` times their value at `epochs`, and stay.
 
     The schedule has its own length, so that a longer run starts with the same updates as a shorter one.
@@ -142,7 +151,7 @@ class CosineSchedule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSchedule:
+class StepSchedule(Term):
     """Learning rates are multiplied by `gamma` after `every` epochs, again and again."""
 
     gamma: float
@@ -158,7 +167,7 @@ class StepSchedule:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpikeBudgetPenalty:
+class SpikeBudgetPenalty(Term):
     """`strength * max(0, rate - ceiling_hz) ** 2`, averaged over signals and samples. Rates are population means."""
 
     signals: Sequence[Any]
@@ -177,7 +186,7 @@ def UpperRatePenalty(*, signal: Any, threshold: float, strength: float) -> Spike
 
 
 @dataclass(frozen=True)
-class StopGradient:
+class StopGradient(Term):
     """No gradient passes back through this signal."""
 
     signal: str

@@ -1,0 +1,89 @@
+import json
+import math
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+
+import snn
+from snn.cli import main
+from snn.recipes import runner
+from snn.storage import read_checkpoint
+from snn.training import CrossEntropy, TrainSpec, train
+from tests.training.published import nmnist_bytes, write_heidelberg
+
+
+def run_script(name, sources, out_dir, epochs):
+    options = [f"--out-dir={out_dir}", f"--epochs={epochs}", "--device=cpu"]
+    runner.main(name, import_module(f"snn.recipes.{name}").network, [*map(str, sources), *options])
+    metrics = json.loads((out_dir / "seed-0" / "metrics.json").read_text())
+    assert metrics["warnings"] == []
+    return metrics
+
+
+def test_the_demo_learns_and_draws_without_jsonargparse(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jsonargparse", None)
+    main(["demo", f"--out-dir={tmp_path}", "--epochs=4"])
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["backend"] == ("triton" if torch.cuda.is_available() else "cpu")
+    assert metrics["test_accuracy"] > 0.8
+    assert np.trace(metrics["confusion_matrix"]) == round(metrics["test_accuracy"] * 359)
+    assert f"test accuracy: {metrics['test_accuracy']:.2%}" in capsys.readouterr().out
+    assert read_checkpoint(tmp_path / "best.ckpt")["epoch"] == metrics["best"]["epoch"]
+    for name in ("raster.png", "learning_curves.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_packaged_yaml_runs_from_any_folder(tmp_path, monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.chdir(tmp_path)
+    main(["fit", "--config", "recipes/digits.yaml", "--trainer.max_epochs=1", "--model.arguments.n_i=8"])
+    weights = read_checkpoint(tmp_path / "runs" / "digits" / "last.ckpt")["snnfuse"]["weights"]
+    assert weights["cell_I_to_E.weight"].shape[0] == 8
+    with pytest.raises(SystemExit, match=r"snn data .* --out-dir data/shd"):
+        main(["fit", "--config=recipes/shd.yaml"])
+
+
+def test_the_shd_recipe_learns_a_generated_file_in_the_published_layout(tmp_path):
+    rng = np.random.default_rng(0)
+    for split, count in (("train", 20), ("test", 4)):
+        labels = np.arange(count) % 2
+        seconds = [np.sort(rng.uniform(0, 0.8, 7000 + i)) for i in range(count)]
+        units = [rng.integers(400, size=len(row)) + 300 * label for row, label in zip(seconds, labels, strict=True)]
+        write_heidelberg(tmp_path / f"shd_{split}.h5", seconds, units, labels)
+    metrics = run_script("shd", [tmp_path], tmp_path / "out", epochs=8)
+    assert metrics["last"]["train_loss"] < math.log(20) / 2
+
+
+def test_the_nmnist_recipe_learns_generated_recordings(tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(24):
+        folder = tmp_path / ("Train" if index < 20 else "Test") / str(index % 2)
+        folder.mkdir(parents=True, exist_ok=True)
+        events = rng.integers([17 * (index % 2), 0, 0, 0], [17 + 17 * (index % 2), 34, 2, 300_000], (4000, 4))
+        (folder / f"{index}.bin").write_bytes(nmnist_bytes(*events.tolist()))
+    assert run_script("nmnist", [tmp_path], tmp_path / "out", epochs=6)["test_accuracy"] == 1
+
+
+def test_the_mnist_recipe_learns_real_digits_in_two_epochs(real_data, tmp_path):
+    assert run_script("mnist", [real_data / "mnist_5k.csv.gz"], tmp_path, epochs=2)["test_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize(("neuron", "synapse"), [(snn.LIF, snn.ExponentialCurrent), (snn.COBA_LIF, snn.AMPA)])
+def test_a_first_recurrent_network_with_every_default_fires_and_learns(tmp_path, neuron, synapse):
+    net = snn.Network("first", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 64), signal_type="spikes")
+    h = net.population("h", size=64, neuron=neuron())
+    net.connect(x, h.excitatory, name="x_h", synapse=synapse())
+    net.connect(h.spikes, h.excitatory, name="h_h", synapse=synapse())
+    net.output("y", snn.readouts.SpikeCount(source=h.spikes, classes=10, name="out"))
+    bundle = snn.compile(net, training=TrainSpec([CrossEntropy(prediction="y", target="label")], epochs=3))
+    main(["data", "digits", f"--out-dir={tmp_path}"])
+    encoder = snn.DatasetEncoder("rate_poisson", duration_ms=200, max_rate_hz=100)
+    binding = snn.DatasetSnapshotBinding(tmp_path / "train.npz", "x", "digits", "train", encoder)
+    result = train(snn.ExecutionSpec(bundle=bundle, dataset_binding=binding), progress=False)
+    assert result.metrics["warnings"] == []
+    assert result.history[-1]["train_accuracy"] > 0.6
+    assert max(gradient.norm() for gradient in result.gradients.values()) < 100

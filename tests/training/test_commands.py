@@ -1,0 +1,144 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import snn
+from snn.cli import main
+from snn.storage import read_checkpoint
+from snn.training import SpikeBudgetPenalty
+from tests.training.tiny import STEPS, WIDTH, assert_identical, run, tiny_bundle, tiny_snapshot, tiny_spec
+
+ROOT = Path(__file__).parents[2]
+
+
+def weights(path):
+    return read_checkpoint(path)["snnfuse"]["weights"]
+
+
+def train_flags(folder, bundle):
+    bundle.write(folder / "bundle")
+    text = f"""train --dataset-encoder rate-poisson --input-dataset-id tiny --input-split train --t-ms {2 * STEPS}
+        --input-rate 400 --dataset-target-id label --batch-size 4 --backend reference --device cpu --no-tensorboard"""
+    paths = {"bundle": "bundle", "dataset-file": "train.npz", "validation-file": "validation.npz", "out-dir": "run"}
+    return [*text.split(), *(f"--{flag}={folder / name}" for flag, name in paths.items())]
+
+
+@pytest.fixture
+def config(tmp_path):
+    pytest.importorskip("jsonargparse")
+    tiny_spec(tmp_path)
+    tiny_snapshot(tmp_path / "test.npz", samples=7, seed=2)
+    data = {"dataset": "tiny", "encoder": "rate_poisson", "duration_ms": 2 * STEPS, "max_rate_hz": 400, "batch_size": 4}
+    settings = {
+        "model": {"network": "tests.training.tiny.tiny_bundle", "arguments": {"epochs": 2}, "backend": "reference"},
+        "data": {"folder": str(tmp_path), **data},
+        "trainer": {"out_dir": str(tmp_path / "fit"), "accelerator": "cpu", "tensorboard": False},
+    }
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(settings))
+    return f"--config={tmp_path / 'tiny.yaml'}"
+
+
+def test_the_three_doors_give_the_same_weights_and_resume(tmp_path, config):
+    spec = tiny_spec(tmp_path)
+    flags = train_flags(tmp_path, spec.bundle)
+    main(flags)
+    main([*flags, "--resume", "--epochs", "3"])
+    main(["fit", config])
+    main(["fit", f"--config={tmp_path / 'fit' / 'config.yaml'}", "--ckpt_path=last", "--trainer.max_epochs=3"])
+    expected = run(spec, epochs=3).parameters
+    assert_identical(weights(tmp_path / "run" / "last.ckpt"), expected)
+    assert_identical(weights(tmp_path / "fit" / "last.ckpt"), expected)
+    for command in (flags, ["fit", config]):
+        with pytest.raises(SystemExit, match="not empty"):
+            main(command)
+
+
+def test_validate_test_and_predict_use_the_best_checkpoint(tmp_path, config):
+    with pytest.raises(SystemExit, match=r"best\.ckpt"):
+        main(["test", config])
+    for command in ("fit", "validate", "test", "predict"):
+        main([command, config])
+    fitted, validated, tested = (
+        json.loads((tmp_path / "fit" / f"{name}.json").read_text()) for name in ("metrics", "validation", "test")
+    )
+    assert validated["val_loss"] == fitted["best"]["val_loss"]
+    with np.load(tmp_path / "fit" / "predictions.npz") as predictions:
+        assert predictions["indices"].tolist() == list(range(7))
+        loss = torch.nn.functional.cross_entropy(torch.tensor(predictions["output.logits"]), torch.arange(7) % 3)
+    assert (tested["test_loss"], tested["test_samples"]) == (pytest.approx(loss.item(), rel=1e-5), 7)
+
+
+def test_ckpt_path_imports_nothing_that_a_checkpoint_names(tmp_path, config, monkeypatch):
+    (tmp_path / "planted.py").write_text("class Module: pass\ndef build(): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    main(["fit", config])
+    path = tmp_path / "fit" / "last.ckpt"
+    checkpoint = read_checkpoint(path)
+    assert "hyper_parameters" not in checkpoint
+    for planted in ({"_class_path": "planted.Module", "_instantiator": "planted.build"}, {"network": "planted.build"}):
+        torch.save(checkpoint | {"hyper_parameters": planted, "datamodule_hyper_parameters": planted}, path)
+        main(["test", config, f"--ckpt_path={path}"])
+        snn.training.SpikingModule.load_from_checkpoint(path)
+    main(["fit", config, f"--ckpt_path={path}", "--trainer.max_epochs=3"])
+    assert "planted" not in sys.modules
+    assert read_checkpoint(path)["epoch"] == 2
+    main(["test", config, "--import", "planted"])
+    assert sys.modules.pop("planted")
+
+
+def test_a_pickled_object_in_a_checkpoint_is_refused_even_if_weights_only_is_off(tmp_path, config):
+    torch.save({"snnfuse": Path("an object")}, tmp_path / "pickled.ckpt")
+    with pytest.raises(SystemExit, match="pickled Python objects"):
+        main(["test", config, f"--ckpt_path={tmp_path / 'pickled.ckpt'}", "--weights_only=false"])
+
+
+def test_dense_files_train_too(tmp_path):
+    spikes, labels = np.random.default_rng(0).random((STEPS, 6, WIDTH)) < 0.5, np.arange(6) % 3
+    np.save(tmp_path / "x.npy", spikes)
+    np.save(tmp_path / "y.npy", labels)
+    (bundle := tiny_bundle()).write(tmp_path / "bundle")
+    paths = {"bundle": "bundle", "input-file": "x.npy", "target-file": "y.npy", "out-dir": "run"}
+    main(["train", "--backend=reference", "--device=cpu", *(f"--{k}={tmp_path / v}" for k, v in paths.items())])
+    data = {"inputs": {"x": torch.tensor(spikes)}, "targets": {"label": torch.tensor(labels)}}
+    expected = run(snn.ExecutionSpec(bundle=bundle, backend="reference", device="cpu", **data)).parameters
+    assert_identical(weights(tmp_path / "run" / "last.ckpt"), expected)
+
+
+def test_two_ddp_processes_give_the_update_of_one_and_count_each_sample_once(tmp_path):
+    bundle = tiny_bundle(regularizers=[SpikeBudgetPenalty(signals=["h.spikes"], ceiling_hz=9, strength=1e-4)])
+    spec = tiny_spec(tmp_path, bundle)
+    # Batches of 3 split unevenly, and the last of them leaves one process without a sample. So does validation's.
+    tiny_snapshot(spec.validation_binding.path, samples=7, seed=1)
+    command = [
+        sys.executable,
+        "-m",
+        "snn",
+        *train_flags(tmp_path, bundle),
+        "--devices=2",
+        "--batch-size=3",
+        "--epochs=2",
+    ]
+    loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    subprocess.run(command, cwd=ROOT, env=os.environ | loopback, check=True, timeout=300)
+    alone = run(spec, batch_size=3, epochs=2)
+    torch.testing.assert_close(weights(tmp_path / "run" / "last.ckpt"), alone.parameters, rtol=0, atol=1e-5)
+    metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
+    assert (metrics["processes"], metrics["last"]["val_samples"], metrics["last"]["train_samples"]) == (2, 7, 10)
+    assert metrics["last"] == pytest.approx(alone.history[-1], rel=1e-4)
+    assert metrics["confusion_matrix"] == alone.metrics["confusion_matrix"]
+
+
+@pytest.mark.parametrize("command", ["data", "train", "fit", "demo"])
+def test_help_shows_an_example(command, capsys):
+    if command == "fit":
+        pytest.importorskip("jsonargparse")
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"snn {command}" in capsys.readouterr().out.split("example:")[1]
