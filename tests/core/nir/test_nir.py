@@ -12,8 +12,8 @@ nir = pytest.importorskip("nir")
 DT = 1e-3
 
 
-def imported(source, dt_ms=1.0, **options):
-    return snn.Model(snn.compile(snn.nir.from_nir(source, dt=dt_ms * snn.ms, **options)), backend="reference")
+def imported(source, dt_ms=1.0, backend="reference", **options):
+    return snn.Model(snn.compile(snn.nir.from_nir(source, dt=dt_ms * snn.ms, **options)), backend=backend)
 
 
 def run(model, x, name="input"):
@@ -42,7 +42,8 @@ def test_an_integrator_follows_its_closed_form_in_physical_units(dt_ms):
     np.testing.assert_allclose(v, -1 + 6 * (1 - np.exp(-np.arange(1, steps + 1) * dt_ms / 20)), atol=2e-4)
 
 
-def test_a_recurrent_graph_with_biases_and_delays_matches_forward_euler():
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_recurrent_graph_with_biases_and_delays_matches_forward_euler(backend):
     rng, x = np.random.default_rng(0), noise(4)
     w, b, loop, out = rng.normal(1, 1, (3, 4)), rng.normal(size=3), rng.normal(size=(3, 3)), rng.normal(size=(2, 3))
     tau_syn, tau_mem, lags = np.array([2, 4, 8]) * DT, np.array([10, 5, 3]) * DT, np.array([0, 3, 3])
@@ -66,7 +67,7 @@ def test_a_recurrent_graph_with_biases_and_delays_matches_forward_euler():
         v = v + DT / tau_mem * (leak - v + r * current)
         spikes.append(v > threshold)
         v = np.where(spikes[-1], reset, v)
-    ours, expected = run(imported(graph), x), np.array(spikes[1:])
+    ours, expected = run(imported(graph, backend=backend), x), np.array(spikes[1:])
     assert expected.sum() > 20
     np.testing.assert_array_equal(ours["spikes"], expected)
     np.testing.assert_allclose(ours["output"], expected @ out.T + [0.5, -0.5], atol=1e-6)
