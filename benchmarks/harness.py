@@ -72,7 +72,7 @@ def repeat(runner: Runner, seconds: float) -> list[float]:
 
 def _failed(row: Row, error: BaseException) -> Row:
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    return replace(row, status="failed", note=reason[:200])
+    return replace(row, status="failed", note=reason[:200].rstrip(": "))
 
 
 _runners: dict[tuple[str, str], Runner] = {}
