@@ -81,6 +81,22 @@ def test_a_registered_name_cannot_be_taken_by_another_class():
             pass
 
 
+def test_a_field_cannot_hide_a_method():
+    with pytest.raises(SnnError, match="'scale' is reserved"):
+
+        class Scaled(MyLIF):
+            scale: float = snn.constant(1.0)
+
+
+def test_graded_spikes_are_refused():
+    class Graded(MyLIF):
+        def step(self, state, drive, c, spike):
+            return super().step(state, drive, c, spike) | {"spikes": 0.5 * spike(state.voltage)}
+
+    with pytest.raises(SnnError, match="'spikes' must be 0 or 1"):
+        layer(Graded())
+
+
 def test_a_step_that_forgets_a_state_is_named():
     class Forgetful(MyLIF):
         def initial(self, c):

@@ -122,3 +122,16 @@ def test_exposing_a_signal_changes_no_output_or_gradient(backend, device):
         found.append([y, *torch.autograd.grad(y.square().sum(), model.parameters())])
     for hidden, exposed in zip(*found, strict=True):
         assert hidden.any() and torch.equal(hidden, exposed)
+
+
+def test_new_constants_compile_nothing(monkeypatch, tmp_path):
+    def sweep(tau, slope, dt, refractory):
+        bundle = snn.compile(
+            layer(snn.LIF(tau_mem=tau * ms, refractory=refractory * ms, voltage_grad_dampen=tau), dt=dt)
+        )
+        observed(snn.Model(bundle, backend="cpu", surrogate=snn.FastSigmoid(slope=slope)), {"x": spikes()})
+        return set(tmp_path.rglob("*"))
+
+    monkeypatch.setenv("SNN_CACHE_DIR", str(tmp_path))
+    compiled = sweep(20, 1.0, 1.0, 2)
+    assert compiled and sweep(7, 3.0, 0.5, 4) == compiled
