@@ -78,6 +78,8 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=4000, help="of generated data")
     parser.add_argument("--epochs", type=int, default=5, help="how many to time")
     parser.add_argument("--batch-size", type=int, help="default: the recipe's")
+    parser.add_argument("--hidden", type=int, help="default: the recipe's")
+    parser.add_argument("--workers", type=int, default=0, help="loader processes")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     config = yaml.safe_load(Path(mnist.__file__).with_suffix(".yaml").read_text())
@@ -87,8 +89,9 @@ def main() -> None:
         else:
             snn.write_snapshot(Path(folder, "train.npz"), **mnist_like(args.samples))
         size = args.batch_size or config["data"]["batch_size"]
-        data = SnapshotFolder(**config["data"] | {"folder": folder, "batch_size": size})
-        module, watch = SpikingModule(mnist.network(**config["model"]["arguments"])), Stopwatch(data)
+        data = SnapshotFolder(**config["data"] | {"folder": folder, "batch_size": size, "workers": args.workers})
+        hidden = args.hidden or config["model"]["arguments"]["hidden"]
+        module, watch = SpikingModule(mnist.network(hidden)), Stopwatch(data)
         tensorboard = find_spec("tensorboard") is not None
         options = {"max_epochs": args.epochs + 1, "tensorboard": tensorboard, **device_options(args.device)}
         trainer = Trainer(Path(folder, "run"), callbacks=[watch], **options)
@@ -96,7 +99,7 @@ def main() -> None:
     device, samples = trainer.strategy.root_device, data.samples["train"]
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     ratios = [epoch / bare for epoch, bare in zip(watch.epochs[1:], watch.bare[1:], strict=True)]
-    print(f"{len(samples):,} samples of {samples.steps} steps, batches of {size}, on {where}; medians of {args.epochs}")
+    print(f"{len(samples):,} samples of {samples.steps} steps, batches of {size}, {hidden} cells, on {where}")
     print(f"bare forward and backward: {statistics.median(watch.bare[1:]) * 1000:8.0f} ms")
     print(f"Lightning epoch:           {statistics.median(watch.epochs[1:]) * 1000:8.0f} ms")
     print(f"ratio: {statistics.median(ratios):.2f} (from {min(ratios):.2f} to {max(ratios):.2f})")

@@ -9,10 +9,14 @@ import snn
 from snn.training import AdamW, CosineSchedule, CrossEntropy, ParameterGroup, TrainSpec
 
 
-def network(n_e: int = 128, n_i: int = 32, lr: float = 1e-3, readout_lr: float = 1e-2, epochs: int = 30) -> snn.Bundle:
-    net = snn.Network("digits", dt=0.5 * snn.ms)
+def network(n_e: int = 128, n_i: int = 32, lr: float = 5e-4, readout_lr: float = 1e-2, epochs: int = 40) -> snn.Bundle:
+    net = snn.Network("digits", dt=1 * snn.ms)
     pixels = net.input("pixels", shape=("time", "batch", 64), signal_type="spikes")
-    cell = snn.components.ping(net, name="cell", n_e=n_e, n_i=n_i, source=pixels)
+    # Sparse input weights make the cells differ; mild inhibition lets many of them fire in each cycle.
+    w_in, w_ie = snn.LowerClampedNormal(0.2, 0.1, initial_zero_fraction=0.85), snn.Normal(0.5, 0.05)
+    cell = snn.components.ping(
+        net, name="cell", n_e=n_e, n_i=n_i, source=pixels, w_in=w_in, w_ie=w_ie, voltage_grad_dampen=1
+    )
     logits = snn.readouts.SpikeCount(source=cell.E.spikes, classes=10, name="classifier")
     net.output("logits", logits)
     net.expose(cell.E.spikes, name="excitatory")

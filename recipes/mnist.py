@@ -7,7 +7,7 @@ import snn
 from snn.training import AdamW, CosineSchedule, CrossEntropy, ParameterGroup, TrainSpec
 
 
-def network(hidden: int = 256, lr: float = 0.02, readout_lr: float = 2e-3, epochs: int = 30) -> snn.Bundle:
+def network(hidden: int = 512, lr: float = 0.08, readout_lr: float = 2e-3, epochs: int = 30) -> snn.Bundle:
     net = snn.Network("mnist", dt=1 * snn.ms)
     pixels = net.input("pixels", shape=("time", "batch", 784), signal_type="spikes")
     cells = net.population("hidden", size=hidden, neuron=snn.LIF(tau_mem=20 * snn.ms))

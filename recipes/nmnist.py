@@ -7,7 +7,7 @@ import snn
 from snn.training import AdamW, CosineSchedule, CrossEntropy, ParameterGroup, TrainSpec
 
 
-def network(hidden: int = 256, lr: float = 0.02, readout_lr: float = 2e-3, epochs: int = 30) -> snn.Bundle:
+def network(hidden: int = 256, lr: float = 0.04, readout_lr: float = 2e-3, epochs: int = 40) -> snn.Bundle:
     net = snn.Network("nmnist", dt=5 * snn.ms)
     events = net.input("events", shape=("time", "batch", 2 * 34 * 34), signal_type="spikes")
     cells = net.population("hidden", size=hidden, neuron=snn.LIF(tau_mem=20 * snn.ms))

@@ -78,6 +78,12 @@ class SpikingModule(LightningModule):
         module.model.load_weights(saved["weights"])
         return module
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":  # Lightning sets it some fifty times a step, and nn.Module's checks are slow
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, *args: Any, **kwargs: Any) -> Run:
         return self.model(*args, **kwargs)
 
