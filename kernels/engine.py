@@ -8,18 +8,13 @@ from torch import Tensor
 
 from snn.kernels.schedule import Buffer, Pass
 
-LANES = 16
-"""Rows are padded to a multiple of this many floats: one cache line, one CPU vector, one matrix tile."""
-
-
-def padded(width: int) -> int:
-    return -(-width // LANES) * LANES
-
 
 class Engine(ABC):
     """Executes passes for one call, chunk by chunk, and sums the weights' gradients over the chunks."""
 
     spike_dtype: torch.dtype
+    pads_cells: bool
+    """Whether carries and tables are padded too."""
     memory_budget: int
     """By default, a run whose tape is larger than this is cut into chunks that are recomputed."""
     chunk_bytes: int

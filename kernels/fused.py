@@ -1,19 +1,22 @@
 """A fused scan as one autograd node: chunks of time, checkpoints, delay histories and gradients, for any engine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snn.kernels.engine import Engine, padded
+from snn.kernels.engine import Engine
+from snn.kernels.padding import padded
 from snn.kernels.program import Result, Stream, Tensors
 from snn.kernels.schedule import Buffer, Needs, Schedule
 
-Key = tuple[str, str]
-"""A tensor that autograd sees: its role (input, weight, table, state, history or recorded) and its name."""
+Key = tuple[str, Any]
+"""A tensor that autograd sees: its role (input, weight, learned, state, history or recorded) and its name.
+A state goes in by group, and comes out by (group, index)."""
 
 
 @dataclass
@@ -28,56 +31,69 @@ class _Chunk:
 
 
 class FusedScan:
-    """One call of a scan. Tables and states are padded, and a history that is absent is silence."""
+    """One call of a scan. A history that is not given is silence."""
 
-    def __init__(
-        self, schedule: Schedule, engine: Engine, given: dict[Key, Any], steps: int, memory_budget: int | None
-    ) -> None:
-        self.schedule, self.program, self.engine, self.given, self.steps = (
-            schedule,
-            schedule.program,
-            engine,
-            given,
-            steps,
-        )
-        self.budget = engine.memory_budget if memory_budget is None else memory_budget
+    def __init__(self, schedule: Schedule, engine: type[Engine], given: dict[Key, Any], budget: int | None) -> None:
+        self.schedule, self.program, self.given = schedule, schedule.program, given
+        self.steps, batch, _ = given["input", next(iter(self.program.inputs))].shape
+        weights = {name: x for (role, name), x in given.items() if role == "weight"}
+        self.engine = engine(weights, batch, given["state", next(iter(self.program.groups))].device)
+        self.budget = engine.memory_budget if budget is None else budget
+        self.wanted: Sequence[Key] = ()
         self.needs = Needs()
         self.chunks: list[_Chunk] = []
-        self.delayed = [signal for signal, lag in self.program.lags.items() if lag]
-        self.results: list[Key] = [("recorded", signal) for signal in self.program.recorded]
-        self.results += [("state", name) for name in self.program.groups] + [("history", s) for s in self.delayed]
+        self.tables: dict[Buffer, Tensor] = {}
+
+    def like(self, given: dict[Key, Any]) -> "FusedScan":
+        """The same call on other tensors."""
+        scan = FusedScan(self.schedule, type(self.engine), given, self.budget)
+        scan.wanted, scan.needs = self.wanted, self.needs
+        return scan
 
     def __call__(self) -> Result:
-        wanted = [key for key, x in self.given.items() if isinstance(x, Tensor) and x.requires_grad]
-        if wanted and torch.is_grad_enabled():
-            self.wanted, owners = wanted, self.program.owners
-            groups = {name for role, name in wanted if role in ("table", "state")}
-            groups |= {k.target for k in self.program.links.values() if ("history", k.source) in wanted}
-            groups |= {owners[name] for role, name in wanted if role == "history" and name in owners}
-            links, inputs = ({name for role, name in wanted if role == kind} for kind in ("weight", "input"))
-            self.needs = self.schedule.needs(groups, links, inputs)
-            outputs = _Node.apply(self, *(self.given[key] for key in wanted))
+        if torch.is_grad_enabled():
+            self.wanted = tuple(key for key, x in self.given.items() if isinstance(x, Tensor) and x.requires_grad)
+        if self.wanted:
+            self.needs = self.schedule.needs(self.wanted)
+            outputs = iter(_Node.apply(self, *(self.given[key] for key in self.wanted)))
         else:
-            outputs = self.forward(keep=False)
-        result = Result({}, {}, {})
-        for (role, name), value in zip(self.results, outputs, strict=True):
-            getattr(result, role)[name] = value
-        return result
+            with torch.no_grad():
+                outputs = iter(self.forward(keep=False))
+        return Result(
+            {signal: next(outputs) for signal in self.program.recorded},
+            {name: tuple(islice(outputs, len(group.states))) for name, group in self.program.groups.items()},
+            dict(zip(self.program.delayed, outputs, strict=True)),
+        )
 
-    def _chunk_steps(self, keep: bool) -> int:
-        """The whole run if it fits the budget. Recordings play no part, so they cannot change a sum's order."""
-        program, engine = self.program, self.engine
-        floats = sum(padded(g.size) * (len(g.states) + 1) for g in program.groups.values())
-        step = engine.batch * (4 * floats + sum(program.inputs.values()))
+    def result_keys(self) -> list[Key]:
+        program = self.program
+        keys: list[Key] = [("recorded", signal) for signal in program.recorded]
+        keys += [("state", (name, i)) for name, group in program.groups.items() for i in range(len(group.states))]
+        return keys + [("history", signal) for signal in program.delayed]
+
+    def step_bytes(self) -> int:
+        """About what a step keeps. Recordings play no part, so they cannot change the order of any sum."""
+        floats = sum(padded(group.size) * (len(group.states) + 1) for group in self.program.groups.values())
+        return self.engine.batch * (4 * floats + sum(self.program.inputs.values()))
+
+    def chunk_steps(self, keep: bool) -> int:
+        step = self.step_bytes()
         if keep and step * self.steps <= self.budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
-        return max(min(engine.chunk_bytes, self.budget) // step, int(self.steps**0.5) if keep else 1)
+        return max(min(self.engine.chunk_bytes, self.budget) // step, int(self.steps**0.5) if keep else 1)
+
+    def _learned(self, group: str) -> Tensors:
+        return {name: self.given["learned", name] for name in self.program.groups[group].learned}
 
     def _read(self, name: str, start: int, stop: int) -> Tensor:
         source: Tensor | Stream = self.given["input", name]
         if not isinstance(source, Tensor):
             x = source.read(start, stop, self.engine.device)
+            if x.shape != (stop - start, *source.shape[1:]) or x.device != self.engine.device:
+                raise ValueError(
+                    f"stream {name!r} gave shape {tuple(x.shape)} on {x.device} for steps {start} to {stop}"
+                )
         else:
             x = source if stop - start == self.steps else source[start:stop]
         if x.dtype == torch.bool:
@@ -86,25 +102,19 @@ class FusedScan:
             x = x.float()
         return x if x.stride(2) == 1 else x.contiguous()
 
-    def _carry(self, planes: int, size: int, values: Tensor | None) -> Tensor:
-        carry = self.engine.empty(planes, self.engine.batch, padded(size))
-        if values is not None and values.shape[::2] == carry.shape[::2]:
-            return carry.copy_(values)
-        carry.zero_()
-        if values is not None:
-            carry[: len(values), :, : values.shape[2]] = values
-        return carry
+    def _carry(self, planes: int, size: int) -> Tensor:
+        return self.engine.empty(planes, self.engine.batch, padded(size) if self.engine.pads_cells else size)
 
     def _advance(self, chunk: _Chunk, needs: Needs) -> dict[Buffer, Tensor]:
         program, engine, steps = self.program, self.engine, chunk.stop - chunk.start
-        buffers = {}
+        buffers = dict(self.tables)
         for name, group in program.groups.items():
-            buffers[Buffer("table", name)] = self.given["table", name]
-            buffers[Buffer("carry", name)] = self._carry(len(group.states), group.size, chunk.state[name])
+            buffers[Buffer("carry", name)] = carry = self._carry(len(group.states), group.size)
+            _fill(carry, chunk.state[name])
             if name in needs.groups and (planes := self.schedule.rules[name].tape):
                 buffers[Buffer("tape", name)] = engine.empty(planes, steps, engine.batch, padded(group.size))
         for signal, lag in program.lags.items():
-            past, width = chunk.history.get(signal), program.widths[signal]
+            past = chunk.history.get(signal)
             if signal in program.inputs:
                 rows = self._read(signal, chunk.start, chunk.stop)
                 if lag:
@@ -112,38 +122,36 @@ class FusedScan:
             else:
                 binary = signal in program.groups[program.owners[signal]].binary
                 dtype = engine.spike_dtype if binary else torch.float32
-                rows = engine.empty(lag + steps, engine.batch, padded(width), dtype=dtype)
-                if lag and (past is None or past.shape[2] < rows.shape[2]):
-                    rows[:lag] = 0
-                if lag and past is not None:
-                    rows[:lag, :, : past.shape[2]] = past
+                rows = engine.empty(lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype)
+                if lag:
+                    _fill(rows[:lag], past)
             buffers[Buffer("signal", signal)] = rows
         engine.run(self.schedule.forward(needs), buffers, chunk.start, chunk.stop)
         return buffers
 
     def forward(self, keep: bool) -> list[Tensor]:
-        program, widths, lags = self.program, self.program.widths, self.program.lags
+        """The results, in the order of `result_keys`. `keep` prepares for a backward pass."""
+        program, engine, widths, lags = self.program, self.engine, self.program.widths, self.program.lags
+        for name, table in self.schedule.tables.items():
+            self.tables[Buffer("table", name)] = table.values(self._learned(name), engine.device, engine.pads_cells)
         state = {name: self.given["state", name] for name in program.groups}
-        history = {s: self.given["history", s] for s in self.delayed if ("history", s) in self.given}
-        recorded = [self.engine.empty(self.steps, self.engine.batch, widths[s]) for s in program.recorded]
-        length = self._chunk_steps(keep)
+        history = {s: self.given["history", s] for s in program.delayed if ("history", s) in self.given}
+        recorded = [engine.empty(self.steps, engine.batch, widths[s]) for s in program.recorded]
+        length = self.chunk_steps(keep)
         for start in range(0, self.steps, length):
             chunk = _Chunk(start, min(start + length, self.steps), state, history)
             last = chunk.stop == self.steps
             buffers = self._advance(chunk, self.needs if last else Needs())
             for signal, values in zip(program.recorded, recorded, strict=True):
-                values[start : chunk.stop] = buffers[Buffer("signal", signal)][lags[signal] :, :, : widths[signal]]
+                values[start : chunk.stop] = _cut(buffers[Buffer("signal", signal)][lags[signal] :], widths[signal])
             state = {name: buffers.pop(Buffer("carry", name)) for name in program.groups}
-            history = {s: buffers[Buffer("signal", s)][-lags[s] :, :, : widths[s]] for s in self.delayed}
+            history = {s: _cut(buffers[Buffer("signal", s)][-lags[s] :], widths[s]) for s in program.delayed}
             history = {s: x.to(torch.float32 if last else x.dtype, copy=True) for s, x in history.items()}
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
             del buffers
-        final = (
-            x if x.shape[2] == g.size else x[:, :, : g.size].contiguous()
-            for x, g in zip(state.values(), program.groups.values(), strict=True)
-        )
+        final = (x for name, group in program.groups.items() for x in torch.unbind_copy(_cut(state[name], group.size)))
         return [*recorded, *final, *history.values()]
 
     def _outside(self, cotangents: Mapping[Key, Tensor], signal: str, start: int, stop: int) -> Tensor:
@@ -160,13 +168,16 @@ class FusedScan:
         return total
 
     def backward(self, cotangents: Mapping[Key, Tensor]) -> list[Tensor | None]:
+        """The gradients of `wanted`."""
         program, engine, needs = self.program, self.engine, self.needs
         outside = frozenset(name for role, name in cotangents if role != "state")
         work = self.schedule.backward(needs, outside)
         carry = {}
         for name in needs.groups:
-            planes = len(self.schedule.rules[name].backward.carry)
-            carry[name] = self._carry(planes, program.groups[name].size, cotangents.get(("state", name)))
+            carry[name] = self._carry(len(self.schedule.rules[name].backward.carry), program.groups[name].size).zero_()
+        for (role, name), cotangent in cotangents.items():
+            if role == "state" and name[0] in carry:
+                _cut(carry[name[0]][name[1]], cotangent.shape[1]).copy_(cotangent)
         d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
         for chunk in reversed(self.chunks):
             buffers = chunk.buffers or self._advance(chunk, needs)
@@ -177,15 +188,19 @@ class FusedScan:
             engine.run(work, buffers, chunk.start, chunk.stop)
             del buffers
 
-        found: dict[Key, Tensor] = {}
+        found: dict[Key, Tensor | None] = {}
+        for name, sums in carry.items():
+            group = program.groups[name]
+            if ("state", name) in self.wanted:
+                d_state = _cut(sums[: len(group.states)], group.size)
+                found["state", name] = d_state.sum_to_size(self.given["state", name].shape)
+            if len(sums) > len(group.states) and any(("learned", k) in self.wanted for k in group.learned):
+                d_rows = _cut(sums[len(group.states) :], group.size).sum(1)
+                gradients = self.schedule.tables[name].gradients(self._learned(name), d_rows)
+                found |= {("learned", k): gradient for k, gradient in gradients.items()}
         for role, name in self.wanted:
             if role == "input" and Buffer("d_input", name) in work.widths:
-                found[role, name] = d_inputs[name][:, :, : program.widths[name]]
-            elif role == "state":
-                found[role, name] = carry[name][: len(program.groups[name].states), :, : program.groups[name].size]
-            elif role == "table":
-                sums = carry[name][len(program.groups[name].states) :].sum(1)
-                found[role, name] = torch.nn.functional.pad(sums, (0, 0, 0, len(self.given[role, name]) - len(sums)))
+                found[role, name] = _cut(d_inputs[name], program.widths[name])
             elif role == "history":
                 found[role, name] = self._history_gradient(cotangents, name)
         found |= {("weight", link): gradient for link, gradient in engine.weight_gradients().items()}
@@ -196,9 +211,22 @@ class FusedScan:
         for name, link in self.program.links.items():
             if link.source == signal and link.delay:
                 size = self.program.groups[link.target].size
-                push = self.engine.first_steps(self.schedule.pushes[name], link.delay)[:, :, :size]
+                push = _cut(self.engine.first_steps(self.schedule.pushes[name], link.delay), size)
                 total[-link.delay :] += push @ self.engine.weights[name].T if link.weighted else push
         return total
+
+
+def _cut(x: Tensor, width: int) -> Tensor:
+    """`x` without its padding."""
+    return x if x.shape[-1] == width else x[..., :width]
+
+
+def _fill(target: Tensor, values: Tensor | None) -> None:
+    """Copy `values`, with zeros for what they lack."""
+    if values is None or values.shape[-1] < target.shape[-1]:
+        target.zero_()
+    if values is not None:
+        _cut(target, values.shape[-1]).copy_(values)
 
 
 class _Node(torch.autograd.Function):
@@ -206,7 +234,7 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, scan: FusedScan, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.scan = scan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*_versioned(scan.given.values()))
+        ctx.save_for_backward(*(x for x in scan.given.values() if isinstance(x, Tensor) and not x.is_inference()))
         return tuple(scan.forward(keep=True))
 
     @staticmethod
@@ -214,10 +242,10 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Sequence[Tensor | None]:
         ctx.saved_tensors  # noqa: B018  (reading them raises if one has changed since the forward pass)
         scan: FusedScan = ctx.scan
-        given = {key: g for key, g in zip(scan.results, cotangents, strict=True) if g is not None}
+        given = {key: g for key, g in zip(scan.result_keys(), cotangents, strict=True) if g is not None}
+        if not given:
+            return [None] * (1 + len(scan.wanted))
+        if not torch.is_autocast_enabled(scan.engine.device.type):
+            return None, *scan.backward(given)
         with torch.autocast(scan.engine.device.type, enabled=False):
             return None, *scan.backward(given)
-
-
-def _versioned(values: Iterable[Any]) -> list[Tensor]:
-    return [x for x in values if isinstance(x, Tensor) and not x.is_inference()]

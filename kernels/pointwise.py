@@ -1,14 +1,10 @@
 """Splits a traced step into a forward and a backward update, with the least tape between them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import networkx as nx
-import torch
-from torch import Tensor
 
 from snn.kernels.expression import Node, ancestors
-from snn.kernels.program import Group
 from snn.kernels.trace import Trace
 
 
@@ -40,15 +36,6 @@ class Rules:
     @property
     def tape(self) -> int:
         return len(self.taping.emits) - len(self.forward.emits)
-
-    def table(self, group: Group, learned: Mapping[str, Tensor], device: torch.device) -> Tensor:
-        """The (rows, size) values that depend on constants alone."""
-        where = device if group.learned else torch.device("cpu")
-        constants = {k: v.to(where, torch.float32) for k, v in group.fixed.items()}
-        constants |= {k: learned[k] for k in group.learned}
-        done: dict = {}
-        rows = [row.label.evaluate(constants, done).float().expand(group.size) for row in self.forward.rows]
-        return (torch.stack(rows) if rows else torch.zeros(1, group.size, dtype=torch.float32)).to(device)
 
 
 def derive(trace: Trace) -> Rules:

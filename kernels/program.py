@@ -82,6 +82,11 @@ class Program:
         return {s: max((k.delay for k in self.links.values() if k.source == s), default=0) for s in self.widths}
 
     @cached_property
+    def delayed(self) -> tuple[str, ...]:
+        """The inputs and signals that have a history."""
+        return tuple(signal for signal, lag in self.lags.items() if lag)
+
+    @cached_property
     def incoming(self) -> dict[str, tuple[str, ...]]:
         """The links into each group."""
         return {name: tuple(k for k, link in self.links.items() if link.target == name) for name in self.groups}
@@ -114,11 +119,11 @@ class Program:
 
 
 class Result(NamedTuple):
-    """What a scan returns. `state` and `history` continue it."""
+    """What a scan returns. `state`, stacked, and `history` continue it."""
 
     recorded: Tensors
     """(time, batch, width) floats, by signal."""
-    state: Tensors
-    """(states, batch, size), by group."""
+    state: dict[str, tuple[Tensor, ...]]
+    """Each group's states, as (batch, size)."""
     history: Tensors
     """(lag, batch, width) floats, oldest first, for each input and signal that a delayed link reads."""

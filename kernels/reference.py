@@ -55,6 +55,6 @@ def reference_scan(
 
     return Result(
         {signal: torch.stack(values) for signal, values in recorded.items()},
-        {name: torch.stack(list(values.values())) if values else state[name] for name, values in states.items()},
+        {name: tuple(x.clone() for x in values.values()) for name, values in states.items()},
         {signal: torch.stack(values) for signal, values in past.items()},
     )

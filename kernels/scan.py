@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from snn.kernels.engine import Engine, padded
+from snn.kernels.engine import Engine
 from snn.kernels.fused import FusedScan, Key
 from snn.kernels.program import KernelError, Program, Result, Stream
 from snn.kernels.reference import reference_scan
@@ -18,7 +18,7 @@ from snn.kernels.schedule import Schedule
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
 
-_derived: WeakKeyDictionary[Program, tuple[Schedule, dict[tuple[str, torch.device], Tensor]]] = WeakKeyDictionary()
+_schedules: WeakKeyDictionary[Program, Schedule] = WeakKeyDictionary()
 
 
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -54,14 +54,16 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | N
     )
 
 
-def _engine(backend: str) -> type[Engine]:
+@cache
+def _runners(backend: str, device: torch.device) -> tuple[type[FusedScan], type[Engine]]:
     if backend == "cpu":
         from snn.kernels.cpu.engine import CpuEngine
 
-        return CpuEngine
+        return FusedScan, CpuEngine
     from snn.kernels.gpu.engine import GpuEngine
+    from snn.kernels.gpu.replay import ReplayedScan
 
-    return GpuEngine
+    return ReplayedScan if device.type == "cuda" else FusedScan, GpuEngine
 
 
 def scan(
@@ -94,32 +96,23 @@ def scan(
     backend = choose_backend(backend, like.device, like.dtype)
     given: dict[Key, Any] = {("input", name): inputs[name] for name in program.inputs}
     given |= {("weight", name): weights[name] for name, link in program.links.items() if link.weighted}
-    given |= {("state", name): state[name].expand(-1, batch, -1) for name in program.groups}
+    given |= {("learned", k): learned[k] for group in program.groups.values() for k in group.learned}
+    given |= {("state", name): state[name] for name in program.groups}
     given |= {("history", s): x for s, x in (history or {}).items() if program.lags.get(s)}
     _check(program, given, steps, batch, like)
 
     if backend == "reference":
         lags = {signal: lag for signal, lag in program.lags.items() if lag}
         past = {s: given.get(("history", s), like.new_zeros(lag, batch, program.widths[s])) for s, lag in lags.items()}
-        start = {name: given["state", name] for name in program.groups}
+        start = {name: state[name].expand(-1, batch, -1) for name in program.groups}
         with torch.autocast(like.device.type, enabled=False):
             return reference_scan(program, inputs, weights, learned, start, past, steps)
 
-    if program not in _derived:
+    if program not in _schedules:
         with torch.autocast("cpu", enabled=False):
-            _derived[program] = Schedule(program), {}
-    schedule, tables = _derived[program]
-    for name, group in program.groups.items():
-        table = tables.get((name, like.device))
-        if table is None:
-            table = schedule.rules[name].table(group, learned, like.device)
-            if spare := padded(group.size) - group.size:  # spare cells copy a real one, so they stay finite
-                table = torch.cat([table, table[:, -1:].detach().expand(-1, spare)], 1)
-            if not group.learned:
-                tables[name, like.device] = table
-        given["table", name] = table
-    engine = _engine(backend)({name: x for (role, name), x in given.items() if role == "weight"}, batch, like.device)
-    return FusedScan(schedule, engine, given, steps, memory_budget)()
+            _schedules[program] = Schedule(program)
+    runner, engine = _runners(backend, like.device)
+    return runner(_schedules[program], engine, given, memory_budget)()
 
 
 def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:
@@ -129,7 +122,9 @@ def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, l
         if role == "weight":
             shape = program.widths[program.links[name].source], program.groups[program.links[name].target].size
         elif role == "state":
-            shape = len(program.groups[name].states), batch, program.groups[name].size
+            shape = len(program.groups[name].states), 1 if x.shape[1] == 1 else batch, program.groups[name].size
+        elif role == "learned":
+            shape = x.shape  # PyTorch broadcasts it, or refuses to
         else:
             shape = steps if role == "input" else program.lags[name], batch, program.widths[name]
         if x.shape != shape:

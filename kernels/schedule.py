@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from snn.kernels.pointwise import Pointwise, Rules, derive
 from snn.kernels.program import Program
+from snn.kernels.tables import Table
 from snn.kernels.trace import trace
 
 
@@ -103,15 +104,24 @@ class Schedule:
             for name, rules in self.rules.items()
             for link, slot in zip(program.incoming[name], rules.pushes, strict=True)
         }
+        self.tables = {name: Table(group, self.rules[name]) for name, group in program.groups.items()}
+        self._needs: dict[tuple[tuple[str, str], ...], Needs] = {}
         self._passes: dict[tuple[Needs, frozenset[str] | None], Pass] = {}
 
-    def needs(self, groups: set[str], links: set[str], inputs: set[str]) -> Needs:
-        """Adds every group between the given things and the results."""
-        program = self.program
-        groups = groups | {link.target for k, link in program.links.items() if k in links or link.source in inputs}
-        while more := {k.target for k in program.links.values() if program.owners.get(k.source) in groups} - groups:
-            groups |= more
-        return Needs(frozenset(groups), frozenset(links), frozenset(inputs))
+    def needs(self, wanted: tuple[tuple[str, str], ...]) -> Needs:
+        """What it takes to get the gradients of these (role, name) pairs."""
+        if wanted not in self._needs:
+            program = self.program
+            links, inputs = ({name for role, name in wanted if role == kind} for kind in ("weight", "input"))
+            sources = inputs | {name for role, name in wanted if role == "history"}
+            groups = {name for role, name in wanted if role == "state"}
+            groups |= {name for name, g in program.groups.items() if any(("learned", k) in wanted for k in g.learned)}
+            groups |= {link.target for name, link in program.links.items() if name in links or link.source in sources}
+            edges = [(program.owners.get(link.source), link.target) for link in program.links.values()]
+            while later := {target for source, target in edges if source in groups} - groups:
+                groups |= later
+            self._needs[wanted] = Needs(frozenset(groups), frozenset(links), frozenset(inputs))
+        return self._needs[wanted]
 
     def forward(self, needs: Needs) -> Pass:
         """The forward pass, keeping the tape that `needs` calls for."""

@@ -7,7 +7,7 @@ import numpy as np
 from snn.kernels.cpu import machine
 from snn.kernels.cpu.emit import compile_update, emit
 from snn.kernels.cpu.products import VECTOR
-from snn.kernels.engine import LANES
+from snn.kernels.padding import LANES
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
 
 TUNE = {"tile": 36, "rows": 512, "brows": 512}

@@ -12,7 +12,8 @@ from torch import Tensor
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.products import VECTOR
 from snn.kernels.cpu.threads import run_job
-from snn.kernels.engine import LANES, Engine, padded
+from snn.kernels.engine import Engine
+from snn.kernels.padding import LANES, padded
 from snn.kernels.schedule import Buffer, Pass
 
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
@@ -27,6 +28,7 @@ def _zeros(cells: int) -> Tensor:
 
 class CpuEngine(Engine):
     spike_dtype = torch.uint8
+    pads_cells = True
     memory_budget = 128 << 20
     chunk_bytes = 24 << 20
 

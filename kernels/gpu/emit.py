@@ -1,26 +1,16 @@
-"""Writes the Triton kernel that runs one stage over time, in either direction.
+"""Writes the Triton kernel that runs one stage over time, in either direction, with the state in registers."""
 
-A program owns a tile of samples and a slice of one group's cells, and keeps their state in registers.
-"""
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-
-import triton
-
-from snn.kernels.engine import padded
 from snn.kernels.expression import spell
-from snn.kernels.gpu.tiling import Tiling, MODE
+from snn.kernels.gpu.launch import ceil_div, power_of_two
+from snn.kernels.gpu.tiling import Scheme, Tiling
+from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
 
-_HEADER = """import triton
-import triton.language as tl
-
-from snn.kernels.gpu import exchange
-
-
-@triton.jit
-"""
+_HEADER = "import triton\nimport triton.language as tl\n\nfrom snn.kernels.gpu import recurrence\n"
+_SCALARS = "steps, batch, begin, end"
 
 
 @dataclass(frozen=True)
@@ -30,7 +20,21 @@ class Source:
     `[begin, end)`, counted in the pass's direction, for `slices` slices of each tile of samples."""
     buffers: tuple[Buffer, ...]
     slices: tuple[int, ...]
-    """The number of slices of each group."""
+    """The number of slices of each group, or (1,) where one program has all groups."""
+    polled: frozenset[Buffer]
+    """The buffers that must be marked as unwritten first."""
+
+
+@dataclass
+class _Loop:
+    """The lines of one time loop. Loads go first in a step, so that they overlap any wait for other programs."""
+
+    setup: list[str] = field(default_factory=list)
+    loads: list[str] = field(default_factory=list)
+    step: list[str] = field(default_factory=list)
+    advance: list[str] = field(default_factory=list)
+    finish: list[str] = field(default_factory=list)
+    reads_own_stores: bool = False
 
 
 def _indent(lines: Iterable[str]) -> list[str]:
@@ -38,10 +42,11 @@ def _indent(lines: Iterable[str]) -> list[str]:
 
 
 class _Writer:
-    def __init__(self, work: Pass, stage: Stage, tiling: Tiling, binary: frozenset[Buffer]) -> None:
-        self.work, self.tiling, self.binary = work, tiling, binary
+    def __init__(self, work: Pass, stage: Stage, tiling: Tiling) -> None:
+        self.work, self.tiling = work, tiling
         self.arguments: dict[Buffer, str] = {}
-        self.polled = {product.source.buffer for update in stage.updates for product in update.products}
+        waits = tiling.scheme in (Scheme.TILES, Scheme.EVENTS)
+        self.polled = frozenset(p.source.buffer for update in stage.updates for p in update.products if waits)
 
     def pointer(self, buffer: Buffer) -> str:
         return self.arguments.setdefault(buffer, f"p{len(self.arguments)}")
@@ -51,107 +56,111 @@ class _Writer:
         step = f"t + {port.shift}" + (f" + steps.to(tl.int64) * {port.plane}" if port.plane else "")
         return f"{self.pointer(port.buffer)} + ({step}) * batch * {padded(self.work.widths[port.buffer])}"
 
-    def product(self, product: Product, size: int, number: int) -> tuple[list[str], list[str]]:
-        """Lines for before the time loop, and lines in it that leave the warps' shares in `shares<number>`."""
+    def product(self, loop: _Loop, product: Product, g: str, size: int) -> str:
+        """Adds what a link inside the stage needs to the loop, and returns the expression for its product."""
         assert product.link is not None
-        tiling, width = self.tiling, self.work.widths[product.source.buffer]
-        depth, k, w, shares = (
-            tiling.depth(width),
-            f"k{number}",
-            f"high{number}, low{number}, unit{number}",
-            f"shares{number}",
-        )
-        sources = f"tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]"
-        weight = self.pointer(Buffer("weight", product.link))
-        load = f"{w} = exchange.weights({weight}, {k}, cells, {width}, {size}, {self.work.backward})"
-        receive = f"x{number} = exchange.receive({self.row(product.source)}, samples * {padded(width)}, samples < batch, {k}, {width}, {MODE['probe'] and tiling.resident})"
-        multiply = f"exchange.multiply(x{number}, {w}, {product.source.buffer in self.binary})"
-        if tiling.resident:
-            return [f"{k} = {sources}", load], [receive, f"{shares} = {multiply}"]
-        block = [f"{k} = block + {sources}", receive, f"if tl.max((x{number} != 0).to(tl.int32)) > 0:"]
-        block += _indent([load, f"{shares} += {multiply}"])
-        return [], [
-            f"{shares} = tl.zeros({tiling.warps, tiling.samples, tiling.cells}, tl.float32)",
-            f"for block in range(0, {width}, {tiling.warps * depth}):",
-            *_indent(block),
-        ]
+        tiling, source, n = self.tiling, product.source, len(loop.setup)
+        width, weight = self.work.widths[source.buffer], self.pointer(Buffer("weight", product.link))
+        span, shape = power_of_two(padded(width)), f"{width}, {size}, {self.work.backward}"
+        if tiling.scheme is Scheme.SOLO:
+            loop.setup.append(f"k{n} = tl.arange(0, {span})")
+            loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}[:, None], {g}cells[None, :], {shape})")
+            stored = f"{self.row(source)} + samples[:, None] * {padded(width)} + k{n}[None, :]"
+            x = f"tl.load({stored}, k{n}[None, :] < {padded(width)}, 0, volatile=True).to(tl.float32)"
+            delay, emitted = self.work.delays[product.link], f"emitted_{self.pointer(source.buffer)}"
+            if delay == 1:
+                loop.setup.append(f"x{n} = {x}")
+                loop.advance.append(f"x{n} = {emitted}")
+            loop.reads_own_stores |= delay > 1
+            return f"recurrence.plain_product({(emitted, f'x{n}', x)[min(delay, 2)]}, w{n}, {width})"
 
-    def group(self, update: Update, first_slice: int) -> list[str]:
+        depth = max(span // tiling.warps, 16 if tiling.scheme is Scheme.TILES else 32)
+        loop.setup.append(f"k{n} = tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]")
+        x = f"recurrence.receive({self.row(source)}, samples, batch, k{n}, {width})"
+        if tiling.scheme is Scheme.EVENTS:
+            return f"recurrence.event_product({x}, {weight}, {g}cells, {width}, {size}, {tiling.picks})"
+        loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}[:, :, None], {g}cells[None, None, :], {shape})")
+        loop.setup.append(f"high{n}, low{n}, unit{n} = recurrence.halves(w{n}, 1)")
+        return f"recurrence.tile_product({x}, high{n}, low{n}, unit{n}, {source.buffer in self.work.binary})"
+
+    def update(self, loop: _Loop, update: Update, g: str) -> None:
+        """Adds a group to the loop, with `g` before the names of its variables."""
         rule, tiling, carry = update.rule, self.tiling, Buffer("carry", update.group)
-        size = self.work.widths[carry]
-        pitch, shape = padded(size), (tiling.samples, tiling.cells)
-        carried = [f"{self.pointer(carry)} + batch.to(tl.int64) * {i * pitch} + at" for i in range(len(rule.carry))]
-        table = self.pointer(Buffer("table", update.group))
-        setup = [
-            f"cells = (piece - {first_slice}) * {tiling.cells} + tl.arange(0, {tiling.cells})",
-            f"at = samples[:, None] * {pitch} + cells[None, :]",
-            f"inside = (samples < batch)[:, None] & (cells < {pitch})[None, :]",
-            *(f"c{i} = tl.load({address}, inside, 0)" for i, address in enumerate(carried)),
-            *(
-                f"r{i} = tl.load({table} + {i * pitch} + cells, cells < {pitch}, 0)[None, :]"
-                for i in range(len(rule.rows))
-            ),
+        size, solo = self.work.widths[carry], tiling.scheme is Scheme.SOLO
+        pitch, products = padded(size), () if tiling.scheme is Scheme.STEPPED else update.products
+        shape = tiling.samples, power_of_two(pitch) if solo else tiling.cells
+        at, inside, real = f"{g}at", f"{g}inside", f"{g}inside & ({g}cells < {size})[None, :]"
+        carried = [
+            f"{self.pointer(carry)} + (batch.to(tl.int64) * {i} + samples[:, None]) * {size} + {g}cells[None, :]"
+            for i in range(len(rule.carry))
+        ]
+        table = f"{self.pointer(Buffer('table', update.group))} + {g}cells[None, :]"
+        loop.setup += [
+            f"{g}cells = piece * {shape[1]} + tl.arange(0, {shape[1]})",
+            f"{at} = samples[:, None] * {pitch} + {g}cells[None, :]",
+            f"{inside} = (samples < batch)[:, None] & ({g}cells < {pitch})[None, :]",
+            *(f"{g}c{i} = tl.load({address}, {real}, 0)" for i, address in enumerate(carried)),
+            *(f"{g}r{i} = tl.load({table} + {i * size}, {g}cells[None, :] < {size}, 1)" for i in range(len(rule.rows))),
         ]
 
-        # Loads that wait for no other program go first, so that they overlap the wait.
-        step = [f"t = ({'steps - 1 - step' if self.work.backward else 'step'}) + tl.zeros((), tl.int64)"]
-        overwritten = {product.target for product in update.products if not product.add}
         for i, port in enumerate(update.feeds):
-            loaded = port is not None and port.buffer not in overwritten
-            step.append(
-                f"f{i} = "
-                + (
-                    f"tl.load({self.row(port)} + at, inside, 0)"
-                    if port and loaded
-                    else f"tl.zeros({shape}, tl.float32)"
-                )
-            )
-        for i, port in enumerate(update.feeds):
-            numbers = [n for n, product in enumerate(update.products) if port and product.target == port.buffer]
-            for n in numbers:
-                before, during = self.product(update.products[n], size, n)
-                setup += before
-                step += during
-            if numbers:
-                step.append(f"f{i} += exchange.combine({' + '.join(f'shares{n}' for n in numbers)}, {MODE['tree']})")
+            own = [product for product in products if port and product.target == port.buffer]
+            if port and (not own or own[0].add):
+                loop.loads.append(f"{g}f{i} = tl.load({self.row(port)} + {at}, {inside}, 0)")
+            else:
+                loop.loads.append(f"{g}f{i} = tl.zeros({shape}, tl.float32)")
+            if total := " + ".join(self.product(loop, product, g, size) for product in own):
+                loop.step.append(f"{g}f{i} += {total if solo else f'recurrence.combine({total})'}")
 
         leaves = zip("cfr", (rule.carry, rule.feeds, rule.rows), strict=True)
-        known = {node: f"{letter}{i}" for letter, nodes in leaves for i, node in enumerate(nodes)}
+        known = {node: f"{g}{letter}{i}" for letter, nodes in leaves for i, node in enumerate(nodes)}
         lines, names = spell((*rule.next_carry, *rule.emits), known, "triton")
-        step += lines
+        loop.step += lines
         for port, node in zip(update.emits, rule.emits, strict=True):
-            value = f"tl.broadcast_to({names[node]}, {shape})"
-            if port.buffer in self.polled and port.buffer not in self.binary:
-                value = f"exchange.sendable({value})"
-            step.append(f"tl.store({self.row(port)} + at, {value}, inside)")
-        step += [f"c{i} = tl.broadcast_to({names[node]}, {shape})" for i, node in enumerate(rule.next_carry)]
+            value = f"emitted_{self.pointer(port.buffer)}"
+            loop.step.append(f"{value} = tl.broadcast_to({names[node]}, {shape})")
+            if port.buffer in self.polled and port.buffer not in self.work.binary:
+                value = f"recurrence.sendable({value})"
+            loop.step.append(f"tl.store({self.row(port)} + {at}, {value}, {inside})")
+        loop.step += [f"{g}c{i} = tl.broadcast_to({names[node]}, {shape})" for i, node in enumerate(rule.next_carry)]
+        loop.finish += [f"tl.store({address}, {g}c{i}, {real})" for i, address in enumerate(carried)]
 
-        # Without recurrence, loads can run many steps ahead of their use.
-        loop = f"for step in tl.range(begin, end, num_stages={1 if update.products else MODE['stages']}):"
+    def loop(self, updates: Sequence[Update]) -> list[str]:
+        loop = _Loop()
+        for i, update in enumerate(updates):
+            self.update(loop, update, f"g{i}_")
+        time = "t = " + ("steps - 1 - {}" if self.work.backward else "{}") + " + tl.zeros((), tl.int64)"
+        # Where no load depends on this launch, the compiler may run them many steps ahead of their use.
+        ahead = 1 if self.polled or loop.reads_own_stores or self.tiling.scheme is Scheme.STEPPED else 12
+        barrier = ["tl.debug_barrier()"] * loop.reads_own_stores
         return [
-            *setup,
-            loop,
-            *_indent(step),
-            *(f"tl.store({address}, c{i}, inside)" for i, address in enumerate(carried)),
+            time.format("begin"),
+            *loop.setup,
+            f"for step in tl.range(begin, end, num_stages={ahead}):",
+            *_indent([time.format("step"), *barrier, *loop.loads, *loop.step, *loop.advance]),
+            *loop.finish,
         ]
 
 
-def emit(work: Pass, stage: Stage, tiling: Tiling, binary: frozenset[Buffer]) -> Source:
-    writer = _Writer(work, stage, tiling, binary)
-    slices = [triton.cdiv(work.widths[Buffer("carry", update.group)], tiling.cells) for update in stage.updates]
-    scalars = "steps, batch, begin, end"
-    bodies = [writer.group(update, sum(slices[:i])) for i, update in enumerate(stage.updates)]
-    pointers = ", ".join(writer.arguments.values())
-    text = "".join(
-        f"def group{i}({pointers}, {scalars}, samples, piece):\n" + "\n".join(_indent(body)) + "\n\n\n@triton.jit\n"
-        for i, body in enumerate(bodies)
-    )
+def emit(work: Pass, stage: Stage, tiling: Tiling) -> Source:
+    writer = _Writer(work, stage, tiling)
+    if tiling.scheme is Scheme.SOLO:
+        loops, slices = [writer.loop(stage.updates)], [1]
+    else:
+        loops = [writer.loop([update]) for update in stage.updates]
+        slices = [ceil_div(work.widths[Buffer("carry", update.group)], tiling.cells) for update in stage.updates]
+    shared = f"{', '.join(writer.arguments.values())}, {_SCALARS}"
     main = [
         "piece = first_slice + tl.program_id(0) % slices",
         f"samples = (first_tile + tl.program_id(0) // slices) * {tiling.samples} + tl.arange(0, {tiling.samples})",
     ]
-    for i in range(len(bodies)):
+    functions = {}
+    for i, lines in enumerate(loops):
+        functions[f"loop{i}({shared}, samples, piece)"] = lines
         main.append(f"{'elif' if i else 'if'} piece < {sum(slices[: i + 1])}:")
-        main.append(f"    group{i}({pointers}, {scalars}, samples, piece)")
-    text += f"def sweep({pointers}, {scalars}, first_tile, first_slice, slices):\n" + "\n".join(_indent(main))
-    return Source(f"{_HEADER}{text}\n", tuple(writer.arguments), tuple(slices))
+        main.append(f"    loop{i}({shared}, samples, {0 if slices[i] == 1 else f'piece - {sum(slices[:i])}'})")
+    functions[f"sweep({shared}, first_tile, first_slice, slices)"] = main
+    text = "".join(
+        "\n".join(["\n\n@triton.jit", f"def {head}:", *_indent(body), ""]) for head, body in functions.items()
+    )
+    return Source(_HEADER + text, tuple(writer.arguments), tuple(slices), writer.polled)

@@ -26,6 +26,23 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The shared memory that one program may use. The interpreter pretends to be an H100."""
+    return (
+        torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 227 << 10
+    )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << (n - 1).bit_length()
+
+
 class Kernel:
     """A function with its constants. Pointers are 16-byte aligned unless named `loose_*`; `*_stride` is 64-bit."""
 
@@ -62,18 +79,18 @@ class Kernel:
             self._loaded[device] = compiled
         return self._loaded[device]
 
-    def capacity(self, args: Sequence[Tensor | int], device: torch.device) -> int:
+    def capacity(self, args: Sequence[Tensor | int]) -> int:
         """How many programs are sure to run at the same time."""
         if INTERPRETED:
             return 1
-        compiled, chip = self._load(args), torch.cuda.get_device_properties(device)
+        compiled, chip = self._load(args), torch.cuda.get_device_properties()
         threads = 32 * compiled.metadata.num_warps
         each = min(
-            chip.regs_per_multiprocessor // (threads * triton.cdiv(compiled.n_regs, 8) * 8),
+            chip.regs_per_multiprocessor // (threads * ceil_div(compiled.n_regs, 8) * 8),
             chip.shared_memory_per_multiprocessor // (compiled.metadata.shared + 2048),
             chip.max_threads_per_multi_processor // threads,
         )
-        return max(each, 1) * multiprocessors(device)
+        return max(each, 1) * chip.multi_processor_count
 
     def __call__(self, programs: int, *args: Tensor | int) -> None:
         if INTERPRETED:

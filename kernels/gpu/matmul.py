@@ -12,10 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snn.kernels.engine import padded
-from snn.kernels.gpu.launch import HALF, Kernel, multiprocessors
-
-MODE = {"swap": True, "BM": 128, "BN": 128, "BK": 32, "warps": 8, "stages": 3}
+from snn.kernels.gpu.launch import HALF, Kernel, ceil_div, multiprocessors, power_of_two
+from snn.kernels.padding import padded
 
 
 class Parts(NamedTuple):
@@ -75,110 +73,77 @@ def _matmul(
     out: tl.tensor,
     rows: tl.tensor,
     span: tl.tensor,
-    part_stride: tl.tensor,
+    part_rows: tl.tensor,
     SOURCES: tl.constexpr,
-    SOURCE_PITCH: tl.constexpr,
     TARGETS: tl.constexpr,
     OUTER: tl.constexpr,
     FLOAT: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    SWAP: tl.constexpr,
 ) -> None:
-    """`out = halves @ floats`, or if OUTER `out[piece] = halves.T @ floats` over that piece's `span` rows."""
+    """`out = halves @ floats`, or if OUTER `out[piece] = halves.T @ floats` over that piece's `span` rows.
+
+    It forms the transpose, because only a product's left operand, here the split floats, can come from registers.
+    """
+    source_pitch: tl.constexpr = (SOURCES + 15) // 16 * 16
+    target_pitch: tl.constexpr = (TARGETS + 15) // 16 * 16
+    float_pitch: tl.constexpr = target_pitch if OUTER else TARGETS  # signals are padded; weights are not
+    out_pitch: tl.constexpr = TARGETS if OUTER else target_pitch
     across: tl.constexpr = (TARGETS + BN - 1) // BN
-    n = tl.program_id(0) % across * BN + tl.arange(0, BN)
+    n = tl.program_id(0) % across * BN + tl.arange(0, BN)[:, None]
     if OUTER:
         down: tl.constexpr = (SOURCES + BM - 1) // BM
-        piece = tl.program_id(0) // (across * down)
+        piece = (tl.program_id(0) // (across * down)).to(tl.int64)
         m = tl.program_id(0) // across % down * BM + tl.arange(0, BM)
-        depth = tl.minimum(span, rows - piece * span)
-        halves += (piece * span).to(tl.int64) * SOURCE_PITCH + m[:, None]
-        floats += (piece * span).to(tl.int64) * TARGETS
-        out += piece.to(tl.int64) * SOURCES * TARGETS
-        readable, writable = m < SOURCE_PITCH, m < SOURCES
+        depth = tl.minimum(span, rows - piece * span).to(tl.int32)
+        halves += piece * span * source_pitch + m[:, None]
+        floats += piece * span * float_pitch
+        out += piece * SOURCES * TARGETS
+        readable, writable = m < source_pitch, m < SOURCES
     else:
         m = tl.program_id(0) // across * BM + tl.arange(0, BM)
         depth = SOURCES
-        halves += m.to(tl.int64)[:, None] * SOURCE_PITCH
+        halves += m.to(tl.int64)[:, None] * source_pitch
         readable, writable = m < rows, m < rows
 
     # The leading products have few bits, so summing them apart from the rest loses almost nothing.
-    if SWAP:
-        leading = tl.zeros((BN, BM), tl.float32)
-        rest = tl.zeros((BN, BM), tl.float32)
-    else:
-        leading = tl.zeros((BM, BN), tl.float32)
-        rest = tl.zeros((BM, BN), tl.float32)
+    leading, rest = tl.zeros((BN, BM), tl.float32), tl.zeros((BN, BM), tl.float32)
     for part in tl.static_range(3 if FLOAT else 1):
         reach = depth if part == 0 else tl.where(tl.load(inexact) != 0, depth, 0)
-        first = halves + part * part_stride * SOURCE_PITCH
+        first = halves + part * part_rows.to(tl.int64) * source_pitch
         for start in range(0, reach, BK):
-            k = start + tl.arange(0, BK)
+            k = start + tl.arange(0, BK)[None, :]
             if OUTER:
-                x = tl.load(first + k.to(tl.int64)[None, :] * SOURCE_PITCH, readable[:, None] & (k < depth)[None, :], 0)
+                x = tl.trans(tl.load(first + k.to(tl.int64) * source_pitch, readable[:, None] & (k < depth), 0))
             else:
-                x = tl.load(first + k[None, :], readable[:, None] & (k < SOURCE_PITCH)[None, :], 0)
-            if SWAP:
-                y = tl.load(
-                    floats + k.to(tl.int64)[None, :] * TARGETS + n[:, None],
-                    (k < depth)[None, :] & (n < TARGETS)[:, None],
-                    0,
-                )
-                high, middle, low = _split(y)
-                x = tl.trans(x)
-                if part == 0:
-                    leading = tl.dot(high.to(x.dtype), x, leading)
-                    rest = tl.dot(low.to(x.dtype), x, rest)
-                else:
-                    rest = tl.dot(high.to(x.dtype), x, rest)
-                if part < 2:
-                    rest = tl.dot(middle.to(x.dtype), x, rest)
+                x = tl.trans(tl.load(first + k, readable[:, None] & (k < source_pitch), 0))
+            y = tl.load(floats + k.to(tl.int64) * float_pitch + n, (k < depth) & (n < float_pitch), 0)
+            high, middle, low = _split(y)
+            if part == 0:
+                leading = tl.dot(high.to(x.dtype), x, leading)
+                rest = tl.dot(low.to(x.dtype), x, rest)
             else:
-                y = tl.load(
-                    floats + k.to(tl.int64)[:, None] * TARGETS + n[None, :],
-                    (k < depth)[:, None] & (n < TARGETS)[None, :],
-                    0,
-                )
-                high, middle, low = _split(y)
-                if part == 0:
-                    leading = tl.dot(x, high.to(x.dtype), leading)
-                    rest = tl.dot(x, low.to(x.dtype), rest)
-                else:
-                    rest = tl.dot(x, high.to(x.dtype), rest)
-                if part < 2:
-                    rest = tl.dot(x, middle.to(x.dtype), rest)
-    total = leading + rest
-    if SWAP:
-        total = tl.trans(total)
-    tl.store(out + m.to(tl.int64)[:, None] * TARGETS + n[None, :], total, writable[:, None] & (n < TARGETS)[None, :])
+                rest = tl.dot(high.to(x.dtype), x, rest)
+            if part < 2:
+                rest = tl.dot(middle.to(x.dtype), x, rest)
+    tl.store(out + m.to(tl.int64)[None, :] * out_pitch + n, leading + rest, writable[None, :] & (n < out_pitch))
 
 
 @cache
 def _parts_kernel(width: int, floats: bool) -> Kernel:
-    columns = min(triton.next_power_of_2(padded(width)), 256)
+    columns = min(power_of_two(padded(width)), 256)
     constants = {"WIDTH": width, "PITCH": padded(width), "FLOAT": floats, "BM": 4096 // columns, "BN": columns}
     return Kernel(_to_parts, constants, num_warps=4)
 
 
 @cache
 def _matmul_kernel(sources: int, targets: int, outer: bool, floats: bool) -> Kernel:
-    tile = {
-        "BM": min(triton.next_power_of_2(padded(sources)), MODE["BM"]) if outer else MODE["BM"],
-        "BN": min(triton.next_power_of_2(targets), MODE["BN"]),
-        "BK": MODE["BK"],
-        "SWAP": MODE["swap"],
-    }
-    constants = {
-        "SOURCES": sources,
-        "SOURCE_PITCH": padded(sources),
-        "TARGETS": targets,
-        "OUTER": outer,
-        "FLOAT": floats,
-    }
-    warps = MODE["warps"] if tile["BM"] * tile["BN"] > 8192 else 4
-    return Kernel(_matmul, constants | tile, num_warps=warps, num_stages=MODE["stages"])
+    rows = min(power_of_two(padded(sources)), 128) if outer else 128
+    columns = min(power_of_two(padded(targets)), 128)
+    constants = {"SOURCES": sources, "TARGETS": targets, "OUTER": outer, "FLOAT": floats}
+    tile = {"BM": rows, "BN": columns, "BK": 32}
+    return Kernel(_matmul, constants | tile, num_warps=8 if rows * columns > 8192 else 4, num_stages=3)
 
 
 def to_parts(x: Tensor, width: int) -> Parts:
@@ -188,36 +153,37 @@ def to_parts(x: Tensor, width: int) -> Parts:
     values = x.new_empty((3 if floats else 1, steps, batch, padded(width)), dtype=HALF)
     inexact = x.new_zeros(1, dtype=torch.int32) if floats else None
     kernel = _parts_kernel(width, floats)
-    programs = triton.cdiv(steps * batch, kernel.constants["BM"]) * triton.cdiv(width, kernel.constants["BN"])
+    programs = ceil_div(steps * batch, kernel.constants["BM"]) * ceil_div(width, kernel.constants["BN"])
     kernel(programs, x, values, values if inexact is None else inexact, steps * batch, batch, x.stride(0), x.stride(1))
     return Parts(values, inexact, width)
 
 
-def _launch(
-    kernel: Kernel, programs: int, x: Parts, shift: int, floats: Tensor, out: Tensor, rows: int, span: int
-) -> None:
+def _launch(kernel: Kernel, programs: int, x: Parts, shift: int, *args: Tensor | int) -> None:
     _, steps, batch, _ = x.values.shape
     halves = x.values[0, shift] if shift else x.values
-    kernel(programs, halves, halves if x.inexact is None else x.inexact, floats, out, rows, span, steps * batch)
+    kernel(programs, halves, halves if x.inexact is None else x.inexact, *args, steps * batch)
 
 
 def product(x: Parts, shift: int, weight: Tensor, out: Tensor) -> None:
-    """`out[t] = x[t + shift] @ weight`, for a contiguous weight with padded columns."""
-    rows, targets = out.shape[0] * out.shape[1], out.shape[2]
+    """`out[t] = x[t + shift] @ weight`, for a contiguous weight."""
+    rows, targets = out.shape[0] * out.shape[1], weight.shape[1]
     kernel = _matmul_kernel(x.width, targets, False, x.inexact is not None)
-    programs = triton.cdiv(rows, kernel.constants["BM"]) * triton.cdiv(targets, kernel.constants["BN"])
+    programs = ceil_div(rows, kernel.constants["BM"]) * ceil_div(targets, kernel.constants["BN"])
     _launch(kernel, programs, x, shift, weight, out, rows, 0)
 
 
-def outer(x: Parts, shift: int, push: Tensor, steps: int) -> Tensor:
+def outer(x: Parts, shift: int, push: Tensor, steps: int, targets: int) -> Tensor:
     """The sum over `steps` of `x[t + shift].T @ push[t]`, in a fixed order."""
-    rows, targets = steps * push.shape[1], push.shape[2]
+    rows = steps * push.shape[1]
     kernel = _matmul_kernel(x.width, targets, True, x.inexact is not None)
-    tiles = triton.cdiv(x.width, kernel.constants["BM"]) * triton.cdiv(targets, kernel.constants["BN"])
+    tiles = ceil_div(x.width, kernel.constants["BM"]) * ceil_div(targets, kernel.constants["BN"])
     # Enough pieces to fill the chip. Tensor cores round sums toward zero, which also limits a piece's length.
-    pieces = max(multiprocessors(push.device) // tiles, triton.cdiv(rows, 8192))
-    span = triton.cdiv(rows, pieces * 64) * 64
-    pieces = triton.cdiv(rows, span)
+    chip = multiprocessors(push.device)
+    pieces = max(chip // tiles, ceil_div(rows, 16384))
+    if chip // 2 < tiles * pieces < chip * 7 // 8:
+        pieces = 2 * chip // tiles
+    span = ceil_div(rows, pieces * 64) * 64
+    pieces = ceil_div(rows, span)
     out = push.new_empty(pieces, x.width, targets)
     _launch(kernel, pieces * tiles, x, shift, push, out, rows, span)
     return out.sum(0) if pieces > 1 else out[0]

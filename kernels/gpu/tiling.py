@@ -1,45 +1,58 @@
 """How a stage's samples and cells are shared among programs. It depends on widths only, never on the batch size."""
 
 from dataclasses import dataclass
+from enum import Enum
 
-import triton
+from snn.kernels.gpu.launch import power_of_two
+from snn.kernels.padding import padded
+from snn.kernels.schedule import Buffer, Pass, Stage
 
-from snn.kernels.engine import padded
-from snn.kernels.schedule import Pass, Stage
+MODE = {}
 
-MODE = {"warps": None, "cells": None, "probe": False, "tree": True, "stages": 8, "ff": 128, "ffw": 32}
+_REGISTER_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
 
-_RESIDENT_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
+
+class Scheme(Enum):
+    FREE = "no recurrence: every cell runs on its own"
+    SOLO = "one program runs all of a sample, with the weights in registers"
+    TILES = "programs share the cells, keep their weights in shared memory, and exchange values at every step"
+    EVENTS = "programs share the cells of a sample, exchange spikes, and add the weight rows of those that fired"
+    STEPPED = "the weights fit nowhere: a matrix product and a launch for every shortest delay"
 
 
 @dataclass(frozen=True)
 class Tiling:
+    scheme: Scheme
     samples: int
     cells: int
     warps: int
-    resident: bool = True
-    """Whether a program keeps its weights in registers for the whole run, rather than reading them every step."""
-
-    def depth(self, sources: int) -> int:
-        """The sources that one warp multiplies at once."""
-        share = max(triton.next_power_of_2(sources) // self.warps, 16)
-        return share if self.resident else min(share, 64)
+    picks: int = 0
 
 
-def tile(work: Pass, stage: Stage) -> Tiling:
-    widths = [
-        work.widths[buffer]
-        for buffer in work.widths
-        if buffer.kind == "carry" and any(u.group == buffer.name for u in stage.updates)
-    ]
-    fan_in = max(
-        sum(triton.next_power_of_2(max(work.widths[p.source.buffer], 64)) for p in update.products)
-        for update in stage.updates
-    )
-    if not fan_in:
-        # One cell a thread: a step waits on memory, so what counts is having many threads.
-        cells = min(triton.next_power_of_2(padded(max(widths))), MODE["ff"])
-        samples = max(32 // cells, 1)
-        return Tiling(samples, cells, max(samples * cells // MODE["ffw"], 1))
-    cells = MODE["cells"] or (16 if sum(widths) <= 512 else 32)
-    return Tiling(16, cells, MODE["warps"] or (4 if fan_in <= 256 else 8), fan_in * cells <= _RESIDENT_WEIGHTS)
+def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
+    sizes = [work.widths[Buffer("carry", update.group)] for update in stage.updates]
+    sources = [[power_of_two(padded(work.widths[p.source.buffer])) for p in u.products] for u in stage.updates]
+    if not any(sources):
+        return _free(Scheme.FREE, max(sizes))
+    if forced := MODE.get(work.backward):
+        return Tiling(Scheme[forced[0]], *forced[1:])
+
+    weights = sum(power_of_two(padded(size)) * sum(widths) for size, widths in zip(sizes, sources, strict=True))
+    if weights <= _REGISTER_WEIGHTS:
+        return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), min(max(weights // 2048, 1), 8))
+
+    widest = max(max(widths) for widths in sources)
+    cells, warps = 16 if sum(sizes) <= 512 else 32, 4 if widest <= 256 else 8
+    fan_in = max(sum(max(width, 16 * warps) for width in widths) for widths in sources)
+    if 4 * (fan_in * cells + widest * 16) + 4096 <= shared_bytes:
+        return Tiling(Scheme.TILES, 16, cells, warps)
+    if widest <= 16384 and all(p.source.buffer in work.binary for u in stage.updates for p in u.products):
+        return Tiling(Scheme.EVENTS, 1, 256, 8, 4)
+    return _free(Scheme.STEPPED, max(sizes))
+
+
+def _free(scheme: Scheme, size: int) -> Tiling:
+    """One cell a thread: a step waits on memory, so what counts is having many threads."""
+    cells = min(power_of_two(padded(size)), 128)
+    samples = max(32 // cells, 1)
+    return Tiling(scheme, samples, cells, samples * cells // 32)

@@ -254,7 +254,7 @@ class Model(nn.Module):
             rows = {
                 variable: row
                 for name, group in program.groups.items()
-                for variable, row in zip(group.states, result.state[name].unbind(), strict=True)
+                for variable, row in zip(group.states, result.state[name], strict=True)
             }
             for name in plan.returned_inputs:
                 x = given[name]

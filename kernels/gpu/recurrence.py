@@ -1,0 +1,101 @@
+"""Device functions for the links inside a stage: waiting for other programs' values, and the three kinds of product.
+
+Every step has its own row in a buffer, and rows start as all one bits, which no value has. A reader loads until it
+sees none of those, so the data is its own signal and no barrier or fence is needed.
+
+Sources are laid out as (warps, samples, depth), so that each warp takes a share of them.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def receive(row: tl.tensor, samples: tl.tensor, batch: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Sources `k` of a tile of samples, once all have been written."""
+    pitch: tl.constexpr = (WIDTH + 15) // 16 * 16
+    kind: tl.constexpr = row.dtype.element_ty
+    bits: tl.constexpr = tl.uint32 if kind == tl.float32 else tl.uint16
+    unwritten: tl.constexpr = 0xFFFFFFFF if kind == tl.float32 else 0xFFFF
+    address = row.to(tl.pointer_type(bits)) + (samples * pitch)[None, :, None] + k[:, None, :]
+    inside = (samples < batch)[None, :, None] & (k < pitch)[:, None, :]
+    x = tl.load(address, inside, 0, volatile=True)
+    while tl.max(x) == unwritten:
+        x = tl.load(address, inside, 0, volatile=True)
+    if pitch != WIDTH:
+        x = tl.where((k < WIDTH)[:, None, :], x, 0).to(bits)
+    return x.to(kind, bitcast=True)
+
+
+@triton.jit
+def sendable(x: tl.tensor) -> tl.tensor:
+    """`x`, with any NaN made one that does not read as unwritten."""
+    return tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def weights(
+    weight: tl.tensor, k: tl.tensor, cells: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, BACKWARD: tl.constexpr
+) -> tl.tensor:
+    """The weights from sources `k` to `cells`, which broadcast together. Backward, the matrix is transposed."""
+    offsets = cells.to(tl.int64) * WIDTH + k if BACKWARD else k.to(tl.int64) * SIZE + cells
+    return tl.load(weight + offsets, (k < WIDTH) & (cells < SIZE), 0)
+
+
+@triton.jit
+def plain_product(x: tl.tensor, w: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """`x @ w` for one sample."""
+    column = tl.reshape(x, (x.shape[1], 1))
+    if x.shape[1] != WIDTH:
+        column = tl.where(tl.arange(0, x.shape[1])[:, None] < WIDTH, column, 0)
+    return tl.sum(column * w, 0, keep_dims=True)
+
+
+@triton.jit
+def halves(x: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`x = (high + low) * unit` to 22 bits, in float16, with the largest value along AXIS at the top of its range."""
+    exponent = tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, AXIS, keep_dims=True) >> 23
+    exponent = tl.maximum(exponent, 16)
+    scaled = x * ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+    high = scaled.to(tl.float16)
+    return high, (scaled - high.to(tl.float32)).to(tl.float16), ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def tile_product(x: tl.tensor, high: tl.tensor, low: tl.tensor, unit: tl.tensor, BINARY: tl.constexpr) -> tl.tensor:
+    """Each warp's share of `x @ weights`, on tensor cores."""
+    if BINARY:
+        spikes = tl.where(x != 0, 1.0, 0.0).to(tl.float16)
+        share = (tl.dot(spikes, high) + tl.dot(spikes, low)) * unit
+    else:
+        x_high, x_low, x_unit = halves(x, 2)
+        share = (tl.dot(x_high, high) + tl.dot(x_low, high, tl.dot(x_high, low))) * unit * x_unit
+    return share
+
+
+@triton.jit
+def event_product(
+    x: tl.tensor, weight: tl.tensor, cells: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, PICKS: tl.constexpr
+) -> tl.tensor:
+    """Each warp's share of `x @ weight` for one sample's spikes. A warp fetches PICKS rows at once."""
+    fired = (x != 0).to(tl.int32)
+    seen = tl.cumsum(fired, 2)
+    first = tl.arange(0, x.shape[0])[:, None] * x.shape[2]
+    share = tl.zeros((x.shape[0], 1, cells.shape[0]), tl.float32)
+    for done in range(0, tl.max(seen), PICKS):
+        # Spike n, counting from 0, is as far along as the number of places that have seen at most n.
+        place = tl.sum((seen <= done + tl.arange(0, PICKS)[None, :, None]).to(tl.int32), 2)
+        k = tl.where(place < x.shape[2], first + place, WIDTH)
+        share += tl.sum(weights(weight, k[:, :, None], cells[None, None, :], WIDTH, SIZE, False), 1, keep_dims=True)
+    return share
+
+
+@triton.jit
+def combine(shares: tl.tensor) -> tl.tensor:
+    """The sum of the warps' shares. Splitting makes it one pass through shared memory; `tl.sum` takes three."""
+    x = tl.permute(shares, (1, 2, 0))
+    for _ in tl.static_range(5):
+        if x.shape[2] > 1:
+            a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
+            x = a + b
+    return tl.reshape(x, (x.shape[0], x.shape[1]))
