@@ -9,7 +9,7 @@ import snn
 from snn.training import AdamW, CosineSchedule, CrossEntropy, ParameterGroup, TrainSpec
 
 
-def network(n_e: int = 128, n_i: int = 32, lr: float = 5e-4, readout_lr: float = 1e-2, epochs: int = 40) -> snn.Bundle:
+def network(n_e: int = 128, n_i: int = 32, lr: float = 2e-4, readout_lr: float = 2e-3, epochs: int = 40) -> snn.Bundle:
     net = snn.Network("digits", dt=1 * snn.ms)
     pixels = net.input("pixels", shape=("time", "batch", 64), signal_type="spikes")
     # Sparse input weights make the cells differ; mild inhibition lets many of them fire in each cycle.

@@ -14,4 +14,4 @@ data:
   channel_dropout: 0.1
 trainer:
   out_dir: runs/digits
-  monitor: val_accuracy
+  monitor: val_loss  # 144 samples give too coarse an accuracy

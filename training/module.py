@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
 from snn.errors import SnnError
@@ -94,8 +95,15 @@ class SpikingModule(LightningModule):
             raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
         self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
         self._confusion_matrix = self._pending_loss = None
-        for means in self.means.values():
-            cast(SampleMeans, means).reset()
+        for metric in self.modules():  # an earlier stage may have left part of an epoch, or inference-mode tensors
+            if isinstance(metric, Metric):
+                metric.reset()
+
+    def on_fit_start(self) -> None:
+        # Noted now: Lightning moves the module back to the CPU before the results are written.
+        self._placement = {"backend": self.model.backend, "device": str(self.device)}
+
+    on_validation_start = on_test_start = on_fit_start
 
     def training_step(self, share: Share, index: int) -> Tensor:
         loss = self._step(share, "train_", index)
@@ -207,8 +215,7 @@ class SpikingModule(LightningModule):
     def summary(self) -> dict[str, Any]:
         """What the run's JSON files say besides the metrics."""
         return {
-            "backend": self.model.backend,
-            "device": str(self.device),
+            **self._placement,
             "processes": self.trainer.world_size,
             "graph_digest": self.graph.digest,
             "warnings": list(self.problems.values()),

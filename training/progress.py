@@ -38,13 +38,14 @@ class RunProgress(ProgressBar):
         if self._bar is not None:
             self._bar.update()
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
-            self._bar.set_description(f"epoch {trainer.current_epoch + 1}", refresh=False)
+            self._bar.set_description(f"epoch {trainer.current_epoch}", refresh=False)
             self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._bar is not None:
+            self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
             self._bar.close()
             self._bar = None
 

@@ -279,5 +279,7 @@ def test_lightnings_own_trainer_gives_the_same_weights(tmp_path):
     module = SpikingModule(spec.bundle, backend="reference")
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = PlainTrainer(default_root_dir=tmp_path, max_epochs=2, accelerator="cpu", **quiet)
-    trainer.fit(module, datamodule=SnapshotData(spec.dataset_binding, spec.validation_binding, batch_size=4))
+    data = SnapshotData(spec.dataset_binding, spec.validation_binding, batch_size=4)
+    trainer.validate(module, datamodule=data, verbose=False)
+    trainer.fit(module, datamodule=data)
     assert_identical(module.model.weights(), run(spec, epochs=2).parameters)
