@@ -10,7 +10,7 @@ from snn.kernels.expression import Node
 
 # These make a tensor of one number, whatever tensor they take their shape from.
 FACTORIES = frozenset(
-    "zeros_like ones_like full_like new_zeros new_ones new_full zeros ones full scalar_tensor lift_fresh".split()  # noqa: SIM905
+    "empty_like zeros_like ones_like full_like new_zeros new_ones new_full zeros ones full scalar_tensor lift_fresh".split()  # noqa: SIM905
 )
 
 
@@ -119,6 +119,8 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "maximum": lambda a, b: ((a < b) | ~b.equals(b)).where(b, a),
     "minimum": lambda a, b: ((a > b) | ~b.equals(b)).where(b, a),
     "where": lambda condition, a, b: condition.where(a, b),
+    "fill": lambda x, value: value,
+    "zero": lambda x: x.pool.wrap(0.0),
     "masked_fill": lambda x, condition, value: condition.where(value, x),
     "lt": lambda a, b: a < b,
     "le": lambda a, b: a <= b,

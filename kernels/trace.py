@@ -92,7 +92,7 @@ class _Recorder(TorchDispatchMode):
         if name in FACTORIES:
             if name == "lift_fresh" and out.numel() != 1:
                 raise self.refuse("a tensor that is not one of its constants")
-            return self.bind(out, self.pool.wrap(out.flatten()[0].item()))
+            return self.bind(out, self.pool.wrap(0.0 if name == "empty_like" else out.flatten()[0].item()))
         values = [self.lookup(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         fixed = all(isinstance(x, Invariant) or x.op == "literal" for x in values)
         if fixed and OPERATIONS.get(name) is OPERATIONS["view"] and isinstance(values[0], Invariant):

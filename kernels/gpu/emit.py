@@ -27,14 +27,16 @@ class Source:
 
 @dataclass
 class _Loop:
-    """The lines of one time loop. Loads go first in a step, so that they overlap any wait for other programs."""
+    """The lines of one time loop."""
 
     setup: list[str] = field(default_factory=list)
-    loads: list[str] = field(default_factory=list)
+    early: dict[str, str] = field(default_factory=dict)
+    """Loads that depend on nothing in this launch, by variable."""
+    products: list[str] = field(default_factory=list)
+    sums: list[str] = field(default_factory=list)
     step: list[str] = field(default_factory=list)
-    advance: list[str] = field(default_factory=list)
+    """The groups' updates. With no barrier between them, their latencies overlap."""
     finish: list[str] = field(default_factory=list)
-    reads_own_stores: bool = False
 
 
 def _indent(lines: Iterable[str]) -> list[str]:
@@ -60,26 +62,27 @@ class _Writer:
         """Adds what a link inside the stage needs to the loop, and returns the expression for its product."""
         assert product.link is not None
         tiling, source, n = self.tiling, product.source, len(loop.setup)
-        width, weight = self.work.widths[source.buffer], self.pointer(Buffer("weight", product.link))
-        span, shape = power_of_two(padded(width)), f"{width}, {size}, {self.work.backward}"
+        width, weight = self.work.widths[source.buffer], self.pointer(Buffer("matrix", product.link))
+        span = power_of_two(padded(width))
         if tiling.scheme is Scheme.SOLO:
-            loop.setup.append(f"k{n} = tl.arange(0, {span})")
-            loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}[:, None], {g}cells[None, :], {shape})")
-            stored = f"{self.row(source)} + samples[:, None] * {padded(width)} + k{n}[None, :]"
-            x = f"tl.load({stored}, k{n}[None, :] < {padded(width)}, 0, volatile=True).to(tl.float32)"
-            delay, emitted = self.work.delays[product.link], f"emitted_{self.pointer(source.buffer)}"
-            if delay == 1:
-                loop.setup.append(f"x{n} = {x}")
-                loop.advance.append(f"x{n} = {emitted}")
-            loop.reads_own_stores |= delay > 1
-            return f"recurrence.plain_product({(emitted, f'x{n}', x)[min(delay, 2)]}, w{n}, {width})"
+            # As many shares as there are threads for each vector of four cells: the rest of a sum is within a thread.
+            shares = min(max(128 * tiling.warps // power_of_two(padded(size)), 1), 16)
+            # Loads of fewer sources than threads take on the layout of the weights, rather than impose their own.
+            depth = span // shares
+            run = min(depth, 4, 16 * tiling.warps // shares)
+            loop.setup.append(f"k{n} = tl.arange(0, {shares})[:, None] * {depth} + tl.arange(0, {run})[None, :]")
+            runs = (
+                f"recurrence.weights({weight}, k{n} + {i}, {g}cells, {width}, {size})," for i in range(0, depth, run)
+            )
+            loop.setup.append(f"w{n} = ({' '.join(runs)})")
+            return f"recurrence.plain_product({self.row(source)} + tile * {padded(width)}, k{n}, w{n}, {width})"
 
         depth = max(span // tiling.warps, 16 if tiling.scheme is Scheme.TILES else 32)
         loop.setup.append(f"k{n} = tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]")
         x = f"recurrence.receive({self.row(source)}, samples, batch, k{n}, {width})"
         if tiling.scheme is Scheme.EVENTS:
             return f"recurrence.event_product({x}, {weight}, {g}cells, {width}, {size}, {tiling.picks})"
-        loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}[:, :, None], {g}cells[None, None, :], {shape})")
+        loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}, {g}cells, {width}, {size})")
         loop.setup.append(f"high{n}, low{n}, unit{n} = recurrence.halves(w{n}, 1)")
         return f"recurrence.tile_product({x}, high{n}, low{n}, unit{n}, {source.buffer in self.work.binary})"
 
@@ -105,20 +108,27 @@ class _Writer:
 
         for i, port in enumerate(update.feeds):
             own = [product for product in products if port and product.target == port.buffer]
-            if port and (not own or own[0].add):
-                loop.loads.append(f"{g}f{i} = tl.load({self.row(port)} + {at}, {inside}, 0)")
+            feed = f"{g}f{i}"
+            if port is None or (own and not own[0].add):
+                loop.step.append(f"{feed} = tl.zeros({shape}, tl.float32)")
+            elif products:
+                loop.early[feed] = f"tl.load({self.row(port)} + {at}, {inside}, 0)"
             else:
-                loop.loads.append(f"{g}f{i} = tl.zeros({shape}, tl.float32)")
-            if total := " + ".join(self.product(loop, product, g, size) for product in own):
-                loop.step.append(f"{g}f{i} += {total if solo else f'recurrence.combine({total})'}")
+                loop.step.append(f"{feed} = tl.load({self.row(port)} + {at}, {inside}, 0)")
+            if total := " + ".join([self.product(loop, product, g, size) for product in own]):
+                if solo and any(self.work.delays[str(product.link)] == 0 for product in own):
+                    loop.step += ["tl.debug_barrier()", f"{feed} += recurrence.combine({total})"]
+                else:
+                    loop.products.append(f"{feed}_shares = {total}")
+                    loop.sums.append(f"{feed}_sum = recurrence.combine({feed}_shares)")
+                    loop.step.append(f"{feed} += {feed}_sum")
 
         leaves = zip("cfr", (rule.carry, rule.feeds, rule.rows), strict=True)
         known = {node: f"{g}{letter}{i}" for letter, nodes in leaves for i, node in enumerate(nodes)}
         lines, names = spell((*rule.next_carry, *rule.emits), known, "triton")
         loop.step += lines
         for port, node in zip(update.emits, rule.emits, strict=True):
-            value = f"emitted_{self.pointer(port.buffer)}"
-            loop.step.append(f"{value} = tl.broadcast_to({names[node]}, {shape})")
+            value = f"tl.broadcast_to({names[node]}, {shape})"
             if port.buffer in self.polled and port.buffer not in self.work.binary:
                 value = f"recurrence.sendable({value})"
             loop.step.append(f"tl.store({self.row(port)} + {at}, {value}, {inside})")
@@ -129,17 +139,26 @@ class _Writer:
         loop = _Loop()
         for i, update in enumerate(updates):
             self.update(loop, update, f"g{i}_")
-        time = "t = " + ("steps - 1 - {}" if self.work.backward else "{}") + " + tl.zeros((), tl.int64)"
-        # Where no load depends on this launch, the compiler may run them many steps ahead of their use.
-        ahead = 1 if self.polled or loop.reads_own_stores or self.tiling.scheme is Scheme.STEPPED else 12
-        barrier = ["tl.debug_barrier()"] * loop.reads_own_stores
-        return [
-            time.format("begin"),
-            *loop.setup,
-            f"for step in tl.range(begin, end, num_stages={ahead}):",
-            *_indent([time.format("step"), *barrier, *loop.loads, *loop.step, *loop.advance]),
-            *loop.finish,
+
+        def time(step: str) -> str:
+            return f"t = ({f'steps - 1 - {step}' if self.work.backward else step}).to(tl.int64)"
+
+        # Without recurrence, the compiler may run loads many steps ahead. With it, we fetch the next step's ourselves.
+        ahead = 16 if self.tiling.scheme is Scheme.FREE else 1
+        fetch = [f"next_{name} = {load}" for name, load in loop.early.items()]
+        step = [
+            *(f"{name} = next_{name}" for name in loop.early),
+            time("tl.minimum(step + 1, end - 1)"),
+            *fetch,
+            time("(step + tl.zeros((), tl.int32))"),
+            *(["tl.debug_barrier()"] if self.tiling.scheme is Scheme.SOLO else []),
+            *loop.products,
+            *loop.sums,
+            *loop.step,
         ]
+        samples = f"samples = tile * {self.tiling.samples} + tl.arange(0, {self.tiling.samples})"
+        header = f"for step in tl.range(begin, end, num_stages={ahead}):"
+        return [samples, *loop.setup, time("begin"), *fetch, header, *_indent(step), *loop.finish]
 
 
 def emit(work: Pass, stage: Stage, tiling: Tiling) -> Source:
@@ -152,13 +171,13 @@ def emit(work: Pass, stage: Stage, tiling: Tiling) -> Source:
     shared = f"{', '.join(writer.arguments.values())}, {_SCALARS}"
     main = [
         "piece = first_slice + tl.program_id(0) % slices",
-        f"samples = (first_tile + tl.program_id(0) // slices) * {tiling.samples} + tl.arange(0, {tiling.samples})",
+        "tile = first_tile + tl.program_id(0) // slices",
     ]
     functions = {}
     for i, lines in enumerate(loops):
-        functions[f"loop{i}({shared}, samples, piece)"] = lines
+        functions[f"loop{i}({shared}, tile, piece)"] = lines
         main.append(f"{'elif' if i else 'if'} piece < {sum(slices[: i + 1])}:")
-        main.append(f"    loop{i}({shared}, samples, {0 if slices[i] == 1 else f'piece - {sum(slices[:i])}'})")
+        main.append(f"    loop{i}({shared}, tile, {0 if slices[i] == 1 else f'piece - {sum(slices[:i])}'})")
     functions[f"sweep({shared}, first_tile, first_slice, slices)"] = main
     text = "".join(
         "\n".join(["\n\n@triton.jit", f"def {head}:", *_indent(body), ""]) for head, body in functions.items()

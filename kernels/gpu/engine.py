@@ -26,6 +26,7 @@ class GpuEngine(Engine):
 
     def __init__(self, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
         super().__init__(weights, batch, device)
+        self._matrices: dict[tuple[str, bool], Tensor] = {}
         self._ahead: dict[Buffer, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
 
@@ -35,12 +36,11 @@ class GpuEngine(Engine):
 
     def _run(self, work: Pass, buffers: dict[Buffer, Tensor], steps: int) -> None:
         sweeps, tensors = _sweeps.setdefault(work, {}), dict(buffers)
-        for link, weight in self.weights.items():
-            usable = weight.is_contiguous() and not weight.data_ptr() % 16
-            tensors[Buffer("weight", link)] = weight if usable else weight.clone(memory_format=torch.contiguous_format)
 
         def allocate(buffer: Buffer) -> Tensor:
-            if buffer not in tensors:
+            if buffer.kind == "matrix":
+                tensors[buffer] = self._matrix(buffer.name, work.backward, pad=True)
+            elif buffer not in tensors:
                 lead = work.scratch[buffer]
                 tensors[buffer] = rows = self.empty(steps + lead, self.batch, padded(work.widths[buffer]))
                 if lead:
@@ -53,7 +53,7 @@ class GpuEngine(Engine):
                 if product.link is None or work.backward:
                     self._multiply(work, tensors, product, 0, steps)
                 else:
-                    weight = tensors[Buffer("weight", product.link)]
+                    weight = self._matrix(product.link, transposed=False, pad=False)
                     matmul.product(self._parts(work, buffers, port.buffer), port.shift, weight, out)
             if not stage.updates:
                 continue
@@ -73,6 +73,17 @@ class GpuEngine(Engine):
                 gradient = matmul.outer(parts, source.shift, tensors[push], steps, work.widths[push])
                 self._gradients[link] = self._gradients[link].add_(gradient) if link in self._gradients else gradient
         self._ahead |= {buffer: tensors[buffer][:lead].clone() for buffer, lead in work.scratch.items() if lead}
+
+    def _matrix(self, link: str, transposed: bool, pad: bool) -> Tensor:
+        """A link's weight, contiguous and aligned."""
+        if (link, transposed) not in self._matrices:
+            weight = self.weights[link].T if transposed else self.weights[link]
+            if pad and (spare := padded(weight.shape[1]) - weight.shape[1]):
+                weight = torch.nn.functional.pad(weight, (0, spare))
+            if not weight.is_contiguous() or weight.data_ptr() % 16:
+                weight = weight.clone(memory_format=torch.contiguous_format)
+            self._matrices[link, transposed] = weight
+        return self._matrices[link, transposed]
 
     def _parts(self, work: Pass, buffers: dict[Buffer, Tensor], signal: Buffer) -> matmul.Parts:
         """A signal as halves. They stay with the chunk's buffers, for the backward pass."""

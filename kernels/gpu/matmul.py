@@ -127,7 +127,8 @@ def _matmul(
                 rest = tl.dot(high.to(x.dtype), x, rest)
             if part < 2:
                 rest = tl.dot(middle.to(x.dtype), x, rest)
-    tl.store(out + m.to(tl.int64)[None, :] * out_pitch + n, leading + rest, writable[None, :] & (n < out_pitch))
+    total = tl.fma(leading, 1.0, rest)  # a plain sum may be folded into a product, and then round differently
+    tl.store(out + m.to(tl.int64)[None, :] * out_pitch + n, total, writable[None, :] & (n < out_pitch))
 
 
 @cache

@@ -34,21 +34,23 @@ def sendable(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weights(
-    weight: tl.tensor, k: tl.tensor, cells: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr, BACKWARD: tl.constexpr
-) -> tl.tensor:
-    """The weights from sources `k` to `cells`, which broadcast together. Backward, the matrix is transposed."""
-    offsets = cells.to(tl.int64) * WIDTH + k if BACKWARD else k.to(tl.int64) * SIZE + cells
-    return tl.load(weight + offsets, (k < WIDTH) & (cells < SIZE), 0)
+def weights(weight: tl.tensor, k: tl.tensor, cells: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """The weights from sources `k`, which is two-dimensional, to `cells`."""
+    pitch: tl.constexpr = (SIZE + 15) // 16 * 16
+    k, cells = k[:, :, None], cells[None, None, :]
+    return tl.load(weight + k.to(tl.int64) * pitch + cells, (k < WIDTH) & (cells < pitch), 0)
 
 
 @triton.jit
-def plain_product(x: tl.tensor, w: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """`x @ w` for one sample."""
-    column = tl.reshape(x, (x.shape[1], 1))
-    if x.shape[1] != WIDTH:
-        column = tl.where(tl.arange(0, x.shape[1])[:, None] < WIDTH, column, 0)
-    return tl.sum(column * w, 0, keep_dims=True)
+def plain_product(row: tl.tensor, k: tl.tensor, w: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    """Shares of `row @ w` for one sample, which this program wrote. `w[i]` is for sources `k + i * k.shape[1]`."""
+    total = tl.zeros(w[0].shape, tl.float32)
+    for i in tl.static_range(len(w)):
+        sources = k[:, :, None] + i * k.shape[1]
+        total = tl.fma(
+            tl.broadcast_to(tl.load(row + sources, sources < WIDTH, 0).to(tl.float32), w[i].shape), w[i], total
+        )
+    return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit
@@ -86,7 +88,7 @@ def event_product(
         # Spike n, counting from 0, is as far along as the number of places that have seen at most n.
         place = tl.sum((seen <= done + tl.arange(0, PICKS)[None, :, None]).to(tl.int32), 2)
         k = tl.where(place < x.shape[2], first + place, WIDTH)
-        share += tl.sum(weights(weight, k[:, :, None], cells[None, None, :], WIDTH, SIZE, False), 1, keep_dims=True)
+        share += tl.sum(weights(weight, k, cells, WIDTH, SIZE), 1, keep_dims=True)
     return share
 
 
@@ -94,7 +96,7 @@ def event_product(
 def combine(shares: tl.tensor) -> tl.tensor:
     """The sum of the warps' shares. Splitting makes it one pass through shared memory; `tl.sum` takes three."""
     x = tl.permute(shares, (1, 2, 0))
-    for _ in tl.static_range(5):
+    for _ in tl.static_range(6):
         if x.shape[2] > 1:
             a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
             x = a + b

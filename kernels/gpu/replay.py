@@ -16,11 +16,16 @@ from torch import Tensor
 from snn.kernels.fused import FusedScan, Key
 from snn.kernels.schedule import Schedule
 
-_LARGEST = 256 << 20  # a recording holds its buffers; past this size, launching is a small part of the time
 _KEPT = 3  # recordings for each program: training, its short last batch, and validation
 _WARM_CALLS = 2  # so that everything is compiled, and shapes that seldom recur are not recorded
 
 _lock = threading.RLock()
+
+
+@cache
+def _largest(device: torch.device) -> int:
+    """A recording holds on to its buffers. Past this size, launching is a small part of the time anyway."""
+    return min(512 << 20, torch.cuda.get_device_properties(device).total_memory // 64)
 
 
 @cache
@@ -91,7 +96,10 @@ class ReplayedScan(FusedScan):
 
     def _find_slot(self, keep: bool) -> _Slot | None:
         device = self.engine.device
-        if self.steps * self.step_bytes() > min(_LARGEST, self.budget) or torch.cuda.is_current_stream_capturing():
+        if (
+            self.steps * self.step_bytes() > min(_largest(device), self.budget)
+            or torch.cuda.is_current_stream_capturing()
+        ):
             return None
         if self.chunk_steps(keep) < self.steps or torch.cuda.current_device() != device.index:
             return None

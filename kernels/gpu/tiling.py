@@ -42,10 +42,11 @@ def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
         return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), min(max(weights // 2048, 1), 8))
 
     widest = max(max(widths) for widths in sources)
-    cells, warps = 16 if sum(sizes) <= 512 else 32, 4 if widest <= 256 else 8
+    # Every program reads all sources of its samples at every step: few samples are quick, and many share the weights.
+    samples, cells, warps = min(max(widest // 64, 4), 16), 32, 4 if widest <= 256 else 8
     fan_in = max(sum(max(width, 16 * warps) for width in widths) for widths in sources)
-    if 4 * (fan_in * cells + widest * 16) + 4096 <= shared_bytes:
-        return Tiling(Scheme.TILES, 16, cells, warps)
+    if 4 * (fan_in * cells + widest * samples) + 4096 <= shared_bytes:
+        return Tiling(Scheme.TILES, samples, cells, warps)
     if widest <= 16384 and all(p.source.buffer in work.binary for u in stage.updates for p in u.products):
         return Tiling(Scheme.EVENTS, 1, 256, 8, 4)
     return _free(Scheme.STEPPED, max(sizes))

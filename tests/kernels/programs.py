@@ -113,7 +113,7 @@ def layer(inputs, size, delay=None, recorded=("a.s",)):
     return Program({"x": inputs}, {"a": lif("a", size)}, links, recorded)
 
 
-def random_case(seed, steps=9):
+def random_case(seed, steps=9, batches=(1, 3, 17)):
     """Spiking groups wired anyhow, feeding rate groups wired anyhow, with odd sizes and delays."""
     rng = random.Random(seed)
     spiking = {name: lif(name, rng.choice([1, 7, 16, 19, 33]), rng.random() < 0.5) for name in "ab"}
@@ -128,7 +128,7 @@ def random_case(seed, steps=9):
                     links[source + target] = Link(f"{source}.{signal}", target, delay)
     inputs = {"x": rng.choice([1, 13, 70]), "y": rng.choice([3, 20]), "z": rates["d"].size}
     program = Program(inputs, spiking | rates, links, ("a.s", "b.v", "d.h"))
-    return fill(program, steps, rng.choice([1, 3, 17]), seed, continuous=("y", "z"))
+    return fill(program, steps, rng.choice(batches), seed, continuous=("y", "z"))
 
 
 def assert_agree(found, expected, tolerance=2e-5):
