@@ -1,6 +1,19 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
+from snn.kernels.connectivity import Connectivity
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import BACKENDS, choose_backend, scan
 
-__all__ = ["BACKENDS", "Group", "KernelError", "Link", "Program", "Result", "Step", "Stream", "choose_backend", "scan"]
+__all__ = [
+    "BACKENDS",
+    "Connectivity",
+    "Group",
+    "KernelError",
+    "Link",
+    "Program",
+    "Result",
+    "Step",
+    "Stream",
+    "choose_backend",
+    "scan",
+]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from snn.kernels.program import Program
 from snn.kernels.schedule import Buffer, Pass
 
 
@@ -20,8 +21,15 @@ class Engine(ABC):
     chunk_bytes: int
     """The tape of one such chunk, and the buffers of one chunk of a run without gradients."""
 
-    def __init__(self, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        self.weights, self.batch, self.device = weights, batch, device
+    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
+        self.connectivity, self.weights, self.batch, self.device = program.connectivity, weights, batch, device
+        self._masked: dict[str, Tensor] = {}
+
+    def weight(self, link: str) -> Tensor:
+        """A link's weight, with zeros for the connections that it lacks."""
+        if link in self.connectivity and link not in self._masked:
+            self._masked[link] = self.connectivity[link].masked(self.weights[link])
+        return self._masked.get(link, self.weights[link])
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """An aligned, contiguous buffer."""

@@ -37,7 +37,7 @@ class FusedScan:
         self.schedule, self.program, self.given = schedule, schedule.program, given
         self.steps, batch, _ = given["input", next(iter(self.program.inputs))].shape
         weights = {name: x for (role, name), x in given.items() if role == "weight"}
-        self.engine = engine(weights, batch, given["state", next(iter(self.program.groups))].device)
+        self.engine = engine(self.program, weights, batch, given["state", next(iter(self.program.groups))].device)
         self.budget = engine.memory_budget if budget is None else budget
         self.wanted: Sequence[Key] = ()
         self.needs = Needs()
@@ -212,7 +212,7 @@ class FusedScan:
             if link.source == signal and link.delay:
                 size = self.program.groups[link.target].size
                 push = _cut(self.engine.first_steps(self.schedule.pushes[name], link.delay), size)
-                total[-link.delay :] += push @ self.engine.weights[name].T if link.weighted else push
+                total[-link.delay :] += push @ self.engine.weight(name).T if link.weighted else push
         return total
 
 

@@ -9,6 +9,8 @@ import networkx as nx
 import torch
 from torch import Tensor
 
+from snn.kernels.connectivity import Connectivity
+
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 """`step(state, drives, constants) -> (new state, signals)`, elementwise. Drives are keyed by link name."""
@@ -54,6 +56,7 @@ class Link:
     delay: int = 0
     weighted: bool = True
     """If false, the source is an input as wide as the target, or 1 wide, and is the drive itself."""
+    connectivity: Connectivity | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +88,10 @@ class Program:
     def delayed(self) -> tuple[str, ...]:
         """The inputs and signals that have a history."""
         return tuple(signal for signal, lag in self.lags.items() if lag)
+
+    @cached_property
+    def connectivity(self) -> dict[str, Connectivity]:
+        return {name: link.connectivity for name, link in self.links.items() if link.connectivity}
 
     @cached_property
     def incoming(self) -> dict[str, tuple[str, ...]]:

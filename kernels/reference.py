@@ -21,6 +21,7 @@ def reference_scan(
 ) -> Result:
     like = next(iter(state.values()))
     batch = like.shape[1]
+    weights = {**weights, **{name: mask.masked(weights[name]) for name, mask in program.connectivity.items()}}
     constants = {
         name: {k: v.to(like) for k, v in group.fixed.items()} | {k: learned[k] for k in group.learned}
         for name, group in program.groups.items()

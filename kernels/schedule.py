@@ -10,12 +10,12 @@
 | `push` | the engine's own | the cotangent of a drive. It outlives a chunk, as earlier steps read it |
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from snn.kernels.pointwise import Pointwise, Rules, derive
-from snn.kernels.program import Program
+from snn.kernels.program import Link, Program
 from snn.kernels.tables import Table
 from snn.kernels.trace import trace
 
@@ -78,7 +78,7 @@ class Pass:
     """The engine's own buffers, with how many later steps of each are read."""
     binary: frozenset[Buffer]
     """The signals of groups that are always 0 or 1."""
-    delays: dict[str, int]
+    links: Mapping[str, Link]
 
 
 class Needs(NamedTuple):
@@ -216,5 +216,6 @@ class Schedule:
             if push in scratch:
                 scratch[push] = max(scratch[push], program.links[link].delay)
         binary = frozenset(Buffer("signal", s) for group in program.groups.values() for s in group.binary)
-        delays = {name: link.delay for name, link in program.links.items()}
-        return Pass(stages, backward, {port.buffer: width(port.buffer) for port in ports}, scratch, binary, delays)
+        return Pass(
+            stages, backward, {port.buffer: width(port.buffer) for port in ports}, scratch, binary, program.links
+        )

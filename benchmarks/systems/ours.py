@@ -50,6 +50,7 @@ def _add_circuit(net: snn.Network, x: snn.Signal, workload: Circuit) -> snn.Sign
             name=name,
             synapse=gaba if source == "I" else ampa,
             weight=workload.weights[name],
+            mask=workload.weights[name] != 0 if isinstance(workload, Balanced) else None,
         )
     return cells["E"].spikes
 

@@ -38,6 +38,7 @@ class Layout:
 class Assembly:
     def __init__(self, work: Pass) -> None:
         self.backward, self.widths, self.scratch, self.binary = work.backward, work.widths, work.scratch, work.binary
+        self.links = work.links
         self.buffers: dict[Buffer, int] = {}
         self._ports: list[tuple[int, int, int]] = []
         self._operations: list[tuple[int, ...]] = []
@@ -79,8 +80,14 @@ class Assembly:
 
     def _product(self, product: Product) -> None:
         target, source, link, add = product
-        code = machine.COPY if link is None else machine.DENSE if self.backward else machine.SPARSE
-        matrix = _ZERO if link is None else Buffer("transposed" if self.backward else "weight", link)
+        if link is None:
+            code, matrix = machine.COPY, _ZERO
+        elif self.backward:
+            code, matrix = machine.DENSE, Buffer("transposed", link)
+        elif (connectivity := self.links[link].connectivity) and connectivity.sparse:
+            code, matrix = machine.WIRED, Buffer("wiring", link)
+        else:
+            code, matrix = machine.SPARSE, Buffer("weight", link)
         self._add(code, (Port(target), source, Port(matrix)), 0, self.widths[source.buffer], self.widths[target], add)
 
     def _update(self, update: Update) -> None:

@@ -14,6 +14,7 @@ from snn.kernels.cpu.products import VECTOR
 from snn.kernels.cpu.threads import run_job
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
+from snn.kernels.program import Program
 from snn.kernels.schedule import Buffer, Pass
 
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
@@ -32,8 +33,8 @@ class CpuEngine(Engine):
     memory_budget = 128 << 20
     chunk_bytes = 24 << 20
 
-    def __init__(self, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        super().__init__(weights, batch, device)
+    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
+        super().__init__(program, weights, batch, device)
         self._threads = min(torch.get_num_threads(), batch)
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
@@ -98,15 +99,20 @@ class CpuEngine(Engine):
             ring, pitch = block + work.scratch[buffer], odd_pitch(work.widths[buffer])
             rows = self.empty(ring, self.batch, pitch).zero_()
             return rows, (0, 4 * self.batch * pitch, 4 * pitch, 4 * pitch, 0, ring)
-        weight = self.weights[buffer.name].detach()
-        weight = weight.T if buffer.kind == "transposed" else weight
-        sources, cells = weight.shape
+        weight, mask = self.weights[buffer.name].detach(), self.connectivity.get(buffer.name)
+        if buffer.kind == "wiring" and mask:
+            return mask.compress(weight), (0, 0, 0, 0, 0, 0)
+        transposed = buffer.kind == "transposed"
+        sources, cells = weight.shape[:: -1 if transposed else 1]
         if buffer.kind == "gradient":  # each thread sums its own
             sums = self.empty(self._threads, sources, odd_pitch(cells)).zero_()
             return sums, (0, 0, 4 * sums.stride(1), 0, 4 * sums.stride(0), 0)
-        if cells % LANES or not weight.is_contiguous() or weight.nbytes > 1 << 15:
+        if transposed or mask or cells % LANES or not weight.is_contiguous() or weight.nbytes > 1 << 15:
             packed = self.empty(sources, odd_pitch(cells))
-            packed[:, :cells] = weight
+            view = packed[:, :cells].T if transposed else packed[:, :cells]
+            view.copy_(weight)
+            if mask:
+                mask.clear_(view)
             weight = packed
         return weight, (0, 0, 4 * weight.stride(0), 0, 0, 0)
 
@@ -116,4 +122,5 @@ class CpuEngine(Engine):
     def weight_gradients(self) -> dict[str, Tensor]:
         own, self._own = self._own, {}
         sums = {buffer.name: tensor for buffer, (tensor, _) in own.items() if buffer.kind == "gradient"}
-        return {link: x[:, :, : self.weights[link].shape[1]].sum(0) for link, x in sums.items()}
+        sums = {link: x[:, :, : self.weights[link].shape[1]].sum(0) for link, x in sums.items()}
+        return sums | {link: mask.clear_(sums[link]) for link, mask in self.connectivity.items() if link in sums}

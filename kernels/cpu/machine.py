@@ -10,9 +10,10 @@ import numpy as np
 from numba import carray, njit
 
 from snn.kernels.cpu import simd
-from snn.kernels.cpu.products import VECTOR, copy_rows, find_events, gather, gemm, internal, sort_by_source
+from snn.kernels.cpu.products import VECTOR, copy_rows, find_events, gather, gemm, internal, scatter, sort_by_source
 
-UPDATE, SPARSE, DENSE, COPY, OUTER = range(5)
+UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
+"""Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
 
 DENSE_SHARE = 0.3
 """With more than this share of nonzero sources, GEMM is faster than adding rows."""
@@ -79,6 +80,13 @@ def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: i
     """A product or outer product of the listed rows. `stride` is their spacing if it is even, and otherwise 0."""
     targets, rows, ends, spare, index, terms, value, sorted_value, dense = lists
     sources, width, add, four = op.sources, (op.cells + 15) // 16 * VECTOR, op.add != 0, np.int64(4)
+    if op.code == WIRED:
+        for r in range(count):
+            spare[0] = rows[r]
+            find_events(spare, np.int64(1), sources, item, sources, index, value, ends)
+            scatter(targets[r], width, matrix, sources, index, value, ends[0])
+        return
+
     # One row has no weights to reuse, so GEMM would gain nothing.
     limit = sources if count == 1 else int(count * sources * DENSE_SHARE)
     if (op.code != DENSE or count == 1) and find_events(rows, count, sources, item, limit, index, value, ends):

@@ -85,6 +85,19 @@ def gather(targets: Any, count: int, width: int, add: bool, terms: Any, value: A
 
 
 @internal
+def scatter(target: int, width: int, wiring: int, sources: int, index: Any, value: Any, events: int) -> None:
+    """One row's product with weights that `Connectivity.compress` packed."""
+    for j in range(0, width, VECTOR):
+        store(target + j, splat(0.0))
+    columns = wiring + 4 * (sources + 1)
+    weights = columns + 4 * simd.read_int(columns - 4)
+    for e in range(events):
+        for s in range(simd.read_int(wiring + 4 * index[e]), simd.read_int(wiring + 4 * index[e] + 4)):
+            out = target + 4 * simd.read_int(columns + 4 * s)
+            simd.write_float(out, simd.read_float(out) + value[e] * simd.read_float(weights + 4 * s))
+
+
+@internal
 def gemm(
     targets: Any, count: int, width: int, add: bool, a: int, a_row: int, a_step: int, b: int, b_row: int, depth: int
 ) -> None:

@@ -116,7 +116,7 @@ class _Writer:
             else:
                 loop.step.append(f"{feed} = tl.load({self.row(port)} + {at}, {inside}, 0)")
             if total := " + ".join([self.product(loop, product, g, size) for product in own]):
-                if solo and any(self.work.delays[str(product.link)] == 0 for product in own):
+                if solo and any(self.work.links[str(product.link)].delay == 0 for product in own):
                     loop.step += ["tl.debug_barrier()", f"{feed} += recurrence.combine({total})"]
                 else:
                     loop.products.append(f"{feed}_shares = {total}")

@@ -13,6 +13,7 @@ from snn.kernels.gpu import matmul
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.padding import padded
+from snn.kernels.program import Program
 from snn.kernels.schedule import Buffer, Pass, Product
 
 _sweeps: WeakKeyDictionary[Pass, dict[tuple[int, torch.device], Sweep]] = WeakKeyDictionary()
@@ -24,8 +25,8 @@ class GpuEngine(Engine):
     memory_budget = 1 << 30
     chunk_bytes = 128 << 20
 
-    def __init__(self, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        super().__init__(weights, batch, device)
+    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
+        super().__init__(program, weights, batch, device)
         self._matrices: dict[tuple[str, bool], Tensor] = {}
         self._ahead: dict[Buffer, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
@@ -77,7 +78,7 @@ class GpuEngine(Engine):
     def _matrix(self, link: str, transposed: bool, pad: bool) -> Tensor:
         """A link's weight, contiguous and aligned."""
         if (link, transposed) not in self._matrices:
-            weight = self.weights[link].T if transposed else self.weights[link]
+            weight = self.weight(link).T if transposed else self.weight(link)
             if pad and (spare := padded(weight.shape[1]) - weight.shape[1]):
                 weight = torch.nn.functional.pad(weight, (0, spare))
             if not weight.is_contiguous() or weight.data_ptr() % 16:
@@ -103,7 +104,7 @@ class GpuEngine(Engine):
         x = tensors[port.buffer][start + port.shift : stop + port.shift, :, : work.widths[port.buffer]].flatten(0, 1)
         y = tensors[target][start:stop, :, : work.widths[target]].flatten(0, 1)
         if link is not None:
-            y.addmm_(x.float(), self.weights[link].T if work.backward else self.weights[link], beta=int(add))
+            y.addmm_(x.float(), self.weight(link).T if work.backward else self.weight(link), beta=int(add))
         elif add:
             y += x
         else:
@@ -114,4 +115,4 @@ class GpuEngine(Engine):
 
     def weight_gradients(self) -> dict[str, Tensor]:
         gradients, self._gradients, self._ahead = self._gradients, {}, {}
-        return gradients
+        return gradients | {k: mask.masked(gradients[k]) for k, mask in self.connectivity.items() if k in gradients}

@@ -24,7 +24,7 @@ class Sweep:
         self.stage, self.backward = stage, work.backward
         self.tiling = tile(work, stage, shared_bytes(device))
         self.source = emit(work, stage, self.tiling)
-        self.delays = {work.delays[p.link] for update in stage.updates for p in update.products if p.link}
+        self.delays = {work.links[p.link].delay for update in stage.updates for p in update.products if p.link}
         # A cooperative launch promises that all programs run at once, so that they may wait for each other.
         self.kernel = _kernel(self.source.text, self.tiling.warps, bool(self.source.polled))
 

@@ -191,11 +191,10 @@ class Model(nn.Module):
         return self._like if self._like.dtype.itemsize >= 4 else self._like.float()
 
     def _effective(self, name: str, dtype: torch.dtype) -> Tensor:
+        """A parameter as the equations use it. The kernels apply its mask."""
         key, parameter = self._keys[name], self.bundle.graph.parameters[name]
         value = getattr(self, key)
         value = value if value.dtype == dtype else value.to(dtype)
-        if parameter.mask is not None:
-            value = value * getattr(self, f"{key} mask")
         return value.exp() if parameter.logarithmic else value
 
     def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:

@@ -10,8 +10,8 @@ from snn.dynamics import Surrogate
 from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Population
-from snn.kernels import Group, Link, Program
+from snn.graph.elements import Graph, Population, Projection
+from snn.kernels import Connectivity, Group, Link, Program
 from snn.kernels.program import Tensors
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
 
@@ -150,6 +150,12 @@ def _cells(
     )
 
 
+def _link(graph: Graph, projection: Projection) -> Link:
+    mask = graph.parameters[projection.weight].mask
+    connectivity = None if mask is None else Connectivity(torch.tensor(mask))
+    return Link(projection.source, projection.target, projection.delay_steps, connectivity=connectivity)
+
+
 def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[str, ...]]:
     """A group's fixed constants, and the names of its learned ones."""
     fixed = {" dt": torch.tensor(dt_ms, dtype=torch.float64)}
@@ -182,7 +188,7 @@ def make_plan(
 
     bodies: dict[str, Cells | Relay] = {p.id: _cells(graph, p, surrogate, edits) for p in graph.populations.values()}
     sizes = {p.id: p.size for p in graph.populations.values()}
-    links = {k.id: Link(k.source, k.target, k.delay_steps) for k in graph.projections.values() if k.enabled}
+    links = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
     widths = {x.signal.id: x.signal.width for x in graph.inputs.values()}
     emitted = {*recorded, *(link.source for link in links.values())}
     for op in reversed(list(graph.operations.values())):  # each is declared after its source

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from snn.kernels import KernelError, Link, Program, choose_backend, scan
+from snn.kernels import Connectivity, KernelError, Link, Program, choose_backend, scan
 from tests.kernels.programs import assert_agree, fill, layer, lif, random_case
 
 
@@ -27,6 +27,24 @@ def test_random_programs_match_the_reference(backend, device, seed):
 def test_cpu_products_hold_at_any_density_and_shape(density, inputs, size, batch):
     case = fill(layer(inputs, size, delay=2), 21, batch, density=density)
     assert_agree(case.everything("cpu"), case.everything("reference"))
+
+
+@pytest.mark.parametrize("density", [0.03, 0.5, 0.99])
+def test_absent_connections_count_as_zero_and_get_no_gradient(backend, device, density):
+    generator = torch.Generator().manual_seed(0)
+    masks = {
+        "in": torch.rand(70, 45, generator=generator) < density,
+        "loop": torch.rand(45, 45, generator=generator) < density,
+    }
+    dense = fill(layer(70, 45, delay=1), 6, 2, density=0.5)
+    dense.weights = {name: 4 * w * masks[name] for name, w in dense.weights.items()}
+    expected = dense.everything("reference")
+    expected |= {("d_weights", name): expected["d_weights", name] * mask for name, mask in masks.items()}
+    links = {name: replace(link, connectivity=Connectivity(masks[name])) for name, link in dense.program.links.items()}
+    weights = {name: w.masked_fill(~masks[name], 9) for name, w in dense.weights.items()}
+    case = replace(dense, program=replace(dense.program, links=links), weights=weights)
+    assert_agree(case.everything(backend, device), expected)
+    assert_agree(case.everything("reference"), expected)
 
 
 def test_a_run_longer_than_a_cpu_block_matches_the_reference():

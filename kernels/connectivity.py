@@ -1,0 +1,50 @@
+"""Which connections of a link exist, in the forms that make the absent ones cheap."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+_FEW = 1 / 16
+
+
+class Connectivity:
+    """A (sources, cells) boolean mask that never changes. Absent weights count as zero, and get no gradient."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask.to("cpu", torch.bool, copy=True)
+        self.density = int(self.mask.count_nonzero()) / self.mask.numel()
+        self._masks: dict[torch.device, Tensor] = {}
+
+    @property
+    def sparse(self) -> bool:
+        """Whether adding weights one by one beats adding whole rows."""
+        return self.density < _FEW
+
+    def masked(self, weight: Tensor) -> Tensor:
+        if weight.device not in self._masks:
+            with torch.inference_mode(False):
+                self._masks[weight.device] = self.mask.to(weight.device, copy=True)
+        return torch.where(self._masks[weight.device], weight, 0.0)
+
+    def clear_(self, weight: Tensor) -> Tensor:
+        """Zero the absent entries of a CPU matrix."""
+        if self.density > 1 - _FEW:  # such as all but the diagonal
+            weight.numpy()[self._absent] = 0
+            return weight
+        return torch.where(self.mask, weight, weight.new_zeros(()), out=weight)
+
+    def compress(self, weight: Tensor) -> Tensor:
+        """A CPU matrix as int32 words: where each row starts and the last ends, the columns, then the values."""
+        structure, positions = self._structure
+        return torch.cat([structure, weight.take(positions).view(torch.int32)])
+
+    @cached_property
+    def _absent(self) -> tuple:
+        return (~self.mask).numpy().nonzero()
+
+    @cached_property
+    def _structure(self) -> tuple[Tensor, Tensor]:
+        positions = self.mask.flatten().nonzero()[:, 0]
+        starts = torch.nn.functional.pad(self.mask.sum(1).cumsum(0), (1, 0))
+        return torch.cat([starts, positions % self.mask.shape[1]]).int(), positions
