@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     add("--refit", action="store_true", help="then train on the train and validation trials, for predicting new ones")
     _training_flags(add)
 
-    add = action("cross-validate", _cross_validate, f"{_DATA} --members 1 --mask 0.5")
+    add = action("cross-validate", _cross_validate, f"{_DATA} --members 1 --template-members 0 --mask 0.6")
     _data_flags(add, required=False)
     add("--folds", type=int, default=5, metavar="N", help="default: 5")
     _training_flags(add)

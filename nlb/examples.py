@@ -1,5 +1,6 @@
-"""Training batches: recorded trials, and new trials drawn from their templates."""
+"""Training batches: recorded trials, or new trials drawn from their templates."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,14 @@ from snn.nlb.models import Layout, pool
 from snn.nlb.settings import Settings
 from snn.nlb.templates import fit_templates
 
-_VARIATION = 0.2  # How far a template moves along the difference between two others.
+# The standard deviations by which a drawn trial departs from its template.
+_VARIATION = 0.2  # Along the difference between two other templates.
 _SHIFT_MS = 10
+_LOG_GAIN = 0.1
 
 
 class Batch(NamedTuple):
-    """(step, trial, neuron) tensors. The first three are a `RateModel`'s arguments."""
+    """Tensors that broadcast to (step, trial, neuron). The first three are a `RateModel`'s arguments."""
 
     counts: Tensor
     observed: Tensor
@@ -27,52 +30,65 @@ class Batch(NamedTuple):
 
 
 class Examples(nn.Module):
-    """The training trials at the model's step. It is a module so that it follows the model to its device."""
+    """The recorded trials at the model's step. It is a module so that it follows the model to its device."""
 
     counts: Tensor
     observed: Tensor
-    rates: Tensor
-    templates: Tensor
-    slopes: Tensor
 
     def __init__(self, trials: Trials, bin_ms: int, layout: Layout, settings: Settings) -> None:
         super().__init__()
         self.layout, self.settings = layout, settings
         windows: list[Any] = [(trials.heldin, trials.heldout), (trials.heldin_forward, trials.heldout_forward)]
         pooled = [pool(np.concatenate(pair, 2), layout.step_ms // bin_ms) for pair in windows if pair[0] is not None]
-        counts, observed = (torch.cat(parts) for parts in zip(*pooled, strict=True))
-        self.mean = (counts.sum((0, 1)) + 0.5) / (observed.sum((0, 1)) + 0.5)
-        templates = slopes = torch.empty(0)
-        if settings.templates:
-            own, seen = (part.transpose(0, 1).numpy() for part in (counts, observed))
-            templates = torch.from_numpy(fit_templates(own, seen, layout.steps, layout.step_ms)).transpose(0, 1)
-            slopes = templates.diff(dim=0, append=templates[-1:]) / layout.step_ms
-        for name, values in {"counts": counts, "observed": observed, "templates": templates, "slopes": slopes}.items():
-            self.register_buffer(name, values.contiguous(), persistent=False)
-        self.register_buffer("rates", (counts / observed.clamp(min=1e-6)).contiguous(), persistent=False)
+        for name, parts in zip(("counts", "observed"), zip(*pooled, strict=True), strict=True):
+            self.register_buffer(name, torch.cat(parts).contiguous(), persistent=False)
+        self.mean = (self.counts.sum((0, 1)) + 0.5) / (self.observed.sum((0, 1)) + 0.5)
+        self._inputs = slice(layout.steps), slice(None), slice(layout.heldin)
 
     def __len__(self) -> int:
         return self.counts.shape[1]
 
     def batch(self, trials: Tensor, generator: torch.Generator) -> Batch:
-        """The given trials, the first share of them drawn afresh, each with some input neurons hidden."""
-        heldin, steps, device = self.layout.heldin, self.layout.steps, self.counts.device
-        drawn = round(self.settings.templates * len(trials))
-        weight = self.observed[:, trials]
-        observed = weight[:steps, :, :heldin].clone()
-        target = self.rates[:, trials]
-        counts = target[:steps, :, :heldin] * observed
-        if drawn:
-            target[:, :drawn] = self._vary(trials[:drawn], generator).exp_()
-            counts[:, :drawn] = torch.poisson(target[:steps, :drawn, :heldin] * observed[:, :drawn], generator)
-        shown = torch.rand(len(trials), heldin, generator=generator, device=device) >= self.settings.mask
-        # A recorded neuron is scored only where the network could not have copied it. Templates are noiseless.
-        weight[:steps, drawn:, :heldin] *= ~shown[drawn:]
-        return Batch(counts, observed, shown / (1 - self.settings.mask), target, weight)
+        """These trials, with some input neurons hidden and some of the others' counts dropped."""
+        counts, observed = self.counts.index_select(1, trials), self.observed.index_select(1, trials)
+        inputs = counts[self._inputs] * _keep(counts[self._inputs].shape, self.settings.dropout, generator)
+        gain, weight = self._mask(len(trials), generator), observed.clone()
+        weight[self._inputs] *= gain == 0  # A neuron is scored only where the network could not have copied it.
+        return Batch(inputs, observed[self._inputs], gain, counts / observed.clamp(min=1e-6), weight)
 
-    def _vary(self, trials: Tensor, generator: torch.Generator) -> Tensor:
-        """These trials' log templates, nudged towards other trials and in time."""
-        first, second = torch.randint(len(self), (2, len(trials)), generator=generator, device=trials.device)
-        along, shift = torch.randn(2, len(trials), 1, generator=generator, device=trials.device)
-        varied = self.templates[:, trials].addcmul_(self.slopes[:, trials], _SHIFT_MS * shift)
-        return varied.addcmul_(self.templates[:, first].sub_(self.templates[:, second]), _VARIATION * along)
+    def _mask(self, trials: int, generator: torch.Generator) -> Tensor:
+        return _keep((trials, self.layout.heldin), self.settings.mask, generator)
+
+
+class DrawnExamples(Examples):
+    """Poisson spikes from varied templates, with their rates as the targets.
+
+    No trial repeats, so there is nothing to memorise: training is longer, with little weight decay and no dropout.
+    """
+
+    templates: Tensor
+    slopes: Tensor
+
+    def __init__(self, trials: Trials, bin_ms: int, layout: Layout, settings: Settings) -> None:
+        lighter = replace(settings, updates=2 * settings.updates, weight_decay=0.05, dropout=0.0)
+        super().__init__(trials, bin_ms, layout, lighter)
+        counts, observed = (part.transpose(0, 1).numpy() for part in (self.counts, self.observed))
+        templates = torch.from_numpy(fit_templates(counts, observed, layout.steps, layout.step_ms))
+        templates = templates.transpose(0, 1).contiguous()
+        self.register_buffer("templates", templates, persistent=False)
+        self.register_buffer("slopes", templates.diff(dim=0, append=templates[-1:]) / layout.step_ms, persistent=False)
+
+    def batch(self, trials: Tensor, generator: torch.Generator) -> Batch:
+        others = torch.randint(len(self), (2, len(trials)), generator=generator, device=trials.device)
+        along, shift, gain = torch.randn(3, len(trials), 1, generator=generator, device=trials.device)
+        logs, first, second = (self.templates.index_select(1, chosen) for chosen in (trials, *others))
+        logs.addcmul_(first.sub_(second), _VARIATION * along)
+        logs.addcmul_(self.slopes.index_select(1, trials), _SHIFT_MS * shift)
+        rates, observed = logs.add_(_LOG_GAIN * gain).exp_(), self.observed.index_select(1, trials)
+        counts = torch.poisson(rates[self._inputs] * observed[self._inputs], generator)
+        return Batch(counts, observed[self._inputs], self._mask(len(trials), generator), rates, observed)
+
+
+def _keep(shape: tuple[int, ...], dropped: float, generator: torch.Generator) -> Tensor:
+    """Zeros by chance, and elsewhere the factor that keeps the mean."""
+    return (torch.rand(shape, generator=generator, device=generator.device) >= dropped) / (1 - dropped)

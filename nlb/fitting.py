@@ -1,6 +1,7 @@
 """Fitting an ensemble of rate models, scoring it, and the run folder that keeps it."""
 
 import hashlib
+import sys
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from snn.errors import SnnError
 from snn.nlb.data import Data, Trials
 from snn.nlb.datasets import Group
 from snn.nlb.evaluation import report
-from snn.nlb.examples import Examples
+from snn.nlb.examples import DrawnExamples, Examples
 from snn.nlb.files import PathLike, naming, write_h5
 from snn.nlb.models import Ensemble, Layout, RateModel
 from snn.nlb.module import RateModule
@@ -100,11 +101,13 @@ def _train(
     _, bins, heldin = trials.heldin.shape
     step_ms = bin_ms * max(1, round(settings.step_ms / bin_ms))
     layout = Layout(heldin, trials.heldout.shape[2], bins * bin_ms, forward_bins * bin_ms, step_ms)
-    examples = Examples(trials, bin_ms, layout, settings)
+    sources = [Examples(trials, bin_ms, layout, settings)] * settings.members
+    if settings.template_members:
+        sources += [DrawnExamples(trials, bin_ms, layout, settings)] * settings.template_members
     forward = forward_network(heldin, step_ms, settings)
     reverse = None if settings.causal else reverse_network(heldin, step_ms, settings)
     members, checkpoints = [], {}
-    for index in range(settings.members):
+    for index, examples in enumerate(sources):
         seed = int(np.random.SeedSequence([options.seed % 2**64, index]).generate_state(1)[0])
         module = RateModule(RateModel(layout, forward, reverse, seed, options.backend), examples, seed)
         trainer = Trainer(
@@ -112,10 +115,12 @@ def _train(
             overwrite=True,
             tensorboard=False,
             max_epochs=module.epochs,
-            max_steps=settings.updates,
+            max_steps=examples.settings.updates,
             enable_progress_bar=options.progress,
             **device_options(options.device),
         )
+        if options.progress:
+            print(f"{prefix} {index + 1} of {len(sources)}", file=sys.stderr)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*does not have many workers")  # The loader yields only positions.
             trainer.fit(module)

@@ -17,6 +17,8 @@ from snn.nlb.rates import BATCH_TRIALS, Rates
 from snn.storage import check_format
 
 FORMAT = 1
+MAX_STEPS = 2000
+"""Smoothing and templates use a (step, step) matrix."""
 _WARM_UP = 2  # Steps before the trial, in which the latents' filters fill.
 _SURROGATE = FastSigmoid(slope=3, gain=0.3)
 
@@ -30,6 +32,10 @@ class Layout:
     window_ms: int
     forward_ms: int
     step_ms: int
+
+    def __post_init__(self) -> None:
+        if (steps := self.steps + self.forward_steps) > MAX_STEPS:
+            raise SnnError(f"a trial has {steps} steps, past the limit of {MAX_STEPS}; cut it up, or raise step_ms")
 
     @property
     def steps(self) -> int:
@@ -52,6 +58,7 @@ class RateModel(nn.Module):
 
     mean: Tensor
     clock: Tensor
+    smoothing: Tensor
 
     def __init__(
         self, layout: Layout, forward: Bundle, reverse: Bundle | None, seed: int = 0, backend: str = "auto"
@@ -64,10 +71,19 @@ class RateModel(nn.Module):
         draw = torch.randn(graph.outputs["latents"].width, neurons, generator=torch.Generator().manual_seed(seed))
         self.loading = nn.Parameter(0.05 * draw)
         self.bias = nn.Parameter(torch.zeros(neurons))
-        self.register_buffer("mean", torch.ones(neurons))  # Each neuron's mean count per step in the training trials.
+        self.register_buffer("mean", torch.ones(neurons))
+        self.register_buffer("smoothing", torch.eye(layout.steps + layout.forward_steps))
         hands = graph.inputs["clock"].signal.width if "clock" in graph.inputs else 0
         phase = torch.linspace(0, hands - 1, _WARM_UP + layout.steps)[:, None, None]
         self.register_buffer("clock", torch.exp(-0.5 * (phase - torch.arange(hands)) ** 2))
+
+    def configure(self, mean: Tensor, smooth_ms: float) -> None:
+        """Before training, set each neuron's mean count per step and, unless the model is causal, the smoothing."""
+        self.mean.copy_(mean)
+        if smooth_ms and self.reverse_net is not None:
+            time = torch.arange(len(self.smoothing)) * (self.layout.step_ms / smooth_ms)
+            kernel = torch.softmax(-0.5 * (time[:, None] - time) ** 2, 1)
+            self.smoothing.copy_(kernel * (kernel > 1e-8))  # Denormal tails would slow every product.
 
     @property
     def networks(self) -> list[Model]:
@@ -92,6 +108,7 @@ class RateModel(nn.Module):
         steps = _WARM_UP + self.layout.steps + self.layout.forward_steps
         inputs = {name: _pad_steps(values, 0, steps - len(values)) for name, values in inputs.items()}
         latents = self.forward_net(inputs, record="none").outputs["latents"][_WARM_UP:]
+        latents = torch.tensordot(self.smoothing, latents, 1)
         return latents @ self.loading + (self.bias + self.mean.log()), latents
 
     def to_payload(self) -> dict[str, Any]:

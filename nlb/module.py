@@ -13,7 +13,7 @@ from snn.nlb.models import RateModel
 from snn.training.checkpoints import checkpoint_entry
 from snn.training.guard import check_and_clip
 
-_EPOCH_UPDATES = 250  # Between checkpoints. Drawn trials never repeat, so an epoch is no pass over the data.
+_EPOCH_UPDATES = 200  # Between checkpoints. One pass over a few dozen trials would be too short an epoch.
 _WARM_UP_UPDATES = 50
 _MAX_GRADIENT_NORM = 1.0
 
@@ -25,7 +25,7 @@ class RateModule(LightningModule):
         super().__init__()
         self.model, self.examples, self.settings, self.seed = model, examples, examples.settings, seed
         self.epochs = -(-self.settings.updates // _EPOCH_UPDATES)
-        model.mean.copy_(examples.mean)
+        model.configure(examples.mean, self.settings.smooth_ms)
         self._losses: list[Tensor] = []
 
     def train_dataloader(self) -> DataLoader:

@@ -15,8 +15,8 @@ from snn.graph.elements import Population, SignalLike
 from snn.nlb.settings import Settings
 from snn.units import ms
 
-_TAU_MEM_MS = 30
-_MEMORY_MS = (40, 800)
+_TAU_MEM_MS = 20
+_MEMORY_SIZE, _MEMORY_MS = 32, (40, 800)
 _LATENT_MS = (20, 120)
 
 
@@ -31,7 +31,7 @@ def forward_network(heldin: int, step_ms: int, settings: Settings) -> Bundle:
     memory, clock = _encoder(net, heldin, settings)
     sources = {"memory": (memory, 0.3), **clock}
     if not settings.causal:
-        sources["future"] = _input(net, "future", settings.latents), 0.3
+        sources["future"] = _input(net, "future", _MEMORY_SIZE), 0.3
     generator = _layer(net, "generator", settings.cells, sources)
     net.output("latents", _integrators(net, "latents", settings.latents, generator, _LATENT_MS))
     return compile(net)
@@ -49,8 +49,8 @@ def _encoder(net: Network, heldin: int, settings: Settings) -> tuple[SignalLike,
     """The memory, and the clock if there is one."""
     counts = _input(net, "counts", heldin)
     clock: Sources = {"clock": (_input(net, "clock", settings.clock), 0.7)} if settings.clock else {}
-    encoder = _layer(net, "encoder", settings.cells, {"counts": (counts, 0.3), **clock})
-    return _integrators(net, "memory", settings.latents, encoder, _MEMORY_MS), clock
+    encoder = _layer(net, "encoder", settings.cells, {"counts": (counts, 0.15), **clock})
+    return _integrators(net, "memory", _MEMORY_SIZE, encoder, _MEMORY_MS), clock
 
 
 def _layer(net: Network, name: str, size: int, sources: Sources) -> Population:

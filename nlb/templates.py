@@ -1,6 +1,6 @@
 """Smooth rates for each training trial, pooled over trials that resemble it. Fresh spikes are drawn from them.
 
-A network shown the same few dozen trials memorises their spikes. Templates give it endless new trials instead. Each
+Networks trained on such trials err differently from those trained on recorded ones, so an ensemble has both. Each
 neuron's log rate has a Gaussian-process prior over time and over trials, and a template is the posterior mode. Trials
 are compared by their spikes alone: no behaviour and no condition label is used.
 """

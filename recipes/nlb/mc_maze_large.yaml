@@ -1,1 +1,5 @@
-members: 3
+# A starting point, not tuned on this dataset: mc_maze_small.yaml with more updates and less regularisation.
+updates: 2500
+weight_decay: 0.25
+smooth_ms: 30
+dropout: 0.3

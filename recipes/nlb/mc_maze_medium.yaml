@@ -1,1 +1,4 @@
-members: 3
+# A starting point, not tuned on this dataset: mc_maze_small.yaml with more updates and less regularisation.
+updates: 1500
+weight_decay: 0.4
+dropout: 0.4

@@ -1,2 +1,6 @@
+# The generated reaches that `snn nlb fit` runs without --data.
+cells: 64
+latents: 12
 members: 1
-updates: 600
+template_members: 1
+updates: 400

@@ -9,7 +9,7 @@ from snn.cli import main
 from snn.training.checkpoints import checkpoint_entry
 from tests.nlb.recordings import Session
 
-TINY = "--cells 8 --latents 4 --members 1 --updates 2 --backend reference"
+TINY = "--cells 8 --latents 4 --members 1 --template-members 0 --updates 2 --backend reference"
 
 
 def nlb(line):

@@ -28,7 +28,7 @@ from snn.nlb.models import Layout
 from snn.nlb.templates import fit_templates
 from snn.training import PoissonLikelihood, TrainSpec
 
-TINY = Settings(cells=8, latents=4, members=1, updates=3, batch_size=4, templates=0.5)
+TINY = Settings(cells=8, latents=4, members=1, template_members=0, updates=3, batch_size=4)
 REFERENCE = Options(backend="reference", device="cpu")
 
 
@@ -46,13 +46,13 @@ def predicted(folder, data, refit=False):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    fit(small(), folder, replace(TINY, members=2), REFERENCE, refit=True)
+    fit(small(), folder, replace(TINY, template_members=1), REFERENCE, refit=True)
     return folder
 
 
 def test_a_spiking_network_beats_smoothing_on_generated_reaches(tmp_path):
     data, truth = generate_reaching()
-    scores = fit(data, tmp_path, replace(Settings.recipe("reaching"), updates=300)).scores[data.group]
+    scores = fit(data, tmp_path, replace(Settings.recipe("reaching"), template_members=0)).scores[data.group]
     smoothing = report(data.target, submission(Smoothing.fit(data), data)).scores[data.group]
     ceiling = bits_per_spike(truth.main[..., 48:], data.eval.heldout)
     assert max(smoothing["co-bps"].value, 0.75 * ceiling) < scores["co-bps"].value < ceiling
@@ -65,7 +65,7 @@ def test_nothing_of_the_evaluation_trials_but_their_heldin_spikes_reaches_a_mode
     data, other = small(), small(seed=1)
     swapped = Data(data.group, data.train, replace(other.eval, heldin=data.eval.heldin))
     assert not np.array_equal(swapped.eval.heldout, data.eval.heldout, equal_nan=True)
-    fit(swapped, tmp_path, replace(TINY, members=2), REFERENCE)
+    fit(swapped, tmp_path, replace(TINY, template_members=1), REFERENCE)
     np.testing.assert_equal(predicted(tmp_path, swapped), predicted(run, data))
     np.testing.assert_equal(*(submission(Smoothing.fit(each), each) for each in (data, swapped)))
 
@@ -84,7 +84,7 @@ def test_the_refit_serves_new_trials_but_never_those_it_was_trained_on(run):
     assert not np.allclose(*(predicted(run, small(), refit)["eval_rates_heldout"] for refit in (False, True)))
 
 
-def test_an_ensemble_is_the_mean_of_differently_seeded_members(run):
+def test_an_ensemble_is_the_mean_of_its_members(run):
     ensemble, spikes = Run.load(run).ensemble(backend="reference"), small().eval.heldin
     first, second = (type(ensemble)([member], 5)(spikes) for member in ensemble.members)
     assert not np.allclose(first.main, second.main)
@@ -114,7 +114,7 @@ def test_the_forecast_runs_without_input(run):
 
 
 def test_a_recorded_neuron_is_never_both_shown_and_scored():
-    examples = Examples(small().train, 5, Layout(6, 2, 70, 30, 20), replace(TINY, templates=0))
+    examples = Examples(small().train, 5, Layout(6, 2, 70, 30, 20), TINY)
     batch = examples.batch(torch.arange(9), torch.Generator().manual_seed(0))
     assert batch.gain.any() and batch.weight[:4, :, :6].any()
     assert not (batch.weight[:4, :, :6] * batch.gain).any()
