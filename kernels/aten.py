@@ -10,7 +10,8 @@ from snn.kernels.expression import Node
 
 # These make a tensor of one number, whatever tensor they take their shape from.
 FACTORIES = frozenset(
-    "empty_like zeros_like ones_like full_like new_zeros new_ones new_full zeros ones full scalar_tensor lift_fresh".split()  # noqa: SIM905
+    {"empty_like", "scalar_tensor", "lift_fresh"}
+    | {form.format(value) for value in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")}
 )
 
 

@@ -51,7 +51,7 @@ def cached(dispatcher: Any) -> Any:
 
 def c_function(function: Callable[..., Any], signature: Any, folder: Path) -> Any:
     """`numba.cfunc`, cached until the function or a file in `folder` changes."""
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
     compiled._cache = _MachineCode(function, folder)
     compiled.compile()
     return compiled

@@ -39,7 +39,7 @@ class FusedScan:
         weights = {name: x for (role, name), x in given.items() if role == "weight"}
         self.engine = engine(self.program, weights, batch, given["state", next(iter(self.program.groups))].device)
         self.budget = engine.memory_budget if budget is None else budget
-        self.wanted: Sequence[Key] = ()
+        self.wanted: tuple[Key, ...] = ()
         self.needs = Needs()
         self.chunks: list[_Chunk] = []
         self.tables: dict[Buffer, Tensor] = {}
@@ -151,7 +151,11 @@ class FusedScan:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
             del buffers
-        final = (x for name, group in program.groups.items() for x in torch.unbind_copy(_cut(state[name], group.size)))
+        final = (
+            x
+            for name, group in program.groups.items()
+            for x in torch.ops.aten.unbind_copy.int(_cut(state[name], group.size))
+        )
         return [*recorded, *final, *history.values()]
 
     def _outside(self, cotangents: Mapping[Key, Tensor], signal: str, start: int, stop: int) -> Tensor:

@@ -129,7 +129,7 @@ def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, l
             shape = steps if role == "input" else program.lags[name], batch, program.widths[name]
         if x.shape != shape:
             raise KernelError(f"{role} {name!r} must have shape {shape}; got {tuple(x.shape)}")
-        if role == "input" and shape[2] == 1 and isinstance(x, Tensor) and x.requires_grad:
+        if role == "input" and shape[-1] == 1 and isinstance(x, Tensor) and x.requires_grad:
             spread = (k for k in program.links.values() if k.source == name and not k.weighted)
             if any(program.groups[link.target].size > 1 for link in spread):
                 raise KernelError(f"input {name!r} is shared by all cells of a group, so it cannot have a gradient")

@@ -116,7 +116,8 @@ class Assembly:
         events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
         dense = 4 * block * tile * (odd_pitch(sources) + odd_pitch(cells))
         workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
-        size, private = threads * workspace, {}
+        size = threads * workspace
+        private: dict[Buffer, tuple[int, ...]] = {}
         for buffer in (buffer for buffer, lead in self.scratch.items() if not lead):
             pitch = 4 * odd_pitch(self.widths[buffer])
             private[buffer] = (size, 4, 0, tile * pitch, pitch, 0, block * tile * pitch, block)

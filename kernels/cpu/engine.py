@@ -54,7 +54,8 @@ class CpuEngine(Engine):
         assembly = _assemblies[work]
         layout = assembly.layout(self.batch, self._threads)
         arena = self.empty(layout.arena, dtype=torch.uint8)
-        base, table = arena.data_ptr(), []
+        base = arena.data_ptr()
+        table: list[int] = []
         for buffer in assembly.buffers:
             if (tensor := buffers.get(buffer)) is not None:
                 strides = tensor.stride()

@@ -14,7 +14,8 @@ from snn.kernels.cpu.simd import fma, load, splat, store
 VECTOR = 64
 _DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the L1 cache
 
-internal = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+internal = numba.njit(**_OPTIONS)
 """For functions that only compiled code calls."""
 
 

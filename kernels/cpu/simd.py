@@ -39,8 +39,13 @@ def _define(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) 
         return context.get_dummy_value() if result == types.void else value
 
     typed = result(*arguments), lower
-    arities = (lambda _: typed, lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed)
-    return intrinsic(arities[len(arguments)])
+    arities: dict[int, Any] = {
+        1: lambda _, a: typed,
+        2: lambda _, a, b: typed,
+        3: lambda _, a, b, c: typed,
+        5: lambda _, a, b, c, d, e: typed,
+    }
+    return intrinsic(arities[len(arguments)])  # Numba reads the arity from the signature
 
 
 def _llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
@@ -165,14 +170,5 @@ high_bits = _define(types.int64, (types.int64,) * 2, lambda builder, x, n: build
 FLUSH_DENORMALS = 0x9FC0
 """The x86 float mode that reads and writes denormals as zero. Decaying traces reach them, and they are slow."""
 swap_float_mode = _define(types.int32, (types.int32,), _swap_float_mode)
-
-
-@intrinsic
-def call(context: Any, function: Any, addresses: Any, strides: Any, samples: Any, width: Any) -> Any:
-    """Call a generated update by its address."""
-
-    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _call(builder, *values)
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 5), lower
+call = _define(types.void, (types.int64,) * 5, _call)
+"""Calls a generated update by its address."""

@@ -32,7 +32,7 @@ class Sweep:
         self, buffers: Mapping[Buffer, Tensor], steps: int, batch: int, multiply: Callable[[Product, int, int], None]
     ) -> None:
         """`multiply(product, start, stop)` does a product that the kernel leaves out, for those steps."""
-        args = (*(buffers[buffer] for buffer in self.source.buffers), steps, batch)
+        args: tuple[Tensor | int, ...] = (*(buffers[buffer] for buffer in self.source.buffers), steps, batch)
         tiles, slices = ceil_div(batch, self.tiling.samples), sum(self.source.slices)
         stepped = self.tiling.scheme is Scheme.STEPPED
         at_once = self.kernel.capacity((*args, 0, 0, 0, 0, 0)) // slices if self.source.polled else tiles

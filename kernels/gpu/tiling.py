@@ -7,8 +7,6 @@ from snn.kernels.gpu.launch import power_of_two
 from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Stage
 
-MODE = {}
-
 _REGISTER_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
 
 
@@ -34,8 +32,6 @@ def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
     sources = [[power_of_two(padded(work.widths[p.source.buffer])) for p in u.products] for u in stage.updates]
     if not any(sources):
         return _free(Scheme.FREE, max(sizes))
-    if forced := MODE.get(work.backward):
-        return Tiling(Scheme[forced[0]], *forced[1:])
 
     weights = sum(power_of_two(padded(size)) * sum(widths) for size, widths in zip(sizes, sources, strict=True))
     if weights <= _REGISTER_WEIGHTS:
