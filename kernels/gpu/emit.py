@@ -10,6 +10,7 @@ from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
 
 _HEADER = "import triton\nimport triton.language as tl\n\nfrom snn.kernels.gpu import recurrence\n"
+_BUFFERED_ROWS = 64  # loads in flight wait in shared memory, 512 bytes each
 _SCALARS = "steps, batch, begin, end"
 
 
@@ -144,7 +145,8 @@ class _Writer:
             return f"t = ({f'steps - 1 - {step}' if self.work.backward else step}).to(tl.int64)"
 
         # Without recurrence, the compiler may run loads many steps ahead. With it, we fetch the next step's ourselves.
-        ahead = 16 if self.tiling.scheme is Scheme.FREE else 1
+        feeds = sum(len(update.feeds) for update in updates)
+        ahead = min(1 + _BUFFERED_ROWS // max(feeds, 1), 16) if self.tiling.scheme is Scheme.FREE else 1
         fetch = [f"next_{name} = {load}" for name, load in loop.early.items()]
         step = [
             *(f"{name} = next_{name}" for name in loop.early),

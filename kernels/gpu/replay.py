@@ -3,6 +3,7 @@
 A recording works on its own copies of the tensors and hands out copies of the results, so callers share nothing.
 """
 
+import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -42,10 +43,14 @@ class _Recording:
             torch.cuda.current_blas_handle()  # its workspace must not be made during the capture
             with torch.cuda.stream(torch.cuda.default_stream(tensors[0].device)):
                 self.arguments = [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in tensors]
+            collecting = gc.isenabled()
+            gc.disable()  # freeing another graph would spoil this capture
             self.graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self.results = [None if x is None else x.contiguous() for x in function(self.arguments)]
             finally:
+                if collecting:
+                    gc.enable()
                 self.graph.capture_end()
         self._present = [x for x in self.results if x is not None]
         self._floats = [i for i, x in enumerate(tensors) if x.dtype == torch.float32]
