@@ -1,11 +1,10 @@
 """Which connections of a link exist, in the forms that make the absent ones cheap."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 _FEW = 1 / 16
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 class Connectivity:
@@ -14,6 +13,11 @@ class Connectivity:
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask.to("cpu", torch.bool, copy=True)
         self.density = int(self.mask.count_nonzero()) / self.mask.numel()
+        self._absent = (~self.mask).nonzero(as_tuple=True) if self.density > 1 - _FEW else ()
+        if self.sparse:
+            self._positions = self.mask.flatten().nonzero()[:, 0]
+            starts = torch.nn.functional.pad(self.mask.sum(1).cumsum(0), (1, 0))
+            self._structure = torch.cat([starts, self._positions % self.mask.shape[1]]).int()
         self._masks: dict[torch.device, Tensor] = {}
 
     @property
@@ -30,21 +34,9 @@ class Connectivity:
     def clear_(self, weight: Tensor) -> Tensor:
         """Zero the absent entries of a CPU matrix."""
         if self.density > 1 - _FEW:  # such as all but the diagonal
-            weight.numpy()[self._absent] = 0
-            return weight
-        return torch.where(self.mask, weight, weight.new_zeros(()), out=weight)
+            return weight.index_put_(self._absent, _ZERO)
+        return torch.where(self.mask, weight, _ZERO, out=weight)
 
     def compress(self, weight: Tensor) -> Tensor:
         """A CPU matrix as int32 words: where each row starts and the last ends, the columns, then the values."""
-        structure, positions = self._structure
-        return torch.cat([structure, weight.take(positions).view(torch.int32)])
-
-    @cached_property
-    def _absent(self) -> tuple:
-        return (~self.mask).numpy().nonzero()
-
-    @cached_property
-    def _structure(self) -> tuple[Tensor, Tensor]:
-        positions = self.mask.flatten().nonzero()[:, 0]
-        starts = torch.nn.functional.pad(self.mask.sum(1).cumsum(0), (1, 0))
-        return torch.cat([starts, positions % self.mask.shape[1]]).int(), positions
+        return torch.cat([self._structure, weight.take(self._positions).view(torch.int32)])

@@ -1,7 +1,8 @@
 """What a fused backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,8 +23,13 @@ class Engine(ABC):
     """The tape of one such chunk, and the buffers of one chunk of a run without gradients."""
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
+        self.program = program
         self.connectivity, self.weights, self.batch, self.device = program.connectivity, weights, batch, device
         self._masked: dict[str, Tensor] = {}
+
+    def renewed(self) -> Self:
+        """An engine for the same call that has prepared nothing yet."""
+        return type(self)(self.program, self.weights, self.batch, self.device)
 
     def weight(self, link: str) -> Tensor:
         """A link's weight, with zeros for the connections that it lacks."""
@@ -38,6 +44,14 @@ class Engine(ABC):
     @abstractmethod
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         """Run steps `[start, stop)`, which are the rows of `buffers`. Backward chunks come last first."""
+
+    @abstractmethod
+    def replay_context(self, size: int) -> Hashable | None:
+        """What a recording depends on besides shapes, or None if a call that holds `size` bytes is not to be one."""
+
+    @abstractmethod
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that repeats what `function` does, on the same memory."""
 
     @abstractmethod
     def first_steps(self, push: Buffer, count: int) -> Tensor:

@@ -86,7 +86,7 @@ class FusedScan:
     def _learned(self, group: str) -> Tensors:
         return {name: self.given["learned", name] for name in self.program.groups[group].learned}
 
-    def _read(self, name: str, start: int, stop: int) -> Tensor:
+    def read(self, name: str, start: int, stop: int) -> Tensor:
         source: Tensor | Stream = self.given["input", name]
         if not isinstance(source, Tensor):
             x = source.read(start, stop, self.engine.device)
@@ -116,7 +116,7 @@ class FusedScan:
         for signal, lag in program.lags.items():
             past = chunk.history.get(signal)
             if signal in program.inputs:
-                rows = self._read(signal, chunk.start, chunk.stop)
+                rows = self.read(signal, chunk.start, chunk.stop)
                 if lag:
                     rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
             else:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from snn.kernels.engine import Engine
-from snn.kernels.fused import FusedScan, Key
+from snn.kernels.fused import Key
 from snn.kernels.program import KernelError, Program, Result, Stream
 from snn.kernels.reference import reference_scan
+from snn.kernels.replay import ReplayedScan
 from snn.kernels.schedule import Schedule
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
@@ -55,15 +56,14 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | N
 
 
 @cache
-def _runners(backend: str, device: torch.device) -> tuple[type[FusedScan], type[Engine]]:
+def _engine(backend: str) -> type[Engine]:
     if backend == "cpu":
         from snn.kernels.cpu.engine import CpuEngine
 
-        return FusedScan, CpuEngine
+        return CpuEngine
     from snn.kernels.gpu.engine import GpuEngine
-    from snn.kernels.gpu.replay import ReplayedScan
 
-    return ReplayedScan if device.type == "cuda" else FusedScan, GpuEngine
+    return GpuEngine
 
 
 def scan(
@@ -111,8 +111,7 @@ def scan(
     if program not in _schedules:
         with torch.autocast("cpu", enabled=False):
             _schedules[program] = Schedule(program)
-    runner, engine = _runners(backend, like.device)
-    return runner(_schedules[program], engine, given, memory_budget)()
+    return ReplayedScan(_schedules[program], _engine(backend), given, memory_budget)()
 
 
 def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:

@@ -49,15 +49,19 @@ class Trace:
     d_rows: dict[Node, Node]
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name, self.pool, self.in_adjoint = name, Pool(), False
-        self.seen: dict[int, tuple[Tensor, Node | Invariant]] = {}  # holding the tensor keeps its id unique
+class Interceptor(TorchDispatchMode):
+    """Sees every PyTorch operation made while it is entered."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the default imports torch._dynamo, which takes seconds
+
+
+class _Tracer(Interceptor):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name, self.pool, self.in_adjoint = name, Pool(), False
+        self.seen: dict[int, tuple[Tensor, Node | Invariant]] = {}  # holding the tensor keeps its id unique
 
     def refuse(self, what: str) -> KernelError:
         return KernelError(
@@ -136,12 +140,12 @@ class _Recorder(TorchDispatchMode):
 @torch.enable_grad()
 def trace(name: str, group: Group, drives: Sequence[str], signals: Sequence[str]) -> Trace:
     """The step of `group`, with the adjoint of its new state and of `signals`."""
-    recorder = _Recorder(name)
-    pool = recorder.pool
+    tracer = _Tracer(name)
+    pool = tracer.pool
 
     def stand_in(value: Node | Invariant, grad: bool = False) -> Tensor:
         ones = torch.ones(2, dtype=torch.float32, device="cpu", requires_grad=grad)
-        return recorder.bind(ones.clone(), value)  # a clone has a grad_fn to hook
+        return tracer.bind(ones.clone(), value)  # a clone has a grad_fn to hook
 
     state = {k: stand_in(pool.leaf("state", i), True) for i, k in enumerate(group.states)}
     drive = {k: stand_in(pool.leaf("drive", i), True) for i, k in enumerate(drives)}
@@ -152,11 +156,11 @@ def trace(name: str, group: Group, drives: Sequence[str], signals: Sequence[str]
     leaves = [constants[k].grad_fn.next_functions[0][0].variable for k in group.learned]  # type: ignore[union-attr]
 
     # Hooks from around the call, as in activation checkpointing, must not see the stand-ins.
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x), recorder:
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x), tracer:
         new_state, emitted = group.step(dict(state), dict(drive), dict(constants))
         results = [x.float() for x in (*(new_state[k] for k in group.states), *(emitted[k] for k in signals))]
-        caught = recorder.divert_invariant_gradients()
-        recorder.in_adjoint = True
+        caught = tracer.divert_invariant_gradients()
+        tracer.in_adjoint = True
         live = [(x, g) for x, g in zip(results, cotangents, strict=True) if x.requires_grad]
         gradients: Sequence[Tensor | None] = [None] * len(sources)
         if live:
@@ -166,8 +170,8 @@ def trace(name: str, group: Group, drives: Sequence[str], signals: Sequence[str]
                 outputs, seeds, False, False, (*sources, *leaves), True, accumulate_grad=False
             )
 
-    values = tuple(recorder.node(x).as_float() for x in results)
-    adjoint = tuple(recorder.node(0.0 if g is None else g).as_float() for g in gradients[: len(sources)])
-    rows = {pool.leaf("row", value): recorder.node(g) for value, g in caught.items()}
+    values = tuple(tracer.node(x).as_float() for x in results)
+    adjoint = tuple(tracer.node(0.0 if g is None else g).as_float() for g in gradients[: len(sources)])
+    rows = {pool.leaf("row", value): tracer.node(g) for value, g in caught.items()}
     n = len(state)
     return Trace(pool, values[:n], values[n:], adjoint[:n], adjoint[n:], rows)

@@ -1,8 +1,8 @@
 """Executes passes on the CPU: one call of the machine for each chunk."""
 
 import math
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,12 +11,14 @@ from torch import Tensor
 
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.products import VECTOR
+from snn.kernels.cpu.record import perform, record
 from snn.kernels.cpu.threads import run_job
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
 from snn.kernels.schedule import Buffer, Pass
 
+_LARGEST_REPLAY = 16 << 20  # past this, copying the input costs more than the Python that a replay saves
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
 
 _assemblies: WeakKeyDictionary[Pass, Assembly] = WeakKeyDictionary()
@@ -66,16 +68,8 @@ class CpuEngine(Engine):
                 elif buffer.kind != "tape":
                     strides = 0, strides[0], strides[1]
                 item = tensor.itemsize
-                table += (
-                    tensor.data_ptr(),
-                    item,
-                    strides[0] * item,
-                    strides[1] * item,
-                    strides[2] * item,
-                    strides[2] * item,
-                    0,
-                    0,
-                )
+                plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
+                table += tensor.data_ptr(), item, plane, time, batch, batch, 0, 0
             elif row := layout.private.get(buffer):
                 table += base + row[0], *row[1:]
             else:
@@ -90,7 +84,7 @@ class CpuEngine(Engine):
             ),
             np.int64,
         )
-        run_job(job.ctypes.data, self._threads)
+        perform(partial(run_job, job, job.ctypes.data, self._threads), (described, arena, {**buffers}, {**self._own}))
 
     def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
         """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""
@@ -116,6 +110,12 @@ class CpuEngine(Engine):
                 mask.clear_(view)
             weight = packed
         return weight, (0, 0, 4 * weight.stride(0), 0, 0, 0)
+
+    def replay_context(self, size: int) -> Hashable | None:
+        return self._threads if size <= _LARGEST_REPLAY else None
+
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        return record(function)
 
     def first_steps(self, push: Buffer, count: int) -> Tensor:
         return self._own[push][0][:count]

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numba import types
 
@@ -25,7 +26,8 @@ def _machine() -> tuple[Any, Any]:
     return compiled, openmp
 
 
-def run_job(address: int, threads: int) -> None:
+def run_job(job: np.ndarray, address: int, threads: int) -> None:
+    job[0] = 0  # its ticket counter
     compiled, openmp = _machine()
     if threads == 1:
         compiled.ctypes(address)

@@ -1,7 +1,7 @@
 """Executes passes on a GPU: a launch for each whole-chunk product, and one for each stage's time loop."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from snn.kernels.engine import Engine
 from snn.kernels.gpu import matmul
-from snn.kernels.gpu.launch import HALF
+from snn.kernels.gpu.launch import HALF, chip
+from snn.kernels.gpu.record import record
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.padding import padded
 from snn.kernels.program import Program
@@ -109,6 +110,18 @@ class GpuEngine(Engine):
             y += x
         else:
             y.copy_(x)
+
+    def replay_context(self, size: int) -> Hashable | None:
+        device = self.device
+        if device.type != "cuda" or torch.cuda.current_device() != device.index:
+            return None
+        # A recording holds on to its buffers. Past this size, launching is a small part of the time anyway.
+        if size > min(512 << 20, chip(device).total_memory // 64) or torch.cuda.is_current_stream_capturing():
+            return None
+        return device, torch._C._cuda_getCurrentRawStream(device.index)
+
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        return record(function, self.device)
 
     def first_steps(self, push: Buffer, count: int) -> Tensor:
         return self._ahead[push][:count]

@@ -22,17 +22,17 @@ _POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8"
 
 
 @cache
-def _chip(device: torch.device | int) -> Any:
+def chip(device: torch.device | int) -> Any:
     return torch.cuda.get_device_properties(device)
 
 
 def multiprocessors(device: torch.device) -> int:
-    return _chip(device).multi_processor_count if device.type == "cuda" else 1
+    return chip(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def shared_bytes(device: torch.device) -> int:
     """The shared memory that one program may use. The interpreter pretends to be an H100."""
-    return _chip(device).shared_memory_per_block_optin if device.type == "cuda" else 227 << 10
+    return chip(device).shared_memory_per_block_optin if device.type == "cuda" else 227 << 10
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -84,14 +84,14 @@ class Kernel:
         """How many programs are sure to run at the same time."""
         if INTERPRETED:
             return 1
-        compiled, chip = self._load(args), _chip(torch.cuda.current_device())
+        compiled, limits = self._load(args), chip(torch.cuda.current_device())
         threads = 32 * compiled.metadata.num_warps
         each = min(
-            chip.regs_per_multiprocessor // (threads * ceil_div(compiled.n_regs, 8) * 8),
-            chip.shared_memory_per_multiprocessor // (compiled.metadata.shared + 2048),
-            chip.max_threads_per_multi_processor // threads,
+            limits.regs_per_multiprocessor // (threads * ceil_div(compiled.n_regs, 8) * 8),
+            limits.shared_memory_per_multiprocessor // (compiled.metadata.shared + 2048),
+            limits.max_threads_per_multi_processor // threads,
         )
-        return max(each, 1) * chip.multi_processor_count
+        return max(each, 1) * limits.multi_processor_count
 
     def __call__(self, programs: int, *args: Tensor | int) -> None:
         if INTERPRETED:

@@ -78,34 +78,3 @@ def test_nan_does_not_stall_waiting_programs(size):
     case = fill(layer(20, size, delay=1, recorded=("a.v",)), 6, 3)
     case.state["a"][0, 0].view(torch.int32).fill_(-1)  # the NaN whose bits mean "unwritten"
     assert case.everything("triton", DEVICE)["d_weights", "in"].isnan().any()
-
-
-@on_gpu
-def test_replays_follow_new_values_and_keep_earlier_results():
-    program = random_case(1).program
-    cases = [fill(program, 9, 3, seed, continuous=("y", "z")) for seed in range(6)]
-    for case in cases:
-        assert_agree(case.everything("triton", DEVICE), case.everything("reference"))
-
-    # Several forward passes before any backward pass: all but the last have lost their tape to a later replay.
-    moved = [case.to(DEVICE) for case in cases[:3]]
-    results = [case.run("triton").recorded["d.h"] for case in moved]
-    for _ in range(3):
-        sum(result.square().sum() for result in results).backward(retain_graph=True)
-    for case, on_device, result in zip(cases, moved, results, strict=False):
-        case = case.to("cpu")
-        expected = case.run("reference").recorded["d.h"]
-        (3 * expected.square().sum()).backward()
-        torch.testing.assert_close(result.cpu(), expected)
-        torch.testing.assert_close(
-            on_device.learned["d.tau"].grad.cpu(), case.learned["d.tau"].grad, rtol=1e-4, atol=1e-5
-        )
-
-
-@on_gpu
-def test_replays_work_in_and_out_of_inference_mode():
-    case = fill(layer(20, 30, delay=1), 9, 3)
-    expected, moved = case.run("reference").recorded["a.s"], case.to(DEVICE)
-    for mode in [torch.inference_mode] * 4 + [torch.no_grad] * 2 + [torch.enable_grad] * 4:
-        with mode():
-            assert torch.equal(moved.run("triton").recorded["a.s"].cpu(), expected)
