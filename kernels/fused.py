@@ -96,9 +96,7 @@ class FusedScan:
                 )
         else:
             x = source if stop - start == self.steps else source[start:stop]
-        if x.dtype == torch.bool:
-            x = x.view(torch.uint8)
-        elif x.dtype not in (torch.uint8, torch.float32):
+        if x.dtype not in (torch.bool, torch.uint8, torch.float32):
             x = x.float()
         return x if x.stride(2) == 1 else x.contiguous()
 

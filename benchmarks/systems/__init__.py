@@ -59,8 +59,9 @@ def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[s
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values
     if system == "brian2":
         return "", "serial"
-    if system == "spikingjelly" and device == "cuda" and workload.recurrent:
-        return "", "eager"  # uncompiled, each step runs its own Triton kernel
+    if system == "spikingjelly" and device == "cuda":
+        # Uncompiled, each step runs its own Triton kernel. Uncaptured, it is called as our default row is.
+        return "", "eager" if workload.recurrent else "uncaptured"
     if system != "jax" and device == "cpu" and isinstance(workload, Lif) and workload.batch * workload.sizes[0] < 4096:
         return "", "eager"  # calling compiled code can cost more than so small a step
     return ("",)

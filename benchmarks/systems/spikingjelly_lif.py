@@ -27,4 +27,5 @@ def build(workload: Lif, mode: str, device: str, variant: str) -> Runner:
     else:
         layer = pytorch_loop.stepped_layer(neuron, weights, pytorch_loop.compiler(variant))
         note = f"{variant or 'compiled'} lif_step"
-    return TorchRunner(pytorch_loop.layered_loss(workload, weights, layer), weights, mode, graph=True, note=note)
+    loss = pytorch_loop.layered_loss(workload, weights, layer)
+    return TorchRunner(loss, weights, mode, graph=variant != "uncaptured", note=note)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
-from snn.kernels.cpu.products import VECTOR
+from snn.kernels.cpu.products import BOOLEANS, VECTOR
 from snn.kernels.cpu.record import perform, record
 from snn.kernels.cpu.threads import run_job
 from snn.kernels.engine import Engine
@@ -30,7 +30,7 @@ def _zeros(cells: int) -> Tensor:
 
 
 class CpuEngine(Engine):
-    spike_dtype = torch.uint8
+    spike_dtype = torch.bool
     pads_cells = True
     memory_budget = 128 << 20
     chunk_bytes = 24 << 20
@@ -46,9 +46,7 @@ class CpuEngine(Engine):
             return super().empty(*shape, dtype=dtype)
         raw = np.empty(size + VECTOR, np.uint8)
         skip = -raw.ctypes.data % VECTOR
-        return torch.from_numpy(
-            raw[skip : skip + size].view(np.uint8 if dtype == torch.uint8 else np.float32).reshape(shape)
-        )
+        return torch.from_numpy(raw[skip : skip + size]).view(dtype).view(shape)
 
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         if work not in _assemblies:
@@ -69,7 +67,16 @@ class CpuEngine(Engine):
                     strides = 0, strides[0], strides[1]
                 item = tensor.itemsize
                 plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
-                table += tensor.data_ptr(), item, plane, time, batch, batch, 0, 0
+                table += (
+                    tensor.data_ptr(),
+                    BOOLEANS if tensor.dtype == torch.bool else item,
+                    plane,
+                    time,
+                    batch,
+                    batch,
+                    0,
+                    0,
+                )
             elif row := layout.private.get(buffer):
                 table += base + row[0], *row[1:]
             else:

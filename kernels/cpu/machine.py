@@ -10,7 +10,17 @@ import numpy as np
 from numba import carray, njit
 
 from snn.kernels.cpu import simd
-from snn.kernels.cpu.products import VECTOR, copy_rows, find_events, gather, gemm, internal, scatter, sort_by_source
+from snn.kernels.cpu.products import (
+    FLOATS,
+    VECTOR,
+    copy_rows,
+    find_events,
+    gather,
+    gemm,
+    internal,
+    scatter,
+    sort_by_source,
+)
 
 UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 """Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
@@ -104,11 +114,11 @@ def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: i
         return
 
     left = rows[0]
-    if item == 1 or not stride or op.code == OUTER:
+    if item != FLOATS or not stride or op.code == OUTER:
         left, stride = dense, _pack(rows, count, sources, item, dense, spare)
     if op.code == OUTER:
         right = dense + count * stride
-        right_stride = _pack(targets, count, width // 4, four, right, spare)
+        right_stride = _pack(targets, count, width // 4, np.int64(FLOATS), right, spare)
         for k in range(sources):
             rows[k] = matrix + k * pitch
         gemm(rows, sources, width, add, left, four, stride, right, right_stride, count)
@@ -141,9 +151,8 @@ def work(address: int) -> None:
                 for p in range(job.port_count):
                     port = ports[p]
                     buffer = buffers[port.buffer]
-                    origin = (
-                        buffer.address + port.plane * buffer.plane + sample * buffer.sample + thread * buffer.thread
-                    )
+                    origin = buffer.address + port.plane * buffer.plane
+                    origin += sample * buffer.sample + thread * buffer.thread
                     row = (t + port.shift) % buffer.ring if buffer.ring else t - job.start + port.shift
                     for step in range(steps):
                         at[step, p] = origin + row * buffer.time
@@ -158,10 +167,8 @@ def work(address: int) -> None:
                             op = operations[o]
                             p = op.port
                             if op.code == UPDATE:
-                                addresses, strides = (
-                                    base + 8 * (first * job.port_count + p),
-                                    base + 8 * (job.block * job.port_count + p),
-                                )
+                                addresses = base + 8 * (first * job.port_count + p)
+                                strides = base + 8 * (job.block * job.port_count + p)
                                 simd.call(op.function, addresses, strides, samples, op.cells)
                                 continue
                             for step in range(span):

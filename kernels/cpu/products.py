@@ -12,11 +12,21 @@ from snn.kernels.cpu import simd
 from snn.kernels.cpu.simd import fma, load, splat, store
 
 VECTOR = 64
+BOOLEANS, FLOATS = 0, 4
+"""A row's `item` is one of these, or 1 for counts in bytes."""
 _DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the L1 cache
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 internal = numba.njit(**_OPTIONS)
 """For functions that only compiled code calls."""
+
+
+@internal
+def _read(row: int, k: int, item: int) -> Any:
+    if item == FLOATS:
+        return simd.read_float(row + 4 * k)
+    byte = simd.read_byte(row + k)
+    return numba.float32(min(byte, 1) if item == BOOLEANS else byte)  # some libraries store true as 255
 
 
 @internal
@@ -28,11 +38,11 @@ def find_events(rows: Any, count: int, sources: int, item: int, limit: int, inde
         if sources < 64:
             for k in range(sources):
                 index[n] = k
-                n += (simd.read_byte(row + k) if item == 1 else simd.read_float(row + 4 * k)) != 0
+                n += _read(row, k, item) != 0
         else:
             for k in range(0, sources, 64):
                 at = min(k, sources - 64)  # the last word overlaps the one before, so nothing is read past the row
-                bits = simd.nonzero_bytes(row + at) if item == 1 else simd.nonzero_floats(row + 4 * at)
+                bits = simd.nonzero_floats(row + 4 * at) if item == FLOATS else simd.nonzero_bytes(row + at)
                 bits = simd.high_bits(bits, k - at)
                 end = n + simd.count_bits(bits)
                 while True:  # writing a few entries too many is cheaper than a mispredicted branch
@@ -46,9 +56,7 @@ def find_events(rows: Any, count: int, sources: int, item: int, limit: int, inde
         if n > limit:
             return False
         for e in range(first, n):
-            value[e] = (
-                numba.float32(simd.read_byte(row + index[e])) if item == 1 else simd.read_float(row + 4 * index[e])
-            )
+            value[e] = numba.float32(1) if item == BOOLEANS else _read(row, index[e], item)
         ends[r] = n
     return True
 
@@ -156,10 +164,12 @@ def copy_rows(targets: Any, rows: Any, count: int, sources: int, item: int, cell
     for r in range(count):
         out, row, whole = targets[r], rows[r], sources - sources % 16
         for k in range(0, whole, 16):
-            x = simd.load_bytes(row + k) if item == 1 else load(row + 4 * k)
+            x = load(row + 4 * k) if item == FLOATS else simd.load_bytes(row + k)
+            if item == BOOLEANS:
+                x = simd.where(simd.lt(splat(0.0), x), splat(1.0), x)
             store(out + 4 * k, simd.add(x, load(out + 4 * k)) if add else x)
         for k in range(whole, sources):
-            y = numba.float32(simd.read_byte(row + k)) if item == 1 else simd.read_float(row + 4 * k)
+            y = _read(row, k, item)
             simd.write_float(out + 4 * k, y + simd.read_float(out + 4 * k) if add else y)
         if sources < cells:
             x = splat(simd.read_float(out))

@@ -69,21 +69,19 @@ class _Writer:
             # As many shares as there are threads for each vector of four cells: the rest of a sum is within a thread.
             shares = min(max(128 * tiling.warps // power_of_two(padded(size)), 1), 16)
             # Loads of fewer sources than threads take on the layout of the weights, rather than impose their own.
-            depth = span // shares
-            run = min(depth, 4, 16 * tiling.warps // shares)
-            loop.setup.append(f"k{n} = tl.arange(0, {shares})[:, None] * {depth} + tl.arange(0, {run})[None, :]")
-            runs = (
-                f"recurrence.weights({weight}, k{n} + {i}, {g}cells, {width}, {size})," for i in range(0, depth, run)
-            )
-            loop.setup.append(f"w{n} = ({' '.join(runs)})")
-            return f"recurrence.plain_product({self.row(source)} + tile * {padded(width)}, k{n}, w{n}, {width})"
+            block = min(span, 4 * shares, 16 * tiling.warps)
+            sources = (f"tl.arange({first}, {first + block})" for first in range(0, width, block))
+            blocks = " ".join(f"recurrence.weights({weight}, {k}, {g}cells, {width}, {size})," for k in sources)
+            loop.setup.append(f"w{n} = ({blocks})")
+            return f"recurrence.plain_product({self.row(source)} + tile * {padded(width)}, w{n}, {width}, {shares})"
 
         depth = max(span // tiling.warps, 16 if tiling.scheme is Scheme.TILES else 32)
         loop.setup.append(f"k{n} = tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]")
         x = f"recurrence.receive({self.row(source)}, samples, batch, k{n}, {width})"
         if tiling.scheme is Scheme.EVENTS:
             return f"recurrence.event_product({x}, {weight}, {g}cells, {width}, {size}, {tiling.picks})"
-        loop.setup.append(f"w{n} = recurrence.weights({weight}, k{n}, {g}cells, {width}, {size})")
+        loop.setup.append(f"w{n} = recurrence.weights({weight}, tl.ravel(k{n}), {g}cells, {width}, {size})")
+        loop.setup.append(f"w{n} = tl.reshape(w{n}, {tiling.warps, depth, tiling.cells})")
         loop.setup.append(f"high{n}, low{n}, unit{n} = recurrence.halves(w{n}, 1)")
         return f"recurrence.tile_product({x}, high{n}, low{n}, unit{n}, {source.buffer in self.work.binary})"
 

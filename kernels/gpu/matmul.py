@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snn.kernels.gpu.launch import HALF, Kernel, ceil_div, multiprocessors, power_of_two
+from snn.kernels.gpu.launch import HALF, Kernel, ceil_div, multiprocessors, power_of_two, shared_bytes
 from snn.kernels.padding import padded
 
 
@@ -45,6 +45,7 @@ def _to_parts(
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     FLOAT: tl.constexpr,
+    BOOLEAN: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
@@ -53,6 +54,8 @@ def _to_parts(
     column = tl.program_id(0) % across * BN + tl.arange(0, BN)[None, :]
     source = loose_x + row // batch * time_stride + row % batch * batch_stride + column
     x = tl.load(source, (row < rows) & (column < WIDTH), 0).to(tl.float32)
+    if BOOLEAN:
+        x = tl.minimum(x, 1.0)  # some libraries store true as 255
     target, inside = parts + row.to(tl.int64) * PITCH + column, (row < rows) & (column < PITCH)
     if FLOAT:
         high, middle, low = _split(x)
@@ -132,28 +135,36 @@ def _matmul(
 
 
 @cache
-def _parts_kernel(width: int, floats: bool) -> Kernel:
+def _parts_kernel(width: int, dtype: torch.dtype) -> Kernel:
     columns = min(power_of_two(padded(width)), 256)
-    constants = {"WIDTH": width, "PITCH": padded(width), "FLOAT": floats, "BM": 4096 // columns, "BN": columns}
-    return Kernel(_to_parts, constants, num_warps=4)
+    constants = {
+        "WIDTH": width,
+        "PITCH": padded(width),
+        "FLOAT": dtype == torch.float32,
+        "BOOLEAN": dtype == torch.bool,
+    }
+    return Kernel(_to_parts, constants | {"BM": 4096 // columns, "BN": columns}, num_warps=4)
 
 
 @cache
-def _matmul_kernel(sources: int, targets: int, outer: bool, floats: bool) -> Kernel:
-    rows = min(power_of_two(padded(sources)), 128) if outer else 128
+def _matmul_kernel(sources: int, targets: int, outer: bool, floats: bool, device: torch.device) -> Kernel:
+    # Chips with less shared memory also hold both operands in registers, which leaves room for half the rows.
+    most = 128 if shared_bytes(device) > 200 << 10 else 64
+    rows = min(power_of_two(padded(sources)), most) if outer else most
     columns = min(power_of_two(padded(targets)), 128)
     constants = {"SOURCES": sources, "TARGETS": targets, "OUTER": outer, "FLOAT": floats}
     tile = {"BM": rows, "BN": columns, "BK": 32}
-    return Kernel(_matmul, constants | tile, num_warps=8 if rows * columns > 8192 else 4, num_stages=3)
+    return Kernel(_matmul, constants | tile, num_warps=8 if rows * columns > 64 * most else 4, num_stages=3)
 
 
 def to_parts(x: Tensor, width: int) -> Parts:
-    """Bytes or float32 with unit stride along the width, as halves."""
+    """Booleans, bytes or float32 with unit stride along the width, as halves."""
     steps, batch, _ = x.shape
     floats = x.dtype == torch.float32
     values = x.new_empty((3 if floats else 1, steps, batch, padded(width)), dtype=HALF)
     inexact = x.new_zeros(1, dtype=torch.int32) if floats else None
-    kernel = _parts_kernel(width, floats)
+    kernel = _parts_kernel(width, x.dtype)
+    x = x.view(torch.uint8) if x.dtype == torch.bool else x
     programs = ceil_div(steps * batch, kernel.constants["BM"]) * ceil_div(width, kernel.constants["BN"])
     kernel(programs, x, values, values if inexact is None else inexact, steps * batch, batch, x.stride(0), x.stride(1))
     return Parts(values, inexact, width)
@@ -168,7 +179,7 @@ def _launch(kernel: Kernel, programs: int, x: Parts, shift: int, *args: Tensor |
 def product(x: Parts, shift: int, weight: Tensor, out: Tensor) -> None:
     """`out[t] = x[t + shift] @ weight`, for a contiguous weight."""
     rows, targets = out.shape[0] * out.shape[1], weight.shape[1]
-    kernel = _matmul_kernel(x.width, targets, False, x.inexact is not None)
+    kernel = _matmul_kernel(x.width, targets, False, x.inexact is not None, out.device)
     programs = ceil_div(rows, kernel.constants["BM"]) * ceil_div(targets, kernel.constants["BN"])
     _launch(kernel, programs, x, shift, weight, out, rows, 0)
 
@@ -176,7 +187,7 @@ def product(x: Parts, shift: int, weight: Tensor, out: Tensor) -> None:
 def outer(x: Parts, shift: int, push: Tensor, steps: int, targets: int) -> Tensor:
     """The sum over `steps` of `x[t + shift].T @ push[t]`, in a fixed order."""
     rows = steps * push.shape[1]
-    kernel = _matmul_kernel(x.width, targets, True, x.inexact is not None)
+    kernel = _matmul_kernel(x.width, targets, True, x.inexact is not None, push.device)
     tiles = ceil_div(x.width, kernel.constants["BM"]) * ceil_div(targets, kernel.constants["BN"])
     # Enough pieces to fill the chip. Tensor cores round sums toward zero, which also limits a piece's length.
     chip = multiprocessors(push.device)

@@ -35,22 +35,26 @@ def sendable(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def weights(weight: tl.tensor, k: tl.tensor, cells: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """The weights from sources `k`, which is two-dimensional, to `cells`."""
+    """The weights from sources `k` to `cells`. Threads spread over a row first, then over neighbouring rows."""
     pitch: tl.constexpr = (SIZE + 15) // 16 * 16
-    k, cells = k[:, :, None], cells[None, None, :]
+    k, cells = k[:, None], cells[None, :]
     return tl.load(weight + k.to(tl.int64) * pitch + cells, (k < WIDTH) & (cells < pitch), 0)
 
 
 @triton.jit
-def plain_product(row: tl.tensor, k: tl.tensor, w: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    """Shares of `row @ w` for one sample, which this program wrote. `w[i]` is for sources `k + i * k.shape[1]`."""
+def _shares(rows: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
+    """Sums the rows that lie SHARES apart, which one thread holds."""
+    return tl.sum(tl.reshape(rows, (rows.shape[0] // SHARES, SHARES, rows.shape[1])), 0)[:, None, :]
+
+
+@triton.jit
+def plain_product(row: tl.tensor, w: tl.tuple, WIDTH: tl.constexpr, SHARES: tl.constexpr) -> tl.tensor:
+    """Shares of `row @ w` for one sample, which this program wrote. The matrix comes as blocks of rows."""
     total = tl.zeros(w[0].shape, tl.float32)
     for i in tl.static_range(len(w)):
-        sources = k[:, :, None] + i * k.shape[1]
-        total = tl.fma(
-            tl.broadcast_to(tl.load(row + sources, sources < WIDTH, 0).to(tl.float32), w[i].shape), w[i], total
-        )
-    return tl.sum(total, 1, keep_dims=True)
+        k = tl.arange(i * total.shape[0], (i + 1) * total.shape[0])[:, None]
+        total = tl.fma(tl.broadcast_to(tl.load(row + k, k < WIDTH, 0).to(tl.float32), total.shape), w[i], total)
+    return _shares(total, SHARES)
 
 
 @triton.jit
@@ -88,7 +92,7 @@ def event_product(
         # Spike n, counting from 0, is as far along as the number of places that have seen at most n.
         place = tl.sum((seen <= done + tl.arange(0, PICKS)[None, :, None]).to(tl.int32), 2)
         k = tl.where(place < x.shape[2], first + place, WIDTH)
-        share += tl.sum(weights(weight, k, cells, WIDTH, SIZE), 1, keep_dims=True)
+        share += _shares(weights(weight, tl.ravel(tl.trans(k)), cells, WIDTH, SIZE), x.shape[0])
     return share
 
 

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.systems.ours import network
 from benchmarks.workloads import WORKLOADS
 from snn import Model, compile
-from snn.kernels.gpu import launch, sweep
+from snn.kernels.gpu import launch, matmul, sweep
 from tests.kernels.programs import fill, layer
 
 
@@ -37,7 +37,7 @@ def main(capability, shared_bytes):
             found[kernel] |= {"tensor_cores": "mma" in compiled.asm["ptx"], "tf32": "tf32" in compiled.asm["ptx"]}
 
     launch.Kernel.__call__, launch.Kernel.capacity = compile_only, lambda *_: 1000
-    sweep.shared_bytes = lambda device: shared_bytes
+    sweep.shared_bytes = matmul.shared_bytes = lambda device: shared_bytes
     sys.modules["snn.kernels.scan"]._obstacle = lambda *_: None
     for size in (10, 256, 1024, 2048):
         fill(layer(70, size, delay=1), 2, 2).to("cpu").run("triton").recorded["a.s"].sum().backward()

@@ -67,13 +67,14 @@ def test_a_run_split_in_two_has_the_same_bits_and_gradients(backend, device):
     torch.testing.assert_close(*(torch.autograd.grad(v.square().sum(), weights) for v in (joined, whole)))
 
 
-@pytest.mark.parametrize("form", ["uint8", "float", "batch first", "strided", "unaligned"])
+@pytest.mark.parametrize("form", ["uint8", "true as 255", "float", "batch first", "strided", "unaligned"])
 def test_the_form_of_the_input_changes_no_bit(backend, device, form):
     case = fill(layer(70, 5, recorded=("a.v",)), 4, 3).to(device, grad=False)
     case.weights["in"] *= 1.2345
     x = case.inputs["x"]
     forms = {
         "uint8": x.to(torch.uint8),
+        "true as 255": (x.to(torch.uint8) * 255).view(torch.bool),
         "float": x.float(),
         "batch first": x.transpose(0, 1).contiguous().transpose(0, 1),
         "strided": x.float().repeat_interleave(2, 2)[:, :, ::2],
