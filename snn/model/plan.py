@@ -1,7 +1,7 @@
 """Lowers a graph to a kernel program, keeping only what a kind of call asks for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -120,7 +120,8 @@ class _Formulas:
     def tally(self, tally: Tally) -> Formula:
         op = self.graph.operations.get(self.graph.origin(tally.signal))
         if op is None:
-            self.tallies[tally] = None
+            rounds = not tally.last and self.graph.signals[tally.signal].signal_type != "spikes"
+            self.tallies[replace(tally, compensated=rounds)] = None
             name = tally.name
             return lambda run: run.tallies[name]
         if op.kind == "linear":  # sum first, and project once
@@ -215,7 +216,7 @@ def make_plan(
             states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
                 widths[source], links[source] = sizes[name], Link(source, name, weighted=False)
-        states += tuple(tally.name for tally in tallies)
+        states += tuple(state for tally in tallies for state in tally.states)
         steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
         binary = frozenset(s for s in signals if graph.signals[s].signal_type == "spikes")
         groups[name] = Group(sizes[name], steps[name], states, signals, binary, fixed, learned)

@@ -23,10 +23,24 @@ class Tally:
     signal: str
     mask: str | None = None
     last: bool = False
+    compensated: bool = False
+    """Carry each addition's rounding error into the next (Kahan). A long sum of like terms would otherwise drift."""
 
     @property
     def name(self) -> str:
         return f"last {self.signal}" if self.last else f"sum {self.signal} {self.mask}"
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        return (self.name, f"error of {self.name}") if self.compensated else (self.name,)
+
+    def advance(self, state: Tensors, value: Tensor) -> Tensors:
+        if not self.compensated:
+            return {self.name: value if self.last else state[self.name] + value}
+        name, error = self.states
+        value = value + state[error].detach()
+        total = state[name] + value
+        return {name: total, error: (value - (total - state[name])).detach()}
 
 
 @dataclass(frozen=True)
@@ -142,5 +156,5 @@ class GroupStep:
             value = signals[tally.signal]
             if tally.mask:
                 value = value * drives[f"{tally.mask} {self.name}"]
-            new[tally.name] = value if tally.last else state[tally.name] + value
+            new |= tally.advance(state, value)
         return {name: new[name] for name in self.states}, {name: signals[name] for name in self.signals}
