@@ -5,7 +5,8 @@ from typing import Any
 from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
 from snn.graph.elements import Operation, Signal, SignalLike
-from snn.graph.network import Network, as_signal, whole_number
+from snn.graph.network import Network, as_signal
+from snn.graph.settings import flag, whole_number
 from snn.graph.weights import Bounds
 
 __all__ = ["cumulative_sum", "linear", "reduce", "select_final"]
@@ -45,7 +46,8 @@ def linear(
     """`source @ W`, with parameter `<name>.weight`. `weight` is as in `connect`, but is not divided by the fan-in."""
     net, signal, what = locate(source, name, "linear map", over_time=False)
     shape = (signal.width, whole_number(size, f"the size of {what}"))
-    weight_id = net.add_weight(name, shape, "1", weight, constraint, what, "direct", trainable=bool(trainable))
+    trainable = flag(trainable, f"trainable of {what}")
+    weight_id = net.add_weight(name, shape, "1", weight, constraint, what, "direct", trainable=trainable)
     return add(net, name, "linear", signal, (*signal.shape[:-1], shape[1]), weight=weight_id)
 
 

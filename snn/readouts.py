@@ -13,13 +13,15 @@ from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
 from snn.graph.defaults import NOMINAL_RATE
 from snn.graph.elements import Population, Signal, SignalLike
-from snn.graph.network import Network, whole_number
+from snn.graph.network import Network
+from snn.graph.settings import whole_number
 from snn.graph.weights import Bounds, NonNegative, Normal, with_scaling
 from snn.units import Quantity, ms, scalar
 
 __all__ = ["CumulativePotential", "FinalVoltage", "MeanVoltage", "Readout", "SpikeCount", "SpikeRate"]
 
 _NOMINAL_COUNT = NOMINAL_RATE * 200  # spikes in a presentation of 200 ms
+_FINAL_TAU = 20 * ms
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,12 @@ def MeanVoltage(
 
 @strict_keywords
 def FinalVoltage(
-    *, source: SignalLike, classes: int, name: str, tau: Quantity = 20 * ms, weight: Any = None
+    *, source: SignalLike, classes: int, name: str, tau: Quantity = _FINAL_TAU, weight: Any = None
 ) -> Readout:
     """At the last step: a leaky membrane that spikes drive and nothing resets, or any other source, projected."""
-    net, signal, _ = ops.locate(source, name, "readout")
+    net, signal, what = ops.locate(source, name, "readout")
+    if signal.signal_type != "spikes" and scalar(tau, "ms", f"tau of {what}") != _FINAL_TAU.value:
+        raise SnnError(f"{what}: tau applies only to a source of spikes; {signal.id} is read at the last step as it is")
     with net.all_or_nothing():
         if signal.signal_type == "spikes":
             weight = with_scaling(_scaled(signal, 4 * NOMINAL_RATE) if weight is None else weight, "direct")

@@ -28,9 +28,19 @@ _UNITS = {
 Numbers = float | tuple[float, ...]
 
 
+def as_regular(value: Any, what: str) -> np.ndarray:
+    """`value` as an array, with no ragged rows and no masked entries."""
+    if np.ma.is_masked(value):
+        raise SnnError(f"{what} has masked entries, whose values are unknown; fill them with .filled()")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise SnnError(f"{what} must be an array of a regular shape ({error})") from None
+
+
 def numbers(value: Any, what: str) -> Numbers:
     """One finite number, or a row of them, from a number, sequence, array or tensor."""
-    array = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
+    array = as_regular(value.tolist() if hasattr(value, "tolist") else value, what)
     if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
         raise SnnError(f"{what}: expected a number or a one-dimensional array of numbers, got {value!r}")
     if not np.isfinite(array).all():
@@ -60,7 +70,15 @@ class Quantity:
 
     def __truediv__(self, divisor: float) -> "Quantity":
         what = f"a quantity in {self.unit}"
-        return Quantity(numbers(np.divide(self.value, numbers(divisor, what)), what), self.unit)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return Quantity(numbers(np.divide(self.value, numbers(divisor, what)), what), self.unit)
+
+    def __add__(self, other: "Quantity") -> "Quantity":
+        what = f"a sum with {self!r}"
+        return Quantity(numbers(np.add(self.value, magnitude(other, self.unit, what)), what), self.unit)
+
+    def __sub__(self, other: "Quantity") -> "Quantity":
+        return self + -other
 
     def __neg__(self) -> "Quantity":
         return self * -1

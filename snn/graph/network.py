@@ -1,11 +1,9 @@
 """Authoring: a network is declared element by element, and each declaration is checked as it is made."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -27,21 +25,10 @@ from snn.graph.elements import (
 )
 from snn.graph.parameters import check_shared, connectivity, learnable_constants, new_weight
 from snn.graph.report import summary
+from snn.graph.settings import checked_seed, derive_seed, flag, whole_number
 from snn.graph.weights import Bounds, NonNegative, with_scaling
 from snn.storage import check_size
 from snn.units import Quantity, ms, scalar
-
-
-def whole_number(value: Any, what: str) -> int:
-    """`value` as a positive int."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise SnnError(f"{what}: expected a positive whole number, got {value!r}")
-    return int(value)
-
-
-def derive_seed(*parts: object) -> int:
-    """A seed that depends on all of `parts`, so that each element draws from its own stream."""
-    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8]) >> 1
 
 
 class Network:
@@ -89,6 +76,8 @@ class Network:
         """Adds `size` cells. With `spiking=False` they never fire or reset."""
         what = self.new(name, "population")
         size = whole_number(size, f"the size of {what}")
+        check_size(f"the voltages of {what}", 4 * size)
+        spiking = flag(spiking, f"spiking of {what}")
         if not isinstance(neuron, Neuron):
             raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
         with self.all_or_nothing():
@@ -145,8 +134,8 @@ class Network:
             raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
         shape = (signal.width, population.size)
         check_size(f"the weights of {what}", 4 * math.prod(shape))
-        present = connectivity(shape, mask, p, derive_seed(seed, name), what)
-        if signal.owner == population.id and not allow_autapses:
+        present = connectivity(shape, mask, p, derive_seed(checked_seed(seed, f"the seed of {what}"), name), what)
+        if not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id:
             present = ~np.eye(population.size, dtype=bool) & (True if present is None else present)
         if constraint == "auto":
             shared = isinstance(weight, Parameter)
@@ -160,7 +149,7 @@ class Network:
             self.projections[name] = Projection(
                 *(name, signal.id, population.id, target.name, population.size, synapse, weight_id),
                 delay_ms=delay_ms,
-                enabled=bool(enabled),
+                enabled=flag(enabled, f"enabled of {what}"),
                 connection=connection,
                 network=self,
             )
@@ -178,6 +167,7 @@ class Network:
         self._add(new_weight(name, sizes, unit, initializer, constraint, what))
         return self.parameters[name]
 
+    @strict_keywords
     def output(self, name: str, signal: SignalLike) -> SignalLike:
         """Returns `signal` from every run, as `run.outputs[name]`."""
         _checked_name(name, self.outputs, "output")

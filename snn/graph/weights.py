@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.units import scalar
+from snn.units import as_regular, scalar
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,16 +165,16 @@ def with_scaling(weight: Any, scaling: Literal["fan_in", "direct"]) -> Any:
 def checked_array(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
     """A private, read-only copy of an array or tensor of finite numbers with this shape."""
     if isinstance(value, Tensor):
-        value = value.detach().cpu()
+        value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    array = np.asarray(value)
+    array = as_regular(value, what)
     if array.dtype.kind not in "biuf" or not array.ndim:
         raise SnnError(f"{what}: expected an array of shape {shape}, got {value!r}")
     if array.shape != shape:
         hint = "; transpose it" if array.shape == shape[::-1] else ""
         raise SnnError(f"{what}: expected shape {shape}, as [source, target], got {array.shape}{hint}")
-    if not np.isfinite(array).all():
-        raise SnnError(f"{what}: expected finite values, got NaN or infinity")
+    if not -_LARGEST <= float(array.min()) <= float(array.max()) <= _LARGEST:
+        raise SnnError(f"{what}: expected finite float32 values, got {array.min()} to {array.max()}")
     dtype = bool if array.dtype.kind == "b" else np.float64 if array.dtype.itemsize > 4 else np.float32
     array = np.array(array, dtype=dtype, order="C")
     array.flags.writeable = False

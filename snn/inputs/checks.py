@@ -11,6 +11,7 @@ import torch
 
 from snn.errors import SnnError
 from snn.graph import Graph, Input
+from snn.units import Quantity, as_regular
 
 MAX_STEPS = 10**8
 
@@ -28,7 +29,8 @@ def whole(what: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:
 def amount(what: str, value: Any) -> float:
     """A finite number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise SnnError(f"{what} must be a finite, non-negative number, got {value!r}")
+        hint = "; leave out the unit, which its name gives" if isinstance(value, Quantity) else ""
+        raise SnnError(f"{what} must be a finite, non-negative number, got {value!r}{hint}")
     return float(value)
 
 
@@ -58,12 +60,11 @@ def as_array(what: str, value: Any) -> np.ndarray:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().to_dense()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise SnnError(f"{what} must be an array of a regular shape ({error})") from None
+    array = as_regular(value, what)
     if array.dtype.kind not in "biuf":
         raise SnnError(f"{what} must hold real numeric values, got dtype {array.dtype}")
+    if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
+        array = array.view(np.uint8) != 0  # Pillow stores true as 255, and the kernels read the bytes
     native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
     return np.require(array, native, ["C", "W"]).view(native)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph import Graph, Input
+from snn.graph.settings import flag
 from snn.inputs import checks
 from snn.inputs.augment import Augmentation
 from snn.inputs.bindings import DatasetEncoder, DatasetSnapshotBinding, ResolvedDenseInputs, TargetArrayBinding
@@ -203,7 +204,8 @@ def _sample_count(what: str, arrays: Mapping[str, np.ndarray], binding: DatasetS
 def _select(binding: DatasetSnapshotBinding, what: str, total: int) -> np.ndarray:
     cap = total if binding.sample_cap is None else checks.whole(f"sample_cap for {what}", binding.sample_cap, 1, total)
     generator = torch.Generator().manual_seed(checks.whole("order_seed", binding.order_seed))
-    order = torch.randperm(total, generator=generator, device="cpu").numpy() if binding.shuffle else np.arange(total)
+    shuffle = flag(binding.shuffle, f"shuffle for {what}")
+    order = torch.randperm(total, generator=generator, device="cpu").numpy() if shuffle else np.arange(total)
     return order[:cap]
 
 

@@ -75,6 +75,15 @@ def snapshot_targets(
     return targets
 
 
+def _plain_labels(values: np.ndarray, sample_count: int) -> np.ndarray:
+    """Labels as a table gives them, in a column or as whole floats, become a row of integers."""
+    if values.shape == (sample_count, 1):
+        values = values[:, 0]
+    if values.dtype.kind == "f" and ((values == np.rint(values)) & (np.abs(values) < np.float64(2**53))).all():
+        return values.astype(np.int64)
+    return values
+
+
 def _target_ids(training: TrainSpec) -> list[str]:
     return sorted({objective.target for objective in training.objectives})
 
@@ -107,8 +116,13 @@ def resolve_target_array_bindings(
         name, what = binding.target_id, f"target {binding.target_id!r}"
         values = checks.as_array(what, binding.value)
         found = f"got {values.dtype} of shape {values.shape}"
-        if name in labelled and (values.dtype.kind not in "iu" or values.shape[-1:] != (sample_count,)):
-            raise SnnError(f"{what} must hold an integer label for each of the {sample_count} samples, {found}")
+        if name in labelled:
+            values = _plain_labels(values, sample_count)
+            if values.dtype.kind not in "iu" or values.shape[-1:] != (sample_count,):
+                raise SnnError(
+                    f"{what} must hold an integer label for each of the {sample_count} samples, {found}; "
+                    "the inputs are read as (time, samples, channels)"
+                )
         if sample_count not in values.shape[:2]:
             raise SnnError(f"{what} must be (samples, ...) or (time, samples, ...) for {sample_count} samples, {found}")
         tensors[name] = torch.from_numpy(_finite(what, values).astype(_dtype(values))).to(device)

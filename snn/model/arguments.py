@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph
-from snn.graph.network import whole_number
+from snn.graph.settings import whole_number
 from snn.kernels import Program, Stream
 from snn.model.state import State
 
@@ -24,7 +24,7 @@ def checked_inputs(
     checked: dict[str, Tensor | Stream] = {}
     for name, declared in graph.inputs.items():
         x = inputs[name]
-        if not isinstance(x, Tensor) and not hasattr(x, "read"):
+        if not isinstance(x, Tensor) and not (hasattr(x, "read") and hasattr(x, "shape")):
             raise SnnError(f"input {name!r}: expected a torch tensor, got {type(x).__name__}")
         shape = tuple(x.shape)
         if len(shape) != len(declared.shape) or shape[2:] != declared.shape[2:] or 0 in shape:
@@ -36,6 +36,7 @@ def checked_inputs(
         if isinstance(x, Tensor):
             if x.device != like.device:
                 raise SnnError(f"input {name!r} is on {x.device}, but the model is on {like.device}")
+            x = x if x.layout == torch.strided else x.to_dense()
             if declared.signal_type == "mask":
                 x = (x if x.dtype == torch.bool else x != 0)[..., None]
             elif x.dtype not in (torch.bool, torch.uint8, like.dtype):
@@ -67,6 +68,19 @@ def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torc
                 mask = graph.origin(op.mask)
                 raise SnnError(f"{op.id!r} has an empty window: mask {mask!r} has no valid step in samples {empty}")
     return counts
+
+
+def listed(given: Any) -> tuple[Any, ...]:
+    """Several things, or one, as a tuple."""
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
+
+def ids(given: Any, what: str) -> tuple[str, ...]:
+    """The ids of one or several elements, each given as itself or by its id."""
+    names = tuple(getattr(item, "id", item) for item in listed(given))
+    if not all(isinstance(name, str) for name in names):
+        raise SnnError(f"{what}: expected a name or a list of names, got {given!r}")
+    return names
 
 
 def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from snn.graph.network import derive_seed
+from snn.graph.settings import derive_seed
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
 

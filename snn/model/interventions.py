@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph
+from snn.graph.settings import checked_seed
 from snn.units import scalar
 
 
@@ -81,6 +82,7 @@ def check_intervention(graph: Graph, change: Intervention) -> None:
             raise SnnError(f"ScaleProjection: expected one of the projections {known}, got {change.projection_id!r}")
     elif isinstance(change, DropSpikes | AddPoissonSpikes):
         check_spiking(graph, change.population_id, type(change).__name__)
+        checked_seed(change.seed, f"the seed of {change}")
         if change.chance(graph.dt_ms) > 1:
             raise SnnError(f"{change}: more than one spike a step; at most {1000 / graph.dt_ms:g} Hz fits this dt")
     else:

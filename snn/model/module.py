@@ -1,6 +1,5 @@
 """A bundle as a `torch.nn.Module`."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,15 +12,18 @@ from snn import kernels
 from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.bundle import Bundle
-from snn.graph.elements import Parameter
-from snn.graph.network import derive_seed
 from snn.graph.report import headline
-from snn.model.arguments import check_state, checked_inputs, recorded_signals, valid_steps
+from snn.graph.settings import checked_seed, whole_number
+from snn.model.arguments import check_state, checked_inputs, ids, listed, recorded_signals, valid_steps
 from snn.model.draws import Draws
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
+from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import CLOCK, Plan, Results, make_plan
 from snn.model.state import State, signature
-from snn.storage import check_size
+
+
+class BackendError(SnnError, kernels.KernelError):
+    """A backend cannot run this model."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,26 +35,6 @@ class Run:
     state: State
     counts: dict[str, Tensor]
     """Each cell's number of spikes, shaped (batch, size), for the populations in `count`."""
-
-
-def _attribute(parameter: str) -> str:
-    """A parameter's key in the `state_dict`, where "." is reserved: "x_h.weight" is "x_h:weight"."""
-    key = parameter.replace("%", "%25").replace(":", "%3A").replace(".", ":")
-    return key if ":" in key else f"{key}%"
-
-
-def _draw(parameter: Parameter, seed: int) -> Tensor:
-    check_size(f"parameter {parameter.id!r}", 4 * math.prod(parameter.shape))
-    law = parameter.initializer
-    assert law is not None, "the compiler fills in every default"
-    values = law.draw(parameter.shape, torch.Generator().manual_seed(derive_seed(seed, parameter.id)))
-    mask = None if parameter.mask is None else torch.tensor(parameter.mask, device="cpu")
-    if law.scaling == "fan_in":
-        values = values / (parameter.shape[0] if mask is None else mask.sum(0).clamp(min=1))
-    values = values.to(torch.get_default_dtype())
-    if parameter.constraint:
-        values = values.clamp(*parameter.constraint.limits)
-    return (values if mask is None else values * mask).to(torch.get_default_device())
 
 
 class Model(nn.Module):
@@ -73,7 +55,7 @@ class Model(nn.Module):
         seed: int = 0,
         backend: str = "auto",
         surrogate: Surrogate | None = None,
-        memory_budget: int | None = None,
+        memory_budget: float | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(bundle, Bundle):
@@ -82,6 +64,10 @@ class Model(nn.Module):
             raise SnnError(f"Model: backend must be one of {', '.join(kernels.BACKENDS)}, got {backend!r}")
         if not isinstance(surrogate, Surrogate | None):
             raise SnnError(f"Model: expected a surrogate, such as snn.FastSigmoid(), got {surrogate!r}")
+        seed = checked_seed(seed, "Model(seed=)")
+        if memory_budget is not None:
+            whole = isinstance(memory_budget, float) and memory_budget % 1 == 0  # such as 1e9
+            memory_budget = whole_number(int(memory_budget) if whole else memory_budget, "Model(memory_budget=)")
         graph, recipe = bundle.graph, bundle.training
         self.bundle, self.seed, self.memory_budget = bundle, seed, memory_budget
         self._requested = backend
@@ -89,10 +75,10 @@ class Model(nn.Module):
         self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
         self._plans: dict[tuple, Plan] = {}
-        self._keys = {name: _attribute(name) for name in graph.parameters}
+        self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
-            self.register_parameter(self._keys[name], nn.Parameter(_draw(parameter, seed), parameter.trainable))
+            self.register_parameter(self._keys[name], nn.Parameter(draw(parameter, seed), parameter.trainable))
             if parameter.mask is not None:
                 self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
 
@@ -111,7 +97,10 @@ class Model(nn.Module):
     def backend(self) -> str:
         """The backend that runs the model, on its present device and in its present float type."""
         like = self._working()
-        return kernels.choose_backend(self._requested, like.device, like.dtype)
+        try:
+            return kernels.choose_backend(self._requested, like.device, like.dtype)
+        except kernels.KernelError as error:
+            raise BackendError(str(error)) from None
 
     def parameter(self, parameter_id: str) -> nn.Parameter:
         """A weight as [source, target], or a learnable constant as stored: a positive one as its logarithm."""
@@ -139,15 +128,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Sets every parameter from what `weights()` returned. On an error, none is changed."""
-        if weights.keys() != self._keys.keys():
-            raise SnnError(f"expected the parameters {sorted(self._keys)}, got {sorted(weights)}")
-        tensors = {name: torch.as_tensor(value) for name, value in weights.items()}
-        for name, value in tensors.items():
-            if value.shape != (shape := self.parameter(name).shape):
-                raise SnnError(f"parameter {name!r}: expected shape {tuple(shape)}, got {tuple(value.shape)}")
-            if not value.isfinite().all():
-                raise SnnError(f"parameter {name!r}: expected finite values, got NaN or infinity")
-        for name, value in tensors.items():
+        for name, value in checked_weights(self.bundle.graph, weights).items():
             self.parameter(name).copy_(value)
 
     @torch.no_grad()
@@ -182,9 +163,10 @@ class Model(nn.Module):
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(
-            inputs, state, record, count, self.seed if seed is None else seed, tuple(interventions), steps, batch
-        )
+        try:
+            return run(inputs, state, record, count, seed, listed(interventions), steps, batch)
+        except kernels.KernelError as error:
+            raise BackendError(str(error)) from error
 
     def _working(self) -> Tensor:
         """A tensor with the device and float type of a run. State is never narrower than float32."""
@@ -198,11 +180,7 @@ class Model(nn.Module):
         return value.exp() if parameter.logarithmic else value
 
     def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:
-        count = (count,) if isinstance(count, str) else tuple(getattr(item, "id", item) for item in count)
-        if not isinstance(record, str):
-            if not isinstance(record, Iterable):
-                raise SnnError(f"record: expected 'none', 'observables', 'full' or a list of names, got {record!r}")
-            record = tuple(getattr(item, "id", item) for item in record)
+        count, record = ids(count, "count"), record if isinstance(record, str) else ids(record, "record")
         key, graph = (record, count, edits), self.bundle.graph
         if key not in self._plans:
             for population in count:
@@ -218,12 +196,13 @@ class Model(nn.Module):
         state: State | None,
         record: Any,
         count: Any,
-        seed: int,
+        seed: int | None,
         interventions: Sequence[Intervention],
         steps: int | None,
         batch: int | None,
     ) -> Run:
         graph, like = self.bundle.graph, self._working()
+        seed = self.seed if seed is None else checked_seed(seed, "seed")
         given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
             check_intervention(graph, change)

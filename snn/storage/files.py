@@ -28,11 +28,15 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     A folder replaces a folder whole, so the caller decides first whether the old one may go.
     """
     target = Path(path).resolve()
+    if blocker := next(filter(Path.is_file, target.parents), None):
+        raise SnnError(f"cannot write {path}: {blocker} is a file, not a folder")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         draft = Path(scratch, "new", Path(path).name or target.name)
         draft.parent.mkdir()
         yield draft
+        if target.exists() and draft.is_dir() != target.is_dir():
+            raise SnnError(f"cannot write {path}: a {'folder' if target.is_dir() else 'file'} has that name")
         for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())

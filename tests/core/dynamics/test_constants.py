@@ -82,3 +82,9 @@ def test_gradients_of_constants_match_finite_differences():
         return torch.func.functional_call(model, dict(zip(names, values, strict=True)), (inputs,)).outputs["y"]
 
     assert torch.autograd.gradcheck(output, values)
+
+
+def test_quantities_of_one_kind_add_and_subtract():
+    assert (5 * ms + 1 * snn.s - [1, 2] * ms).to("ms") == (1004, 1003)
+    with pytest.raises(SnnError, match=r"a sum with 5 ms: expected a time.*1 mV"):
+        5 * ms + snn.mV

@@ -7,6 +7,7 @@ import torch
 
 import snn
 from tests.core.inputs.support import graph, saved, spikes
+from tests.core.networks import layer
 
 X = spikes()
 
@@ -134,3 +135,17 @@ def test_provenance_and_metadata_must_be_json():
         snn.resolve_dense_array_bindings(graph(), bindings=[snn.DenseArrayBinding("x", X, {"a": object()})])
     with pytest.raises(snn.SnnError, match="metadata must be a JSON"):
         snn.resolve_dense_array_bindings(graph(), inputs={"x": X}, protocol={"a": float("nan")})
+
+
+def test_booleans_whose_bytes_are_255_are_single_spikes():
+    bundle = snn.compile(layer(width=4))
+    plain, pillow = (
+        snn.simulate(snn.ExecutionSpec(bundle=bundle, inputs={"x": x}, backend="cpu")).outputs["y"]
+        for x in (X, (X * np.uint8(255)).view(bool))
+    )
+    assert plain.any() and torch.equal(plain, pillow)
+
+
+def test_masked_entries_are_refused():
+    with pytest.raises(snn.SnnError, match="input 'x' has masked entries"):
+        resolve(graph(), x=np.ma.masked_array(X, X))

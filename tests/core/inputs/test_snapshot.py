@@ -279,3 +279,14 @@ def test_a_written_snapshot_opens(tmp_path):
     snn.write_snapshot(tmp_path / "s.npz", features=torch.tensor(X), labels=LABELS)
     binding = snn.DatasetSnapshotBinding(tmp_path / "s.npz", "x", "toy", "test", PREBINNED)
     np.testing.assert_array_equal(encoded(graph(), binding), X)
+
+
+@pytest.mark.parametrize(
+    ("duration", "shuffle", "message"),
+    [(10 * snn.ms, False, "got 10 ms; leave out the unit"), (10, "false", "shuffle.*expected True or False")],
+)
+def test_a_setting_of_the_wrong_type_is_named(tmp_path, duration, shuffle, message):
+    arrays = {"features": np.full((3, 4), 0.5), "labels": np.arange(3)}
+    binding = snapshot(tmp_path, arrays, snn.DatasetEncoder("rate_poisson", duration, 100), shuffle=shuffle)
+    with pytest.raises(snn.SnnError, match=message):
+        encoded(graph(), binding)

@@ -29,7 +29,7 @@ def test_npy_serves_only_a_recipe_with_one_target(tmp_path):
     ("request_", "message"),
     [
         (dict(targets={"other": [0, 1]}), r"missing \['label'\], unexpected \['other'\]"),
-        (dict(targets={"label": [0.0, 1.0]}), "integer label"),
+        (dict(targets={"label": [0.0, 0.5]}), "integer label"),
         (dict(targets={"label": [0, 1, 2]}), "each of the 2 samples"),
         (dict(bindings=[snn.TargetArrayBinding("label", [0, 1])] * 2), "duplicate"),
         (dict(bindings=[snn.TargetArrayBinding("label", [0, 1])], targets={"label": [0, 1]}), "not both"),
@@ -38,3 +38,9 @@ def test_npy_serves_only_a_recipe_with_one_target(tmp_path):
 def test_bad_targets_are_refused(request_, message):
     with pytest.raises(snn.SnnError, match=message):
         snn.resolve_target_array_bindings(ONE, sample_count=2, **request_)
+
+
+@pytest.mark.parametrize("labels", [[2.0, 0.0], [[2], [0]], np.array([[2], [0]], "f2")])
+def test_labels_from_a_table_are_plain_labels(labels):
+    tensors, _ = snn.resolve_target_array_bindings(ONE, targets={"label": labels}, sample_count=2)
+    assert tensors["label"].dtype == torch.int64 and tensors["label"].tolist() == [2, 0]

@@ -158,3 +158,35 @@ def test_loading_weights_is_all_or_nothing():
     model.load_weights(other)
     torch.testing.assert_close(model.weights(), other)
     assert not torch.equal(before["x_h.weight"], other["x_h.weight"])
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: reference(layer(), seed=None), r"Model\(seed=\): expected a whole number"),
+        (lambda: reference(layer(), memory_budget="1GB"), "memory_budget.*'1GB'"),
+        (lambda: reference(layer())({"x": spikes()}, seed=0.5), "seed: expected a whole number"),
+        (lambda: reference(layer())({"x": spikes()}, count=5), "count: expected a name"),
+        (lambda: reference(layer())({"x": spikes()}, record=[["h.spikes"]]), "record: expected a name"),
+        (lambda: reference(layer())({"x": spikes()}, interventions=[snn.DropSpikes("h", 0.5, None)]), "seed of Drop"),
+        (lambda: reference(layer()).load_weights([1.0]), "expected the parameters.*got a list"),
+        (lambda: (m := reference(layer())).load_weights(dict.fromkeys(m.weights(), "1")), "array of numbers"),
+        (lambda: snn.Model(snn.compile(layer()), backend="cpu").double().backend, "float64"),
+        (lambda: snn.Model(snn.compile(layer()), backend="cpu").double()({"x": spikes()}), "float64"),
+    ],
+)
+def test_a_bad_setting_is_an_snn_error(use, message):
+    with pytest.raises(SnnError, match=message):
+        use()
+
+
+def test_one_element_stands_for_a_list_of_it():
+    net = layer()
+    h, model = net.populations["h"], reference(net, memory_budget=1e9)
+    run = model({"x": spikes()}, record=h.spikes, count=h, interventions=snn.AddPoissonSpikes("h", 1000))
+    assert run.recordings["h.spikes"].all() and (run.counts["h"] == 30).all()
+
+
+def test_a_sparse_tensor_is_an_input_like_any_other():
+    model = snn.Model(snn.compile(layer()), backend="cpu")
+    assert torch.equal(*(model({"x": x}).outputs["y"] for x in (spikes(), spikes().to_sparse())))

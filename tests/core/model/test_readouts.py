@@ -127,3 +127,17 @@ def test_operations_compose():
     }
     torch.testing.assert_close(run.outputs, expected)
     assert a.requires_grad and not b.requires_grad
+
+
+def test_a_mean_over_a_long_run_does_not_drift():
+    net, _ = start(1, 0.1)
+    h = net.population("h", size=1, neuron=snn.LIF(resting_mv=-63.3))
+    net.output("y", ops.reduce(h.voltage, operation="mean", over="time", name="mean"))
+    run = snn.Model(snn.compile(net), backend="cpu")({"x": torch.zeros(1_000_000, 1, 1, dtype=torch.bool)})
+    assert run.outputs["y"].item() == pytest.approx(-63.3, abs=1e-4)
+
+
+def test_final_voltage_refuses_a_time_constant_that_it_would_not_use():
+    _, x = start(signal_type="continuous")
+    with pytest.raises(SnnError, match="readout 'r': tau applies only to a source of spikes"):
+        readouts.FinalVoltage(source=x, classes=2, name="r", tau=5 * ms)

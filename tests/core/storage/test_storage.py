@@ -151,3 +151,12 @@ def test_a_checkpoint_must_be_ours_whole_and_no_newer(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(SnnError, match="truncated, altered"):
             storage.read_checkpoint(path)
+
+
+def test_a_file_or_folder_in_the_way_is_named_and_kept(tmp_path):
+    storage.write_json(tmp_path / "folder" / "file", 1)
+    with pytest.raises(SnnError, match="a folder has that name"):
+        storage.write_json(tmp_path / "folder", 2)
+    with pytest.raises(SnnError, match="file is a file, not a folder"):
+        storage.write_json(tmp_path / "folder" / "file" / "deeper" / "still", 2)
+    assert storage.read_json(tmp_path / "folder" / "file") == 1
