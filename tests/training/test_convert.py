@@ -10,6 +10,7 @@ from snn.cli import main
 from snn.storage import read_arrays
 from snn.training.convert import Features, read_mnist, read_nmnist, read_plain_arrays, read_shd, write_splits
 from tests.training.published import nmnist_bytes, write_heidelberg
+from tests.training.tiny import tiny_bundle
 
 IMAGES = np.zeros((4, 28, 28), np.uint8)
 IMAGES[:, 5:20, 5:20] = np.random.default_rng(0).integers(256, size=(4, 15, 15))
@@ -144,3 +145,24 @@ def test_the_public_subsets_convert(real_data, tmp_path):
     assert (len(splits["train"].labels), len(splits["test"].labels)) == (1000, 100)
     assert splits["train"].labels[:5].tolist() == [5, 0, 4, 1, 9]  # as MNIST begins
     assert all(290 < times.max() < 340 for times in splits["test"].times)  # three saccades of 100 ms
+
+
+def test_sequences_keep_their_time_axis_and_their_labels(tmp_path):
+    spikes = np.random.default_rng(0).random((10, 6, 3, 3)) < 0.5
+    np.savez(tmp_path / "own.npz", features=spikes, labels=np.arange(10))
+    main(["data", "arrays", str(tmp_path / "own.npz"), "--sequences", f"--out-dir={tmp_path / 'data'}"])
+    encoder = snn.DatasetEncoder("prebinned_spikes")
+    binding = snn.DatasetSnapshotBinding(tmp_path / "data" / "train.npz", "x", "own", "train", encoder, target_id="y")
+    resolved, (labels,) = snn.resolve_dataset_snapshot_binding(tiny_bundle().graph, binding)
+    np.testing.assert_array_equal(resolved.tensors["x"], spikes[labels.value].reshape(7, 6, 9).swapaxes(0, 1))
+
+
+def test_faulty_plain_arrays_are_blamed_on_the_right_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((4, 2)))
+    np.save(tmp_path / "one_hot.npy", np.eye(4))
+    with pytest.raises(snn.SnnError, match=r"one_hot\.npy: expected one label"):
+        read_plain_arrays(tmp_path / "x.npy", tmp_path / "one_hot.npy")
+    with pytest.raises(snn.SnnError, match=r"\(samples, time, channels\)"):
+        read_plain_arrays(tmp_path / "x.npy", tmp_path / "one_hot.npy", sequences=True)
+    with pytest.raises(snn.SnnError, match=r"numpy\.save"):
+        read_plain_arrays(tmp_path / "table.csv")

@@ -20,15 +20,15 @@ _SOURCES = {
 }
 
 
-def read_dataset(dataset: str, sources: Sequence[str], scale: float = 1.0) -> Splits:
+def read_dataset(dataset: str, sources: Sequence[str], scale: float = 1.0, sequences: bool = False) -> Splits:
     """The splits of one of the datasets that `snn data` knows."""
     expected, fewest, most = _SOURCES[dataset]
     if not fewest <= len(sources) <= most:
         raise SnnError(f"{dataset} takes {expected}; got {len(sources)} paths")
     if dataset == "arrays":
-        return read_plain_arrays(*sources, scale=scale)
-    if scale != 1:
-        raise SnnError(f"--scale is for plain arrays; {dataset} has its own scale")
+        return read_plain_arrays(*sources, scale=scale, sequences=sequences)
+    if scale != 1 or sequences:
+        raise SnnError(f"--scale and --sequences are for plain arrays; {dataset} has its own scale and layout")
     if dataset == "digits":
         return read_digits()
     if dataset == "mnist":
@@ -52,11 +52,13 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--validation-fraction", type=float, default=0.1, help="of the rest; default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the splits; default: %(default)s")
     parser.add_argument("--scale", type=float, default=1.0, help="divides plain arrays; 255 for byte pixels")
+    text = "plain arrays are (samples, time, channels): keep their time axis, which is otherwise flattened"
+    parser.add_argument("--sequences", action="store_true", help=text)
     parser.add_argument("--overwrite", action="store_true", help="replace the snapshots in a folder that is not empty")
     args = parser.parse_intermixed_args(argv)
     claim_out_dir(args.out_dir, args.overwrite)
     counts = write_splits(
-        read_dataset(args.dataset, args.sources, args.scale),
+        read_dataset(args.dataset, args.sources, args.scale, args.sequences),
         args.out_dir,
         validation_fraction=args.validation_fraction,
         test_fraction=args.test_fraction,

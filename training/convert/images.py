@@ -36,15 +36,25 @@ def read_mnist(source: PathLike) -> Splits:
     return {"train": _features(*_csv(existing_file(path)), 255, path)}
 
 
-def read_plain_arrays(features: PathLike, labels: PathLike | None = None, *, scale: float = 1.0) -> Splits:
-    """Two NPY files, or one NPZ with `features` and `labels`. Each sample is flattened and divided by `scale`."""
+def read_plain_arrays(
+    features: PathLike, labels: PathLike | None = None, *, scale: float = 1.0, sequences: bool = False
+) -> Splits:
+    """Two NPY files, or one NPZ with `features` and `labels`. Each sample is flattened and divided by `scale`.
+
+    With `sequences`, the features are (samples, time, ...), and each step is flattened.
+    """
+    if Path(features).suffix.lower() != (".npz" if labels is None else ".npy"):
+        raise SnnError(f"{features}: expected FEATURES.npy LABELS.npy, or one NPZ; write them with numpy.save")
     if not 0 < scale < math.inf:
         raise SnnError(f"scale must be a positive number; got {scale}")
     if labels is None:
         values, classes = read_arrays(features, ("features", "labels")).values()
     else:
         values, classes = read_array(features), read_array(labels)
-    return {"train": _features(values, classes, scale, features)}
+    if sequences and values.ndim < 3:
+        raise SnnError(f"{features}: expected sequences shaped (samples, time, channels), got {values.shape}")
+    flat = _features(values, classes, scale, features if labels is None else f"{features} with {labels}")
+    return {"train": Features(flat.labels, flat.features.reshape(*values.shape[:2], -1)) if sequences else flat}
 
 
 def _features(values: np.ndarray, labels: np.ndarray, scale: float, source: object) -> Features:

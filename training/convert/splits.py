@@ -17,7 +17,7 @@ SPLITS = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Features:
-    """One row of `features` a sample."""
+    """One row of `features` a sample, or one (time, channels) sequence."""
 
     labels: np.ndarray
     features: np.ndarray
@@ -26,7 +26,8 @@ class Features:
         return type(self)(self.labels[indices], self.features[indices])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"labels": self.labels, "features": self.features}
+        time_first = self.features.swapaxes(0, 1) if self.features.ndim == 3 else self.features
+        return {"labels": self.labels, "features": time_first}
 
 
 @dataclass(frozen=True)
