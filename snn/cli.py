@@ -1,6 +1,7 @@
 """The `snn` command: finds a subcommand and loads only that one."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -27,10 +28,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=commands, metavar="COMMAND", help="see `snn COMMAND --help`")
     name = parser.parse_args(arguments[:1]).command
     module, function = commands[name][0].split(":")
+    usual_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"snn {name}: warning: {message}\n"
     try:
         getattr(import_module(module), function)(arguments[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has gone, as `head` does; Python's own last flush must not complain either
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (ValueError, OSError) as error:
         sys.exit(f"snn {name}: error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        warnings.formatwarning = usual_format

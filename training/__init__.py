@@ -34,6 +34,8 @@ _HOMES = {
     "snn.training.request": ("TrainOptions", "TrainResult", "train"),
     "snn.training.trainer": ("Trainer",),
 }
+if not TYPE_CHECKING:  # a type checker reads the imports above, and cannot evaluate this
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
@@ -44,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(name for names in _HOMES.values() for name in names)
+    return globals()["__all__"]

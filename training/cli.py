@@ -123,6 +123,7 @@ def _packaged(argument: str) -> str:
 
 def _run(subcommand: str, argv: Sequence[str]) -> None:
     example = f"example: snn {subcommand} --config recipes/digits.yaml --trainer.out_dir runs/digits"
+    usage = f"snn {subcommand} --config RECIPE.yaml [--SECTION.KEY VALUE ...]"  # the full one fills two screens
     with quiet():
         warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -134,7 +135,7 @@ def _run(subcommand: str, argv: Sequence[str]) -> None:
             seed_everything_default=0,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            parser_kwargs={"prog": "snn", subcommand: {"epilog": example}},
+            parser_kwargs={"prog": "snn", subcommand: {"usage": usage, "epilog": example}},
             args=[subcommand, *map(_packaged, argv)],
         )
 

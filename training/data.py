@@ -149,7 +149,7 @@ class SnapshotFolder(SnapshotData):
         workers: int = 0,
     ) -> None:
         super().__init__(batch_size=batch_size, seed=seed, workers=workers)
-        self.folder = Path(folder)
+        self.folder, encoder = Path(folder), encoder.replace("-", "_")  # as --dataset-encoder spells it
         self._template = DatasetSnapshotBinding(
             path=snapshot_path(folder, "train"),
             input_id="",

@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.execution.sources import load_network
 from snn.execution.spec import ExecutionSpec
-from snn.graph import Bundle, load_bundle
+from snn.graph import Bundle
 from snn.graph.recipe import CrossEntropy
 from snn.graph.recipe_terms import check_count
 from snn.inputs import DatasetSnapshotBinding, bind_inputs, resolve_target_array_bindings
@@ -85,6 +86,8 @@ class TrainResult:
 
 def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
     """Train `spec.bundle` by its recipe, or resume `spec.checkpoint`. `options` add to `spec.options`."""
+    if not isinstance(spec, ExecutionSpec):
+        raise SnnError(f"train: expected an snn.ExecutionSpec(bundle=..., ...), got {type(spec).__name__}")
     options = {**spec.options, **options}
     known = [option.name for option in fields(TrainOptions)]
     if unknown := sorted(options.keys() - set(known)):
@@ -141,12 +144,10 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
 
 
 def _bundle(spec: ExecutionSpec) -> Bundle:
-    if spec.bundle is not None:
-        bundle = spec.bundle if isinstance(spec.bundle, Bundle) else load_bundle(spec.bundle)
-    elif spec.checkpoint is not None:
-        bundle = Bundle.from_payload(read_checkpoint(spec.checkpoint)["snnfuse"]["bundle"])
-    else:
+    if spec.bundle is None and spec.checkpoint is None:
         raise SnnError("train needs a bundle, or a checkpoint to resume")
+    # Given both, the trainer compares them, and names the field that differs.
+    bundle = load_network(spec.bundle, spec.checkpoint if spec.bundle is None else None).bundle
     return bundle if spec.training is None else replace(bundle, training=spec.training.resolve(bundle.graph))
 
 

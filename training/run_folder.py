@@ -35,17 +35,18 @@ class RunCheckpoints(Checkpoint):
         self.last_path, self.best_path = folder / "last.ckpt", folder / "best.ckpt"
         self.history: list[Row] = []
         self.best: Row | None = None
-        self._validated = False
+        self._validated = self._saved = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "best": self.best}
+        return {"history": self.history, "best": self.best, "monitor": self.monitor}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history, self.best = state_dict["history"], state_dict["best"]
+        self.monitor = self.monitor or state_dict["monitor"]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.monitor is None:
-            self.monitor = "val_loss" if trainer.enable_validation else "train_loss"
+            self.monitor = "val_loss" if _validates(trainer) else "train_loss"
         if trainer.ckpt_path is not None and self.best is not None:
             kept = trainer.is_global_zero and self._fetch_best(Path(trainer.ckpt_path))
             if not trainer.strategy.broadcast(kept):
@@ -69,9 +70,9 @@ class RunCheckpoints(Checkpoint):
         row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
         row |= {name: x for name, x in scores.items() if math.isfinite(x)}
         self.history.append(row)
-        if self.monitor not in scores and (self._validated or not trainer.enable_validation):
+        if self.monitor not in scores and (self._validated or not _validates(trainer)):
             raise SnnError(f"cannot select on {self.monitor!r}: the run logs {', '.join(sorted(scores))}")
-        self._validated = False
+        self._validated, self._saved = False, True
         if self.monitor in row and (self.best is None or self._rank(row) < self._rank(self.best)):
             self.best = row
         if trainer.is_global_zero:  # these describe the weights that are about to be replaced
@@ -91,9 +92,13 @@ class RunCheckpoints(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or not self.history:
             return
-        if trainer.ckpt_path is not None and not self.last_path.exists():  # nothing was left to train
-            _copy(Path(trainer.ckpt_path), self.last_path)
-            self._fetch_best(Path(trainer.ckpt_path))
+        if trainer.ckpt_path is not None and not self._saved:  # nothing was left to train
+            resumed = Path(trainer.ckpt_path)
+            if resumed.parent.resolve() != self.folder.resolve() or not self.last_path.exists():
+                _copy(resumed, self.last_path)
+                self._fetch_best(resumed)
+            elif (self.folder / "metrics.json").exists():
+                return
         self._write_history()
         progress = {"epochs": len(self.history), "updates": trainer.global_step, "stopped_early": self._stalled()}
         selection = {"monitor": self.monitor, "best": self.best, "last": self.history[-1]}
@@ -135,6 +140,11 @@ class RunCheckpoints(Checkpoint):
     def _write_json(self, trainer: Trainer, name: str, content: dict[str, Any]) -> None:
         summary: dict[str, Any] = getattr(trainer.lightning_module, "summary", dict)()
         write_json(self.folder / name, {"format": METRICS_FORMAT, **content, **summary})
+
+
+def _validates(trainer: Trainer) -> bool:
+    """Lightning's own flag stays set for a data module that has no validation split to give."""
+    return trainer.enable_validation and trainer.val_dataloaders != []
 
 
 def _scores(trainer: Trainer) -> Row:

@@ -42,12 +42,12 @@ def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     flags.import_modules(args.imports)
 
+    from snn.execution.sources import load_network
     from snn.execution.spec import ExecutionSpec
-    from snn.graph import load_bundle
     from snn.inputs import load_dense_array_bindings, load_target_array_bindings
     from snn.training.request import train
 
-    bundle = load_bundle(args.bundle)
+    bundle = load_network(args.bundle, None).bundle
     if bundle.training is None:
         raise SnnError(f"{args.bundle} has no training recipe; write it with snn.compile(net, training=TrainSpec(...))")
     resumed = args.out_dir / "last.ckpt" if args.resume == "last" else args.resume
@@ -55,6 +55,8 @@ def main(argv: Sequence[str]) -> None:
     if args.input_file or args.target_file:
         if args.dataset_file or args.validation_file or not (args.input_file and args.target_file):
             raise SnnError("give either --input-file with --target-file, or snapshots (--dataset-file), not a mix")
+        if args.time_shift_ms or args.channel_dropout or args.dataset_mask_key:
+            raise SnnError("--time-shift-ms, --channel-dropout and --dataset-mask-key need a snapshot (--dataset-file)")
         unused = ("dataset_encoder", "dataset_target_id", "max_samples", "input_shuffle", "t_ms", "input_rate")
         flags.note_unused(args, unused, "--input-file")
         spec = replace(
@@ -64,6 +66,8 @@ def main(argv: Sequence[str]) -> None:
             protocol={"dataset": {"identity": args.input_dataset_id, "split": args.input_split}},
         )
     else:
+        if checkpoint := resumed or args.load_weights:
+            flags.encode_as_trained(args, load_network(None, checkpoint).protocol)
         binding = flags.dataset_binding(args, bundle.graph)
         held_out = replace(binding, path=args.validation_file, split="validation", sample_cap=None, shuffle=False)
         spec = replace(spec, dataset_binding=binding, validation_binding=held_out if args.validation_file else None)

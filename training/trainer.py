@@ -11,7 +11,9 @@ import lightning.pytorch as lightning
 import torch
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from snn.errors import SnnError
 from snn.execution.spec import resolve_device
 from snn.storage import claim_out_dir
 from snn.storage.files import existing_file
@@ -63,7 +65,7 @@ class Trainer(lightning.Trainer):
             callbacks.append(RunProgress())
         if logger is None and tensorboard:
             logger = TensorBoardLogger(out_dir, name=_LOGS, default_hp_metric=False)
-        with quiet():
+        with quiet(), _refusing_misconfiguration():
             super().__init__(
                 default_root_dir=out_dir,
                 max_epochs=max_epochs,
@@ -100,7 +102,7 @@ class Trainer(lightning.Trainer):
             claim_out_dir(folder, self._overwrite or resuming_here or never_started)
         if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
             self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
-        with quiet():
+        with quiet(), _refusing_misconfiguration():
             super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path)
 
 
@@ -108,6 +110,14 @@ def device_options(device: str | torch.device, backend: str = "auto") -> dict[st
     """The Trainer's `accelerator` and `devices` for "auto", "cpu", "cuda" or "cuda:N"."""
     chosen = resolve_device(device, backend)
     return {"accelerator": chosen.type, "devices": [chosen.index] if chosen.type == "cuda" and chosen.index else 1}
+
+
+@contextmanager
+def _refusing_misconfiguration() -> Iterator[None]:
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise SnnError(f"Lightning's Trainer refused its settings: {error}") from None
 
 
 @contextmanager

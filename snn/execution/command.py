@@ -42,7 +42,8 @@ def _sim_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--bundle", type=Path, metavar="DIR", help="a bundle folder (default: the one in --load-weights)")
-    add("--load-weights", type=Path, metavar="CKPT", help="a training checkpoint")
+    text = "a training checkpoint; its encoder, --t-ms and --input-rate become the defaults for a snapshot"
+    add("--load-weights", type=Path, metavar="CKPT", help=text)
     flags.add_run_flags(parser)
     text = "none, observables (default), full, or observable names and signal ids"
     add("--recording", nargs="+", default=["observables"], metavar="WHAT", help=text)
@@ -130,7 +131,10 @@ def sim(argv: Sequence[str]) -> None:
         if state_file.exists() and not args.overwrite:
             raise SnnError(f"{state_file} exists; choose another file, or pass --overwrite")
     flags.import_modules(args.imports)
-    graph = load_network(args.bundle, None if args.bundle else args.load_weights).bundle.graph
+    network = load_network(args.bundle, args.load_weights)
+    graph = network.bundle.graph
+    if args.dataset_file:
+        flags.encode_as_trained(args, network.protocol)
     kinds: dict[str, Any] = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
     edits = [kinds[kind](name, value, args.seed + i) for i, (kind, name, value) in enumerate(args.intervention)]
     spec = snn.ExecutionSpec(

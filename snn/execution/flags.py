@@ -3,10 +3,10 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snn.errors import SnnError
 
@@ -96,6 +96,19 @@ def note_unused(args: argparse.Namespace, names: Iterable[str], route: str) -> N
     for name in names:
         if getattr(args, name) is not None:
             print(f"note: --{name.replace('_', '-')} has no effect with {route}", file=sys.stderr)
+
+
+def encode_as_trained(args: argparse.Namespace, protocol: Mapping[str, Any]) -> None:
+    """Fill the encoder flags that were left out from a checkpoint's protocol, so that its weights get like input."""
+    encoder = protocol.get("dataset_binding", {}).get("encoder", {})
+    kind = encoder.get("kind", "").replace("_", "-")
+    if not kind or args.dataset_encoder not in (None, kind):
+        return
+    trained = {"dataset_encoder": kind, "t_ms": encoder.get("duration_ms"), "input_rate": encoder.get("max_rate_hz")}
+    taken = {name: value for name, value in trained.items() if value is not None and getattr(args, name) is None}
+    vars(args).update(taken)
+    if taken:
+        print("as in training:", *(f"--{k.replace('_', '-')} {value}" for k, value in taken.items()), file=sys.stderr)
 
 
 def dataset_binding(args: argparse.Namespace, graph: "Graph") -> "DatasetSnapshotBinding":

@@ -43,7 +43,7 @@ def simulate(
     """
     if not isinstance(spec, ExecutionSpec):
         raise SnnError(f"simulate: expected an snn.ExecutionSpec, got {type(spec).__name__}")
-    bundle, weights, sources = load_network(spec.bundle, spec.checkpoint)
+    bundle, weights, sources, _ = load_network(spec.bundle, spec.checkpoint)
     state, sources["runtime_state"] = load_state(spec.runtime_state if runtime_state is None else runtime_state)
     graph, device = bundle.graph, resolve_device(spec.device, spec.backend)
     options = Options.of(spec, graph)

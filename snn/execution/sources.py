@@ -16,10 +16,17 @@ class Loaded(NamedTuple):
     bundle: Bundle
     weights: dict[str, Tensor] | None
     sources: dict[str, Any]
+    protocol: dict[str, Any]
+    """The execution protocol that the weights were trained under; empty without a checkpoint."""
 
 
 def load_network(bundle: Bundle | str | Path | None, checkpoint: str | Path | None) -> Loaded:
     """A bundle and a checkpoint's weights. Either may be left out; together, they must have the same graph."""
+    for path in (Path(path) for path in (bundle, checkpoint) if isinstance(path, str | Path)):
+        if (found := sorted(map(str, path.glob("*.ckpt")))) and not (path / "manifest.json").exists():
+            raise SnnError(f"{path} is a training run's folder; give a checkpoint from it: {' or '.join(found)}")
+    if isinstance(bundle, str | Path) and Path(bundle).suffix == ".ckpt":
+        raise SnnError(f"{bundle} is a checkpoint, not a bundle; pass it as checkpoint= or --load-weights")
     stored = None if checkpoint is None else read_checkpoint(checkpoint)["snnfuse"]
     trained = None if stored is None else Bundle.from_payload(stored["bundle"])
     if isinstance(bundle, Bundle):
@@ -41,7 +48,7 @@ def load_network(bundle: Bundle | str | Path | None, checkpoint: str | Path | No
         "bundle": {**source, "graph_digest": bundle.graph.digest},
         "checkpoint": None if checkpoint is None else file_source(checkpoint),
     }
-    return Loaded(bundle, stored and stored["weights"], sources)
+    return Loaded(bundle, stored and stored["weights"], sources, stored["protocol"] if stored else {})
 
 
 def load_state(state: State | str | Path | None) -> tuple[State | None, dict[str, Any] | None]:

@@ -64,6 +64,14 @@ class ExecutionSpec:
     target_bindings: Sequence[TargetArrayBinding] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for name, example in (("inputs", "{'x': spikes}"), ("targets", "{'label': labels}")):
+            if not isinstance(value := getattr(self, name), Mapping | None):
+                raise SnnError(f"{name} must map ids to arrays, as in {example}; got {type(value).__name__}")
+        for name in ("dataset_binding", "validation_binding"):
+            if not isinstance(value := getattr(self, name), DatasetSnapshotBinding | None):
+                raise SnnError(f"{name} must be an snn.DatasetSnapshotBinding(path, ...); got {type(value).__name__}")
+
     def check_routes(self) -> None:
         """Refuse a snapshot beside any other input."""
         others = [k for k in ("inputs", "input_bindings", "event_bindings", "poisson_bindings") if getattr(self, k)]

@@ -42,6 +42,8 @@ def learning_curves(
     csv_or_run_dir: str | PathLike[str], *, metrics: Sequence[str] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Losses against epochs, and accuracies (dashed) on a second scale. `metrics` names other columns to draw."""
+    if not isinstance(csv_or_run_dir, str | PathLike):
+        raise SnnError(f"expected a training run's out_dir or its metrics.csv, got {type(csv_or_run_dir).__name__}")
     path = Path(csv_or_run_dir)
     path = path / "metrics.csv" if path.is_dir() else path
     curves = _read_curves(path)

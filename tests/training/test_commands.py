@@ -142,3 +142,50 @@ def test_help_shows_an_example(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert f"snn {command}" in capsys.readouterr().out.split("example:")[1]
+
+
+def test_resuming_a_finished_run_keeps_its_record(tmp_path, capsys):
+    flags = train_flags(tmp_path, tiny_spec(tmp_path).bundle)
+    main(flags)
+    record, said = (tmp_path / "run" / "metrics.json").read_text(), capsys.readouterr().out
+    main([*flags, "--resume"])
+    assert (tmp_path / "run" / "metrics.json").read_text() == record
+    assert capsys.readouterr().out == said
+
+
+def test_a_checkpoint_gets_its_samples_encoded_as_in_training_unless_flags_say_otherwise(tmp_path):
+    spec = tiny_spec(tmp_path)
+    checkpoint = run(spec, out_dir=tmp_path / "run").last_checkpoint
+    spec.bundle.write(tmp_path / "bundle")
+    shared = [f"--load-weights={checkpoint}", f"--dataset-file={spec.dataset_binding.path}", "--input-dataset-id=tiny"]
+    shared += ["--input-split=train", "--backend=reference", "--device=cpu", f"--bundle={tmp_path / 'bundle'}"]
+
+    def encoder(command, *flags):
+        main([command, *shared, f"--out-dir={tmp_path / command}", "--overwrite", *flags])
+        protocol = json.loads((tmp_path / command / "metrics.json").read_text())["execution_protocol"]
+        return [protocol["dataset_binding"]["encoder"].get(key) for key in ("kind", "duration_ms", "max_rate_hz")]
+
+    assert encoder("sim") == encoder("train") == ["rate_poisson", 2 * STEPS, 400]
+    assert encoder("sim", "--dataset-encoder=rate-poisson", "--t-ms=4") == ["rate_poisson", 4, 400]
+    assert encoder("sim", "--dataset-encoder=latency") == ["latency", 200, None]
+
+
+def test_augmentation_of_dense_files_is_refused_rather_than_dropped(tmp_path):
+    tiny_bundle().write(tmp_path / "bundle")
+    folders = [f"--bundle={tmp_path / 'bundle'}", f"--out-dir={tmp_path / 'run'}"]
+    with pytest.raises(SystemExit, match="need a snapshot"):
+        main(["train", *folders, "--input-file=x.npy", "--target-file=y.npy", "--channel-dropout=0.5"])
+
+
+def test_a_recipe_may_spell_its_encoder_as_the_flags_do(tmp_path, config):
+    main(["fit", config, "--data.encoder=rate-poisson"])
+    assert_identical(weights(tmp_path / "fit" / "last.ckpt"), run(tiny_spec(tmp_path), epochs=2).parameters)
+
+
+def test_a_missing_recipe_is_named_in_a_few_lines(config, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--config=absent.yaml"])
+    said = capsys.readouterr().err
+    assert "absent.yaml" in said
+    assert "snn fit --help" in said
+    assert said.count("\n") < 6

@@ -1,6 +1,9 @@
 import json
+import os
 import shlex
 import shutil
+import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -225,3 +228,26 @@ def test_help_has_an_example(capsys, command):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert f"example:\n  snn {command} " in capsys.readouterr().out
+
+
+def test_a_run_folder_or_a_checkpoint_in_the_wrong_place_is_pointed_out():
+    Path("trained").mkdir()
+    shutil.copy("net.ckpt", "trained/best.ckpt")
+    assert "best.ckpt" in refusal(main, ["inspect", "trained"])
+    assert "best.ckpt" in refusal(sim, "--input-file x.npy", "run", "--load-weights trained")
+    assert "--load-weights" in refusal(sim, "--input-file x.npy", "run", "--bundle net.ckpt")
+
+
+def test_a_command_stops_quietly_when_its_reader_has_gone(capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, redirect_stdout(pipe):
+        assert refusal(main, ["inspect", "net"]) == "141"
+    assert not capsys.readouterr().err
+
+
+def test_a_command_leaves_the_format_of_warnings_as_it_was():
+    before = warnings.formatwarning
+    main(["inspect", "net"])
+    refusal(main, ["inspect", "absent"])
+    assert warnings.formatwarning is before
