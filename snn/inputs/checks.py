@@ -63,8 +63,6 @@ def as_array(what: str, value: Any) -> np.ndarray:
     array = as_regular(value, what)
     if array.dtype.kind not in "biuf":
         raise SnnError(f"{what} must hold real numeric values, got dtype {array.dtype}")
-    if array.dtype == bool and array.view(np.uint8).max(initial=0) > 1:
-        array = array.view(np.uint8) != 0  # Pillow stores true as 255, and the kernels read the bytes
     native = np.dtype(f"{array.dtype.kind}{min(array.dtype.itemsize, 8)}")
     return np.require(array, native, ["C", "W"]).view(native)
 
