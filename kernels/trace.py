@@ -61,6 +61,7 @@ class _Tracer(Interceptor):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name, self.pool, self.in_adjoint = name, Pool(), False
+        self.numbers: list[str] = []
         self.seen: dict[int, tuple[Tensor, Node | Invariant]] = {}  # holding the tensor keeps its id unique
 
     def refuse(self, what: str) -> KernelError:
@@ -78,6 +79,7 @@ class _Tracer(Interceptor):
             return self.seen[id(tensor)][1]
         if tensor.requires_grad or tensor.numel() != 1:
             raise self.refuse("a tensor that is not one of its constants")
+        self.numbers.append(repr(tensor.item()))
         return self.pool.wrap(tensor.item())
 
     def node(self, x: Tensor | float) -> Node:
@@ -91,11 +93,13 @@ class _Tracer(Interceptor):
         if func._schema.is_mutable and not self.in_adjoint:
             raise self.refuse(f"the in-place operation {name}")
         out = func(*args, **kwargs)
+        self.numbers += [repr(x) for x in (*args, *kwargs.values()) if isinstance(x, int | float)]
         if not isinstance(out, Tensor) or torch.Tag.nondeterministic_seeded in func.tags:
             raise self.refuse(f"the operation {name}")
         if name in FACTORIES:
             if name == "lift_fresh" and out.numel() != 1:
                 raise self.refuse("a tensor that is not one of its constants")
+            self.numbers += [repr(out.item())] if name == "lift_fresh" else []
             return self.bind(out, self.pool.wrap(0.0 if name == "empty_like" else out.flatten()[0].item()))
         values = [self.lookup(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         fixed = all(isinstance(x, Invariant) or x.op == "literal" for x in values)
@@ -136,15 +140,25 @@ class _Tracer(Interceptor):
         return caught
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def trace(name: str, group: Group, drives: Sequence[str], signals: Sequence[str]) -> Trace:
     """The step of `group`, with the adjoint of its new state and of `signals`."""
-    tracer = _Tracer(name)
+    first, second = _Tracer(name), _Tracer(name)
+    result = _trace(first, (2,), group, drives, signals)
+    _trace(second, (3, 5), group, drives, signals)
+    if first.numbers != second.numbers:  # a stand-in's shape would be baked into the kernel
+        raise first.refuse("the shape of a tensor (make it a constant)")
+    return result
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _trace(
+    tracer: _Tracer, shape: tuple[int, ...], group: Group, drives: Sequence[str], signals: Sequence[str]
+) -> Trace:
     pool = tracer.pool
 
     def stand_in(value: Node | Invariant, grad: bool = False) -> Tensor:
-        ones = torch.ones(2, dtype=torch.float32, device="cpu", requires_grad=grad)
+        ones = torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=grad)
         return tracer.bind(ones.clone(), value)  # a clone has a grad_fn to hook
 
     state = {k: stand_in(pool.leaf("state", i), True) for i, k in enumerate(group.states)}

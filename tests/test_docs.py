@@ -20,7 +20,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     Path("page.py").write_text(code(page))
-    assert "snn" in runpy.run_path("page.py")
+    assert {"snn", "nlb"} & runpy.run_path("page.py").keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -66,6 +66,8 @@ def test_the_cpu_exponential_is_within_two_ulp_and_keeps_special_values():
         (lambda x, c: x if x[0] > 0 else -x, "operation select"),
         (lambda x, c: (x * 2).add_(1), "in-place operation add_"),
         (lambda x, c: x**c, "exponent is a tensor"),
+        (lambda x, c: x / x.shape[-1], "shape of a tensor"),
+        (lambda x, c: x * (c / torch.tensor(float(x.numel()))), "shape of a tensor"),
         (lambda x, c: x.double(), "conversion to torch.float64"),
         (lambda x, c: x * torch.tensor([1.0, 2.0]), "not one of its constants"),
     ],
