@@ -103,14 +103,21 @@ class FusedScan:
     def _carry(self, planes: int, size: int) -> Tensor:
         return self.engine.empty(planes, self.engine.batch, padded(size) if self.engine.pads_cells else size)
 
-    def _advance(self, chunk: _Chunk, needs: Needs) -> dict[Buffer, Tensor]:
+    def _advance(self, chunk: _Chunk, needs: Needs, spare: Mapping[Buffer, Tensor]) -> dict[Buffer, Tensor]:
+        """Run a chunk. `spare` is a finished chunk's buffers, whose memory is already mapped and in the cache."""
+
+        def allocate(buffer: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            old = spare.get(buffer)
+            buffers[buffer] = old if old is not None and old.shape == shape else engine.empty(*shape, dtype=dtype)
+            return buffers[buffer]
+
         program, engine, steps = self.program, self.engine, chunk.stop - chunk.start
         buffers = dict(self.tables)
         for name, group in program.groups.items():
             buffers[Buffer("carry", name)] = carry = self._carry(len(group.states), group.size)
             _fill(carry, chunk.state[name])
             if name in needs.groups and (planes := self.schedule.rules[name].tape):
-                buffers[Buffer("tape", name)] = engine.empty(planes, steps, engine.batch, padded(group.size))
+                allocate(Buffer("tape", name), planes, steps, engine.batch, padded(group.size))
         for signal, lag in program.lags.items():
             past = chunk.history.get(signal)
             if signal in program.inputs:
@@ -120,7 +127,9 @@ class FusedScan:
             else:
                 binary = signal in program.groups[program.owners[signal]].binary
                 dtype = engine.spike_dtype if binary else torch.float32
-                rows = engine.empty(lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype)
+                rows = allocate(
+                    Buffer("signal", signal), lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype
+                )
                 if lag:
                     _fill(rows[:lag], past)
             buffers[Buffer("signal", signal)] = rows
@@ -136,10 +145,11 @@ class FusedScan:
         history = {s: self.given["history", s] for s in program.delayed if ("history", s) in self.given}
         recorded = [engine.empty(self.steps, engine.batch, widths[s]) for s in program.recorded]
         length = self.chunk_steps(keep)
+        buffers: dict[Buffer, Tensor] = {}
         for start in range(0, self.steps, length):
             chunk = _Chunk(start, min(start + length, self.steps), state, history)
             last = chunk.stop == self.steps
-            buffers = self._advance(chunk, self.needs if last else Needs())
+            buffers = self._advance(chunk, self.needs if last else Needs(), buffers)
             for signal, values in zip(program.recorded, recorded, strict=True):
                 values[start : chunk.stop] = _cut(buffers[Buffer("signal", signal)][lags[signal] :], widths[signal])
             state = {name: buffers.pop(Buffer("carry", name)) for name in program.groups}
@@ -148,7 +158,6 @@ class FusedScan:
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
-            del buffers
         final = (
             x
             for name, group in program.groups.items()
@@ -181,14 +190,14 @@ class FusedScan:
             if role == "state" and name[0] in carry:
                 _cut(carry[name[0]][name[1]], cotangent.shape[1]).copy_(cotangent)
         d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
+        buffers: dict[Buffer, Tensor] = {}
         for chunk in reversed(self.chunks):
-            buffers = chunk.buffers or self._advance(chunk, needs)
+            buffers = chunk.buffers or self._advance(chunk, needs, buffers)
             chunk.buffers = None  # a second backward pass recomputes it
             buffers |= {Buffer("carry", name): x for name, x in carry.items()}
             buffers |= {Buffer("d_input", s): x[chunk.start : chunk.stop] for s, x in d_inputs.items()}
             buffers |= {Buffer("given", s): self._outside(cotangents, s, chunk.start, chunk.stop) for s in outside}
             engine.run(work, buffers, chunk.start, chunk.stop)
-            del buffers
 
         found: dict[Key, Tensor | None] = {}
         for name, sums in carry.items():

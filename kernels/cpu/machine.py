@@ -55,6 +55,7 @@ class Lists(NamedTuple):
     spare: Any
     index: Any
     terms: Any
+    firsts: Any
     value: Any
     sorted_value: Any
     dense: int
@@ -63,16 +64,18 @@ class Lists(NamedTuple):
 
 def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) -> int:
     """A thread's port addresses, then its `Lists`."""
-    return (8 * (block + 1) * ports + 32 * rows + 24 * events) // VECTOR * VECTOR + VECTOR + dense
+    return (8 * (block + 1) * ports + 32 * rows + 32 * events) // VECTOR * VECTOR + VECTOR + dense
 
 
 @njit(inline="always")
 def _lists(address: int, rows: int, events: int) -> Lists:
     by_row = carray(simd.pointer(address), (4, rows), np.int64)
-    integers = carray(simd.pointer(address + 32 * rows), (2, events), np.int64)
-    floats = carray(simd.pointer(address + 32 * rows + 16 * events), (2, events), np.float32)
-    dense = (address + 32 * rows + 24 * events + VECTOR - 1) // VECTOR * VECTOR
-    return Lists(by_row[0], by_row[1], by_row[2], by_row[3], integers[0], integers[1], floats[0], floats[1], dense)
+    integers = carray(simd.pointer(address + 32 * rows), (3, events), np.int64)
+    floats = carray(simd.pointer(address + 32 * rows + 24 * events), (2, events), np.float32)
+    dense = (address + 32 * rows + 32 * events + VECTOR - 1) // VECTOR * VECTOR
+    return Lists(
+        by_row[0], by_row[1], by_row[2], by_row[3], integers[0], integers[1], integers[2], floats[0], floats[1], dense
+    )
 
 
 @internal
@@ -88,18 +91,20 @@ def _pack(rows: Any, count: int, sources: int, item: int, address: int, spare: A
 @internal
 def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: int, lists: Lists) -> None:
     """A product or outer product of the listed rows. `stride` is their spacing if it is even, and otherwise 0."""
-    targets, rows, ends, spare, index, terms, value, sorted_value, dense = lists
+    targets, rows, ends, spare, index, terms, firsts, value, sorted_value, dense = lists
     sources, width, add, four = op.sources, (op.cells + 15) // 16 * VECTOR, op.add != 0, np.int64(4)
     if op.code == WIRED:
         for r in range(count):
             spare[0] = rows[r]
-            find_events(spare, np.int64(1), sources, item, sources, index, value, ends)
+            find_events(spare, np.int64(1), sources, item, sources, index, value, ends, terms, firsts)
             scatter(targets[r], width, matrix, sources, index, value, ends[0])
         return
 
     # One row has no weights to reuse, so GEMM would gain nothing.
     limit = sources if count == 1 else int(count * sources * DENSE_SHARE)
-    if (op.code != DENSE or count == 1) and find_events(rows, count, sources, item, limit, index, value, ends):
+    if (op.code != DENSE or count == 1) and find_events(
+        rows, count, sources, item, limit, index, value, ends, terms, firsts
+    ):
         if op.code == OUTER:
             sort_by_source(targets, count, sources, index, value, ends, terms, sorted_value, spare)
             active = 0
@@ -108,7 +113,7 @@ def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: i
                 active += spare[k] > (spare[k - 1] if k else 0)
             gather(rows, active, width, add, terms, sorted_value, ends)
         else:
-            for e in range(ends[count - 1]):
+            for e in range(np.uint64(ends[count - 1])):
                 terms[e] = matrix + index[e] * pitch
             gather(targets, count, width, add, terms, value, ends)
         return

@@ -7,6 +7,7 @@ Widths and strides here are in bytes, unless they count sources.
 from typing import Any
 
 import numba
+from numba import uint64
 
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.simd import fma, load, splat, store
@@ -19,9 +20,10 @@ _DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 internal = numba.njit(**_OPTIONS)
 """For functions that only compiled code calls."""
+inlined = numba.njit(forceinline=True, **_OPTIONS)
 
 
-@internal
+@inlined
 def _read(row: int, k: int, item: int) -> Any:
     if item == FLOATS:
         return simd.read_float(row + 4 * k)
@@ -29,35 +31,65 @@ def _read(row: int, k: int, item: int) -> Any:
     return numba.float32(min(byte, 1) if item == BOOLEANS else byte)  # some libraries store true as 255
 
 
+@inlined
+def _nonzero(row: int, k: int, sources: int, item: int) -> int:
+    """Which of sources `[k, k + 64)` are not zero, as bits. Overlapping loads keep it from reading past the row."""
+    if sources >= 64:
+        at = min(k, sources - 64)
+        return simd.high_bits(simd.floats64(row + 4 * at) if item == FLOATS else simd.bytes64(row + at), k - at)
+    bits = 0
+    if sources >= 16:
+        for j in range(0, sources, 16):
+            at = min(j, sources - 16)
+            bits |= (simd.floats16(row + 4 * at) if item == FLOATS else simd.bytes16(row + at)) << at
+    else:
+        for j in range(sources):
+            bits |= (_read(row, j, item) != 0) << j
+    return bits
+
+
 @internal
-def find_events(rows: Any, count: int, sources: int, item: int, limit: int, index: Any, value: Any, ends: Any) -> bool:
-    """List the nonzero entries of `count` rows. Row `r` has those before `ends[r]`. Gives up past `limit`."""
-    n = 0
+def find_events(
+    rows: Any,
+    count: int,
+    sources: int,
+    item: int,
+    limit: int,
+    index: Any,
+    value: Any,
+    ends: Any,
+    words: Any,
+    firsts: Any,
+) -> bool:
+    """List the nonzero entries of `count` rows. Row `r` has those before `ends[r]`. Gives up past `limit`.
+
+    Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first keeps the nonzero words
+    of bits, and the second takes one bit from them at each turn.
+    """
+    total, n = 0, uint64(0)
     for r in range(count):
-        row, first = rows[r], n
-        if sources < 64:
-            for k in range(sources):
-                index[n] = k
-                n += _read(row, k, item) != 0
-        else:
-            for k in range(0, sources, 64):
-                at = min(k, sources - 64)  # the last word overlaps the one before, so nothing is read past the row
-                bits = simd.nonzero_floats(row + 4 * at) if item == FLOATS else simd.nonzero_bytes(row + at)
-                bits = simd.high_bits(bits, k - at)
-                end = n + simd.count_bits(bits)
-                while True:  # writing a few entries too many is cheaper than a mispredicted branch
-                    for j in range(5):
-                        index[n + j] = k + simd.lowest_bit(bits)
-                        bits &= bits - 1
-                    n += 5
-                    if n >= end:
-                        break
-                n = end
-        if n > limit:
+        for k in range(0, sources, 64):
+            bits = _nonzero(rows[r], k, sources, item)
+            words[n], firsts[n] = bits, k
+            n += uint64(bits != 0)
+            total += simd.count_bits(bits)
+        ends[r] = total
+        if total > limit:
             return False
-        for e in range(first, n):
-            value[e] = numba.float32(1) if item == BOOLEANS else _read(row, index[e], item)
-        ends[r] = n
+    n, bits = uint64(0), words[0]
+    for e in range(uint64(total)):
+        index[e] = firsts[n] + simd.lowest_bit(bits)
+        following = words[n + uint64(1)]
+        bits &= bits - 1
+        n += uint64(bits == 0)
+        bits = simd.or_else(bits, following)
+    if item == BOOLEANS:
+        for e in range(uint64(total)):
+            value[e] = 1
+    else:
+        for r in range(count):
+            for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):
+                value[e] = _read(rows[r], index[e], item)
     return True
 
 
@@ -74,7 +106,7 @@ def gather(targets: Any, count: int, width: int, add: bool, terms: Any, value: A
             out, a, b, c, d = targets[r] + j, zero, zero, zero, zero
             if add:
                 a, b, c, d = load(out), load(out + VECTOR), load(out + 2 * VECTOR), load(out + 3 * VECTOR)
-            for e in range(numba.uint64(first), numba.uint64(ends[r])):
+            for e in range(uint64(first), uint64(ends[r])):
                 x, at = splat(value[e]), terms[e] + j
                 a, b = fma(x, load(at), a), fma(x, load(at + VECTOR), b)
                 c, d = fma(x, load(at + 2 * VECTOR), c), fma(x, load(at + 3 * VECTOR), d)
@@ -87,7 +119,7 @@ def gather(targets: Any, count: int, width: int, add: bool, terms: Any, value: A
         first = 0
         for r in range(count):
             a = load(targets[r] + j) if add else zero
-            for e in range(numba.uint64(first), numba.uint64(ends[r])):
+            for e in range(uint64(first), uint64(ends[r])):
                 a = fma(splat(value[e]), load(terms[e] + j), a)
             store(targets[r] + j, a)
             first = ends[r]
@@ -185,15 +217,15 @@ def sort_by_source(
     for k in range(sources):
         starts[k] = 0
     for e in range(ends[count - 1]):
-        starts[numba.uint64(index[e])] += 1
+        starts[uint64(index[e])] += 1
     total = 0
     for k in range(sources):
         starts[k], total = total, total + starts[k]
     first = 0
     for r in range(count):
-        for e in range(numba.uint64(first), numba.uint64(ends[r])):
-            k = numba.uint64(index[e])
-            slot = numba.uint64(starts[k])
+        for e in range(uint64(first), uint64(ends[r])):
+            k = uint64(index[e])
+            slot = uint64(starts[k])
             terms[slot], weights[slot] = rows[r], value[e]
             starts[k] += 1
         first = ends[r]

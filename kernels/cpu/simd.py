@@ -93,14 +93,24 @@ def _store_spikes(builder: Any, address: Any, x: Any) -> None:
     _store(builder, address, builder.zext(builder.fcmp_ordered("<", _all(0.0), x), ir.VectorType(_I8, LANES)))
 
 
-def _nonzero(element: Any) -> Any:
-    """Which of 64 elements at an address are not zero, as the bits of an integer."""
+def _nonzero(element: Any, count: int) -> Any:
+    """Which of `count` elements at an address are not zero, as the bits of an integer."""
 
     def build(builder: Any, address: Any) -> Any:
-        kind = ir.VectorType(element, 64)
-        return builder.bitcast(builder.icmp_unsigned("!=", _load(builder, address, kind), _all(0, kind)), _I64)
+        kind = ir.VectorType(element, count)
+        flags = builder.icmp_unsigned("!=", _load(builder, address, kind), _all(0, kind))
+        bits = builder.zext(builder.bitcast(flags, ir.IntType(count)), _I64)
+        # Empty assembly hides where the bits came from. Otherwise LLVM counts them one flag at a time.
+        return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [bits], side_effect=False)
 
     return _define(types.int64, (types.int64,), build)
+
+
+def _or_else(builder: Any, a: Any, b: Any) -> Any:
+    """`a or b`, marked so that LLVM does not make a branch of it."""
+    chosen = builder.select(builder.icmp_unsigned("==", a, _I64(0)), b, a)
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
 
 
 def _swap_float_mode(builder: Any, mode: Any) -> Any:
@@ -162,7 +172,8 @@ take_ticket = _define(
     types.int64, (_ADDRESS,), lambda b, at: b.atomic_rmw("add", b.inttoptr(at, _I64.as_pointer()), _I64(1), "monotonic")
 )
 
-nonzero_bytes, nonzero_floats = _nonzero(_I8), _nonzero(_I32)
+bytes16, bytes64, floats16, floats64 = (_nonzero(element, count) for element in (_I8, _I32) for count in (16, 64))
+or_else = _define(types.int64, (types.int64,) * 2, _or_else)
 count_bits = _define(types.int64, (types.int64,), lambda builder, x: builder.ctpop(x))
 lowest_bit = _define(types.int64, (types.int64,), lambda builder, x: builder.cttz(x, ir.IntType(1)(0)))
 high_bits = _define(types.int64, (types.int64,) * 2, lambda builder, x, n: builder.lshr(x, n))
