@@ -17,6 +17,8 @@ class Engine(ABC):
     spike_dtype: torch.dtype
     pads_cells: bool
     """Whether carries and tables are padded too."""
+    keeps_tape: bool
+    """Whether a finished tape is kept for the next call, because the allocator would return it to the system."""
     memory_budget: int
     """By default, a run whose tape is larger than this is cut into chunks that are recomputed."""
     chunk_bytes: int

@@ -41,13 +41,14 @@ class FusedScan:
         self.budget = engine.memory_budget if budget is None else budget
         self.wanted: tuple[Key, ...] = ()
         self.needs = Needs()
+        self.spare = schedule.spare if engine.keeps_tape else None
         self.chunks: list[_Chunk] = []
         self.tables: dict[Buffer, Tensor] = {}
 
     def like(self, given: dict[Key, Any]) -> "FusedScan":
-        """The same call on other tensors."""
+        """The same call on other tensors, in memory that no other call will take."""
         scan = FusedScan(self.schedule, type(self.engine), given, self.budget)
-        scan.wanted, scan.needs = self.wanted, self.needs
+        scan.wanted, scan.needs, scan.spare = self.wanted, self.needs, None
         return scan
 
     def __call__(self) -> Result:
@@ -108,6 +109,8 @@ class FusedScan:
 
         def allocate(buffer: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             old = spare.get(buffer)
+            if old is None and self.spare is not None:
+                old = self.spare.pop(buffer, None)
             buffers[buffer] = old if old is not None and old.shape == shape else engine.empty(*shape, dtype=dtype)
             return buffers[buffer]
 
@@ -158,11 +161,7 @@ class FusedScan:
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
-        final = (
-            x
-            for name, group in program.groups.items()
-            for x in torch.ops.aten.unbind_copy.int(_cut(state[name], group.size))
-        )
+        final = (_cut(x, group.size).clone() for name, group in program.groups.items() for x in state[name].unbind())
         return [*recorded, *final, *history.values()]
 
     def _outside(self, cotangents: Mapping[Key, Tensor], signal: str, start: int, stop: int) -> Tensor:
@@ -198,6 +197,8 @@ class FusedScan:
             buffers |= {Buffer("d_input", s): x[chunk.start : chunk.stop] for s, x in d_inputs.items()}
             buffers |= {Buffer("given", s): self._outside(cotangents, s, chunk.start, chunk.stop) for s in outside}
             engine.run(work, buffers, chunk.start, chunk.stop)
+        if self.spare is not None:
+            self.spare |= {buffer: x for buffer, x in buffers.items() if buffer.kind == "tape"}
 
         found: dict[Key, Tensor | None] = {}
         for name, sums in carry.items():

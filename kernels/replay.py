@@ -43,7 +43,9 @@ class _Recording:
         for i in self._others:
             self._arguments[i].copy_(tensors[i])
         self._replay()
-        copies = iter(torch._foreach_mul(self._present, 1.0) if self._present else ())
+        if not self._present or self._present[0].is_cpu:
+            return [None if x is None else x.clone() for x in self._results]
+        copies = iter(torch._foreach_mul(self._present, 1.0))  # one launch for all
         return [None if x is None else next(copies) for x in self._results]
 
 
@@ -79,7 +81,7 @@ class ReplayedScan(FusedScan):
 
     def _find_slot(self, keep: bool) -> _Slot | None:
         engine = self.engine
-        size = self.steps * self.step_bytes() + sum(weight.nbytes for weight in engine.weights.values())
+        size = self.steps * self.step_bytes() + sum(x.nbytes for x in self.given.values() if isinstance(x, Tensor))
         context = engine.replay_context(size)
         if context is None or self.chunk_steps(keep) < self.steps:
             return None

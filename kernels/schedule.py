@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from snn.kernels.pointwise import Pointwise, Rules, derive
 from snn.kernels.program import Link, Program
 from snn.kernels.tables import Table
@@ -105,6 +107,8 @@ class Schedule:
             for link, slot in zip(program.incoming[name], rules.pushes, strict=True)
         }
         self.tables = {name: Table(group, self.rules[name]) for name, group in program.groups.items()}
+        self.spare: dict[Buffer, Tensor] = {}
+        """The tape of the last backward pass, for the next call to take."""
         self._needs: dict[tuple[tuple[str, str], ...], Needs] = {}
         self._passes: dict[tuple[Needs, frozenset[str] | None], Pass] = {}
 

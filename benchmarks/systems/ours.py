@@ -105,6 +105,10 @@ class OurRunner(TorchRunner):
             return torch.cat([counts["E"], counts["I"]], 1).mean() / self.workload.seconds
         return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
 
+    def peak_bytes(self) -> int | None:
+        self.model._plans.clear()  # or the buffers that a model keeps between calls would go uncounted
+        return super().peak_bytes()
+
     @torch.no_grad()
     def rates_hz(self) -> dict[str, float]:
         names = [f"h{i}" for i in range(len(self.workload.sizes))] if isinstance(self.workload, Lif) else ["E", "I"]

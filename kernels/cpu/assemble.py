@@ -10,7 +10,8 @@ from snn.kernels.cpu.products import VECTOR
 from snn.kernels.padding import LANES
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
 
-TUNE = {"tile": 36, "rows": 512, "brows": 512}
+_TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
+_BLOCK_ROWS = 512  # steps x samples: fewer revisit the weights more often, and more push the drives out of the cache
 
 _ZERO = Buffer("zero", "")
 
@@ -108,8 +109,8 @@ class Assembly:
 
     def _lay_out(self, batch: int, threads: int) -> Layout:
         share = -(-batch // threads)
-        tile = -(-share // -(-share // TUNE["tile"]))
-        block = min(max(TUNE["brows" if self.backward else "rows"] // tile, 1), 128)
+        tile = -(-share // -(-share // _TILE))
+        block = min(max(_BLOCK_ROWS // tile, 1), 128)
         products = self.operations[self.operations["code"] != machine.UPDATE]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1)

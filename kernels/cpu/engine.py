@@ -32,7 +32,8 @@ def _zeros(cells: int) -> Tensor:
 class CpuEngine(Engine):
     spike_dtype = torch.bool
     pads_cells = True
-    memory_budget = 256 << 20
+    keeps_tape = True
+    memory_budget = 512 << 20
     chunk_bytes = 24 << 20
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:

@@ -4,10 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from snn.kernels.trace import Interceptor
+
+aten = torch.ops.aten
+_COPIES = frozenset({aten.zero_.default, aten.copy_.default, aten._to_copy.default, aten.clone.default})
+_SMALL = 1 << 14
 
 
 def _again(func: Any, args: Any, kwargs: Any, out: Tensor | list[Tensor]) -> None:
@@ -25,7 +30,10 @@ class _Recorder(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         out = func(*args, **kwargs)
-        if func._schema.is_mutable:
+        if func in _COPIES and out.numel() < _SMALL:  # NumPy starts a small copy several times sooner
+            source = 0 if func is aten.zero_.default else args[func is aten.copy_.default].detach().numpy()
+            self.actions.append(partial(out.detach().numpy().__setitem__, ..., source))
+        elif func._schema.is_mutable:
             self.actions.append(partial(func._op, *args, **kwargs))
         elif not func.is_view and "empty" not in func.__name__:
             self.actions.append(partial(_again, func._op, args, kwargs, out))

@@ -83,9 +83,13 @@ def _exp(builder: Any, x: Any) -> Any:
     n = builder.fsub(shifted, magic)
     r = _math(builder, "fmuladd", n, _all(-0.693359375), x)
     r = _math(builder, "fmuladd", n, _all(0.693359375 - math.log(2)), r)
-    series = _all(1 / math.factorial(7))
-    for k in range(6, -1, -1):
-        series = _math(builder, "fmuladd", series, r, _all(1 / math.factorial(k)))
+    # Pairs of terms (Estrin's scheme) shorten the chain of dependent operations, which is what limits an update.
+    square = builder.fmul(r, r)
+    pairs = [
+        _math(builder, "fmuladd", _all(1 / math.factorial(k + 1)), r, _all(1 / math.factorial(k))) for k in (2, 4, 6)
+    ]
+    tail = _math(builder, "fmuladd", _math(builder, "fmuladd", pairs[2], square, pairs[1]), square, pairs[0])
+    series = builder.fadd(_math(builder, "fmuladd", tail, square, r), _all(1.0))
     return builder.fmul(series, builder.bitcast(builder.shl(builder.bitcast(shifted, _INTS), _all(23, _INTS)), _FLOATS))
 
 

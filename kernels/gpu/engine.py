@@ -23,6 +23,7 @@ _sweeps: WeakKeyDictionary[Pass, dict[tuple[int, torch.device], Sweep]] = WeakKe
 class GpuEngine(Engine):
     spike_dtype = HALF
     pads_cells = False
+    keeps_tape = False
     memory_budget = 1 << 30
     chunk_bytes = 128 << 20
 
