@@ -6,12 +6,13 @@ import numpy as np
 
 from snn.kernels.cpu import machine
 from snn.kernels.cpu.emit import compile_update, emit
-from snn.kernels.cpu.products import VECTOR
+from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.padding import LANES
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
-_BLOCK_ROWS = 512  # steps x samples: fewer revisit the weights more often, and more push the drives out of the cache
+# A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
+_FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 128, 512, 4 << 20
 
 _ZERO = Buffer("zero", "")
 
@@ -110,7 +111,8 @@ class Assembly:
     def _lay_out(self, batch: int, threads: int) -> Layout:
         share = -(-batch // threads)
         tile = -(-share // -(-share // _TILE))
-        block = min(max(_BLOCK_ROWS // tile, 1), 128)
+        row_bytes = sum(4 * odd_pitch(self.widths[buffer]) for buffer in self.scratch)
+        block = min(max(_BLOCK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS) // tile
         products = self.operations[self.operations["code"] != machine.UPDATE]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
-from snn.kernels.cpu.products import BOOLEANS, VECTOR
+from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.record import perform, record
-from snn.kernels.cpu.threads import run_job
+from snn.kernels.cpu.rows import BOOLEANS
+from snn.kernels.cpu.threads import product_fields, run_job
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
@@ -39,6 +40,7 @@ class CpuEngine(Engine):
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
         super().__init__(program, weights, batch, device)
         self._threads = min(torch.get_num_threads(), batch)
+        self._helpers = torch.get_num_threads() if batch == 1 else 1
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -89,6 +91,7 @@ class CpuEngine(Engine):
             (
                 *(0, self._threads, self.batch, layout.tile, layout.block, start, stop, work.backward),
                 *(described.ctypes.data, *assembly.tables, base, layout.workspace, layout.rows, layout.events),
+                *product_fields(self._helpers),
             ),
             np.int64,
         )
@@ -120,7 +123,7 @@ class CpuEngine(Engine):
         return weight, (0, 0, 4 * weight.stride(0), 0, 0, 0)
 
     def replay_context(self, size: int) -> Hashable | None:
-        return self._threads if size <= _LARGEST_REPLAY else None
+        return (self._threads, self._helpers) if size <= _LARGEST_REPLAY else None
 
     def record(self, function: Callable[[], None]) -> Callable[[], None]:
         return record(function)

@@ -10,17 +10,9 @@ import numpy as np
 from numba import carray, njit
 
 from snn.kernels.cpu import simd
-from snn.kernels.cpu.products import (
-    FLOATS,
-    VECTOR,
-    copy_rows,
-    find_events,
-    gather,
-    gemm,
-    internal,
-    scatter,
-    sort_by_source,
-)
+from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
+from snn.kernels.cpu.products import TASK, scatter
+from snn.kernels.cpu.rows import FLOATS, copy_rows, find_events, sort_by_source
 
 UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 """Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
@@ -28,22 +20,20 @@ UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 DENSE_SHARE = 0.3
 """With more than this share of nonzero sources, GEMM is faster than adding rows."""
 
+_WORTH_SHARING = 1 << 21  # bytes of weights times rows: some 20 microseconds, well above the cost of waking threads
 
-def _record(fields: str) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in fields.split()])
-
-
-BUFFER = _record("address item plane time batch sample thread ring")
+BUFFER = record_type("address item plane time batch sample thread ring")
 """Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps
 step `t` in row `t % ring`."""
-PORT = _record("buffer shift plane")
-OPERATION = _record("code port function sources cells add")
+PORT = record_type("buffer shift plane")
+OPERATION = record_type("code port function sources cells add")
 """Ports, from `port` on: an update's own, or a product's target, source and weight (for OUTER, gradient)."""
-PHASE = _record("first last stepwise")
-JOB = _record(
+PHASE = record_type("first last stepwise")
+JOB = record_type(
     "ticket threads batch tile block start stop backward buffers ports port_count operations phases phase_count "
-    "workspace workspace_size rows events"
+    "workspace workspace_size rows events multiply helpers spawn"
 )
+"""`multiply` is the address of that function. With one sample, `spawn` runs it on `helpers` threads."""
 
 
 class Lists(NamedTuple):
@@ -58,13 +48,14 @@ class Lists(NamedTuple):
     firsts: Any
     value: Any
     sorted_value: Any
+    task: Any
     dense: int
     """The address of room for dense copies of a block's rows."""
 
 
 def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) -> int:
     """A thread's port addresses, then its `Lists`."""
-    return (8 * (block + 1) * ports + 32 * rows + 32 * events) // VECTOR * VECTOR + VECTOR + dense
+    return (8 * (block + 1) * ports + 32 * rows + 32 * events) // VECTOR * VECTOR + 3 * VECTOR + dense
 
 
 @njit(inline="always")
@@ -72,9 +63,21 @@ def _lists(address: int, rows: int, events: int) -> Lists:
     by_row = carray(simd.pointer(address), (4, rows), np.int64)
     integers = carray(simd.pointer(address + 32 * rows), (3, events), np.int64)
     floats = carray(simd.pointer(address + 32 * rows + 24 * events), (2, events), np.float32)
-    dense = (address + 32 * rows + 32 * events + VECTOR - 1) // VECTOR * VECTOR
+    end = (address + 32 * rows + 32 * events + VECTOR - 1) // VECTOR * VECTOR
+    task = carray(simd.pointer(end), 1, TASK)
+    targets, sources, ends, spare = by_row[0], by_row[1], by_row[2], by_row[3]
     return Lists(
-        by_row[0], by_row[1], by_row[2], by_row[3], integers[0], integers[1], integers[2], floats[0], floats[1], dense
+        targets,
+        sources,
+        ends,
+        spare,
+        integers[0],
+        integers[1],
+        integers[2],
+        floats[0],
+        floats[1],
+        task,
+        end + 2 * VECTOR,
     )
 
 
@@ -88,11 +91,24 @@ def _pack(rows: Any, count: int, sources: int, item: int, address: int, spare: A
     return pitch
 
 
+@inlined
+def _submit(job: Any, tasks: Any, targets: Any, count: int, a: Any, terms: int) -> None:
+    """Run a product that adds `terms` rows in all."""
+    task, address = tasks[0], tasks.ctypes.data
+    task.ticket, task.targets, task.count, task.a = 0, targets.ctypes.data, count, a.ctypes.data
+    task.parts = job.helpers if terms * task.width > _WORTH_SHARING else 1
+    if task.parts > 1:
+        simd.call(job.spawn, job.multiply, address, task.parts, 0)
+    else:
+        simd.call(job.multiply, address, 0, 0, 0)
+
+
 @internal
-def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: int, lists: Lists) -> None:
-    """A product or outer product of the listed rows. `stride` is their spacing if it is even, and otherwise 0."""
-    targets, rows, ends, spare, index, terms, firsts, value, sorted_value, dense = lists
-    sources, width, add, four = op.sources, (op.cells + 15) // 16 * VECTOR, op.add != 0, np.int64(4)
+def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int, lists: Lists) -> None:
+    """A product or outer product of the listed rows."""
+    targets, rows, ends, spare, index, terms, firsts, value, sorted_value, tasks, dense = lists
+    sources, width, task = op.sources, (op.cells + 15) // 16 * VECTOR, tasks[0]
+    task.width, task.add = width, op.add
     if op.code == WIRED:
         for r in range(count):
             spare[0] = rows[r]
@@ -105,30 +121,29 @@ def _multiply(op: Any, count: int, item: int, stride: int, matrix: int, pitch: i
     if (op.code != DENSE or count == 1) and find_events(
         rows, count, sources, item, limit, index, value, ends, terms, firsts
     ):
+        events, task.depth, task.value, task.ends = ends[count - 1], 0, value.ctypes.data, ends.ctypes.data
         if op.code == OUTER:
             sort_by_source(targets, count, sources, index, value, ends, terms, sorted_value, spare)
-            active = 0
+            count, task.value = 0, sorted_value.ctypes.data
             for k in range(sources):
-                rows[active], ends[active] = matrix + k * pitch, spare[k]
-                active += spare[k] > (spare[k - 1] if k else 0)
-            gather(rows, active, width, add, terms, sorted_value, ends)
+                targets[count], ends[count] = matrix + k * pitch, spare[k]
+                count += spare[k] > (spare[k - 1] if k else 0)
         else:
-            for e in range(np.uint64(ends[count - 1])):
+            for e in range(np.uint64(events)):
                 terms[e] = matrix + index[e] * pitch
-            gather(targets, count, width, add, terms, value, ends)
-        return
-
-    left = rows[0]
-    if item != FLOATS or not stride or op.code == OUTER:
-        left, stride = dense, _pack(rows, count, sources, item, dense, spare)
-    if op.code == OUTER:
-        right = dense + count * stride
-        right_stride = _pack(targets, count, width // 4, np.int64(FLOATS), right, spare)
+        _submit(job, tasks, targets, count, terms, events)
+    elif op.code == OUTER:
+        task.depth, task.a_step = count, _pack(rows, count, sources, item, dense, spare)
+        task.b = dense + count * task.a_step
+        task.b_row = _pack(targets, count, width // 4, np.int64(FLOATS), task.b, spare)
         for k in range(sources):
-            rows[k] = matrix + k * pitch
-        gemm(rows, sources, width, add, left, four, stride, right, right_stride, count)
+            targets[k], rows[k] = matrix + k * pitch, dense + 4 * k
+        _submit(job, tasks, targets, sources, rows, count * sources)
     else:
-        gemm(targets, count, width, add, left, stride, four, matrix, pitch, sources)
+        task.depth, task.a_step, task.b, task.b_row = sources, 4, matrix, pitch
+        if item != FLOATS:
+            _pack(rows, count, sources, item, dense, spare)
+        _submit(job, tasks, targets, count, rows if item == FLOATS else spare, count * sources)
 
 
 def work(address: int) -> None:
@@ -180,11 +195,9 @@ def work(address: int) -> None:
                                 for b in range(samples):
                                     lists.targets[step * samples + b] = at[first + step, p] + b * at[job.block, p]
                                     lists.rows[step * samples + b] = at[first + step, p + 1] + b * at[job.block, p + 1]
-                            item, stride = buffers[ports[p + 1].buffer].item, at[job.block, p + 1] if span == 1 else 0
+                            item, count = buffers[ports[p + 1].buffer].item, span * samples
                             if op.code == COPY:
-                                copy_rows(
-                                    lists.targets, lists.rows, span * samples, op.sources, item, op.cells, op.add != 0
-                                )
+                                copy_rows(lists.targets, lists.rows, count, op.sources, item, op.cells, op.add != 0)
                             else:
-                                _multiply(op, span * samples, item, stride, at[0, p + 2], at[job.block, p + 2], lists)
+                                _multiply(job, op, count, item, at[0, p + 2], at[job.block, p + 2], lists)
     simd.swap_float_mode(mode)

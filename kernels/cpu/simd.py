@@ -128,9 +128,9 @@ def _swap_float_mode(builder: Any, mode: Any) -> Any:
     return previous
 
 
-def _call(builder: Any, function: Any, addresses: Any, strides: Any, samples: Any, width: Any) -> None:
+def _call(builder: Any, function: Any, *args: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_I64] * 4)
-    builder.call(builder.inttoptr(function, kind.as_pointer()), (addresses, strides, samples, width))
+    builder.call(builder.inttoptr(function, kind.as_pointer()), args)
 
 
 def _unary(name: str) -> Any:
@@ -158,6 +158,7 @@ where = _define(FLOATS, (MASK, FLOATS, FLOATS), lambda builder, *args: builder.s
 splat = _define(FLOATS, (types.float32,), _splat)
 
 load = _define(FLOATS, (_ADDRESS,), _load)
+broadcast = _define(FLOATS, (_ADDRESS,), lambda builder, at: _splat(builder, _load(builder, at, ir.FloatType())))
 store = _define(types.void, (_ADDRESS, FLOATS), _store)
 store_spikes = _define(types.void, (_ADDRESS, FLOATS), _store_spikes)
 load_bytes = _define(FLOATS, (_ADDRESS,), lambda b, at: b.uitofp(_load(b, at, ir.VectorType(_I8, LANES)), _FLOATS))
@@ -186,4 +187,4 @@ FLUSH_DENORMALS = 0x9FC0
 """The x86 float mode that reads and writes denormals as zero. Decaying traces reach them, and they are slow."""
 swap_float_mode = _define(types.int32, (types.int32,), _swap_float_mode)
 call = _define(types.void, (types.int64,) * 5, _call)
-"""Calls a generated update by its address."""
+"""Calls a C function of up to four integers by its address."""

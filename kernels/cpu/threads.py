@@ -14,25 +14,36 @@ import torch
 from numba import types
 
 from snn.kernels.cache import c_function
-from snn.kernels.cpu import machine
+from snn.kernels.cpu import machine, products
 
 
 @cache
-def _machine() -> tuple[Any, Any]:
-    compiled = c_function(machine.work, types.void(types.int64), Path(__file__).parent)
-    openmp = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if openmp:
-        openmp.argtypes, openmp.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return compiled, openmp
+def _compiled(function: Any) -> Any:
+    return c_function(function, types.void(types.int64), Path(__file__).parent)
+
+
+@cache
+def _openmp() -> Any:
+    spawn = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if spawn:
+        spawn.argtypes, spawn.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return spawn
+
+
+@cache
+def product_fields(helpers: int) -> tuple[int, int, int]:
+    """A job's `multiply`, `helpers` and `spawn`."""
+    spawn = ctypes.cast(_openmp(), ctypes.c_void_p).value or 0
+    return _compiled(products.multiply).address, helpers if spawn else 1, spawn
 
 
 def run_job(job: np.ndarray, address: int, threads: int) -> None:
     job[0] = 0  # its ticket counter
-    compiled, openmp = _machine()
+    work, spawn = _compiled(machine.work), _openmp()
     if threads == 1:
-        compiled.ctypes(address)
-    elif openmp:
-        openmp(compiled.address, address, threads, 0)
+        work.ctypes(address)
+    elif spawn:
+        spawn(work.address, address, threads, 0)
     else:  # a PyTorch build without that interface
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(compiled.ctypes, [address] * threads))
+            list(pool.map(work.ctypes, [address] * threads))

@@ -48,7 +48,7 @@ def test_absent_connections_count_as_zero_and_get_no_gradient(backend, device, d
 
 
 def test_a_run_longer_than_a_cpu_block_matches_the_reference():
-    case = fill(layer(9, 12, delay=140), 300, 2)
+    case = fill(layer(9, 12, delay=530), 1100, 2)
     assert_agree(case.everything("cpu"), case.everything("reference"))
     assert_agree(case.everything("cpu", memory_budget=20_000), case.everything("reference"))
 
@@ -106,6 +106,19 @@ def test_a_cpu_sample_does_not_depend_on_its_batch_or_the_thread_count():
     assert torch.equal(whole[0], whole[1]) and torch.equal(whole[0], whole[2])
     parts = {part: {k: x[:, 4:5] for k, x in getattr(case, part).items()} for part in ("inputs", "state", "history")}
     assert torch.equal(replace(case, **parts).run("cpu").recorded["a.v"], whole[0][:, 4:5])
+
+
+@pytest.mark.parametrize("density", [0.1, 0.9])
+def test_threads_share_the_products_of_a_single_sample_without_changing_a_bit(density):
+    case, before, found = fill(layer(400, 810, delay=1), 40, 1, density=density), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(case.everything("cpu"))
+    finally:
+        torch.set_num_threads(before)
+    assert_agree(found[1], case.everything("reference"))
+    assert all(torch.equal(found[0][key], found[1][key]) for key in found[0] if key[0] != "d_history")
 
 
 def test_only_the_weights_that_ask_get_gradients(backend, device):
