@@ -1,13 +1,15 @@
-"""Runs the machine on PyTorch's own threads.
+"""Runs work on PyTorch's own threads.
 
 They spin for milliseconds after each PyTorch operation, so a second pool would have to fight them for the cores.
 """
 
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +17,9 @@ from numba import types
 
 from snn.kernels.cache import c_function
 from snn.kernels.cpu import machine, products
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @cache
@@ -37,13 +42,33 @@ def product_fields(helpers: int) -> tuple[int, int, int]:
     return _compiled(products.multiply).address, helpers if spawn else 1, spawn
 
 
-def run_job(job: np.ndarray, address: int, threads: int) -> None:
-    job[0] = 0  # its ticket counter
-    work, spawn = _compiled(machine.work), _openmp()
+def _spawn(function: Any, argument: int, threads: int) -> None:
+    """Call a C function on `threads` threads at once, or on as many as there are to be had."""
     if threads == 1:
-        work.ctypes(address)
-    elif spawn:
-        spawn(work.address, address, threads, 0)
+        function(argument)
+    elif spawn := _openmp():
+        spawn(function, argument, threads, 0)
     else:  # a PyTorch build without that interface
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(work.ctypes, [address] * threads))
+            list(pool.map(function, [argument] * threads))
+
+
+def run_job(job: np.ndarray, address: int, threads: int) -> None:
+    job[0] = 0  # its ticket counter
+    _spawn(_compiled(machine.work).ctypes, address, threads)
+
+
+def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """`map` with a thread for each item. It pays only if `function` releases the GIL."""
+    futures: list[Future[U]] = [Future() for _ in items]
+    tickets = count()
+
+    def serve(_: int) -> None:
+        while (i := next(tickets)) < len(items):
+            try:
+                futures[i].set_result(function(items[i]))
+            except BaseException as error:  # it cannot cross C, so it is raised again below
+                futures[i].set_exception(error)
+
+    _spawn(ctypes.CFUNCTYPE(None, ctypes.c_int64)(serve), 0, len(items))
+    return [future.result() for future in futures]

@@ -67,8 +67,8 @@ def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: in
     out = np.empty((len(samples), width))
     for row in range(len(samples)):
         key = _sample_key(seed, epoch, purpose, samples[row])
-        for column in range(width):
-            out[row, column] = (_child(key, column) >> np.uint64(11)) * 2.0**-53
+        for column in range(np.uint64(width)):
+            out[row, column] = np.int64(_child(key, column) >> np.uint64(11)) * 2.0**-53
     return out
 
 
@@ -86,19 +86,26 @@ def _advance(
 
 @jit
 def bernoulli_events(
-    chance: np.ndarray, samples: np.ndarray, seed: int, epoch: int, start: int, stop: int, room: int
+    chance: np.ndarray,
+    samples: np.ndarray,
+    rows: tuple[int, int],
+    seed: int,
+    epoch: int,
+    start: int,
+    stop: int,
+    room: int,
 ) -> np.ndarray:
     """Flat indices into a (stop - start, batch, channels) window whose cells fire with float32 `chance[b, c]`.
 
     The cost follows the spikes, not the cells: each round draws one gap for every channel still inside the block.
-    `room` is a guess at the number of events; it affects only speed.
+    It draws the samples in the range `rows`. `room` is a guess at the number of events; it affects only speed.
     """
     batch, width = chance.shape
     events, count = np.empty(room + width, np.int64), np.uint64(0)
     active, channel, step = np.empty(width, np.uint32), np.empty(width, np.uint32), np.empty(width, np.int32)
     low, high = np.empty(width, np.uint32), np.empty(width, np.uint32)
     scales, scale = np.empty(width, np.float32), np.empty(width, np.float32)
-    for b in range(batch):
+    for b in range(rows[0], rows[1]):
         key, total = _sample_key(seed, epoch, SPIKES, samples[b]), np.uint64(0)
         for c in range(width):
             active[total], scales[total] = c, chance[b, c]

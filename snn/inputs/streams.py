@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from snn.inputs.draws import BLOCK, bernoulli_events
+from snn.kernels.cpu.threads import parallel_map
+
+_CELLS_A_THREAD = 1 << 21  # some 200 microseconds of drawing
 
 Shape = tuple[int, int, int]
 
@@ -31,12 +34,11 @@ class EventStream:
             first, last = np.searchsorted(self._ordered, (start * row, stop * row))
             events = self._ordered[first:last] - start * row
         shape = (stop - start, batch, width)
-        if self.dtype == torch.bool and torch.device(device).type == "cpu":
-            spikes = np.zeros(shape, bool)  # NumPy asks for huge pages, which makes large windows cheaper
-            spikes.reshape(-1)[events] = True
-            return torch.from_numpy(spikes)
         index = torch.from_numpy(events).to(device, non_blocking=True)
-        out = torch.zeros(shape, dtype=self.dtype, device=device)
+        if self.dtype == torch.bool and index.is_cpu:
+            out = torch.from_numpy(np.empty(shape, bool)).zero_()  # NumPy asks for huge pages, which are cheaper
+        else:
+            out = torch.zeros(shape, dtype=self.dtype, device=device)
         if self.dtype == torch.bool:
             out.view(-1).index_fill_(0, index, True)
         else:
@@ -62,9 +64,15 @@ class PoissonStream:
         return self.steps, self.chance.shape[0], self.chance.shape[1]
 
     def draw(self, start: int, stop: int) -> EventStream:
-        room = int(1.1 * float(self.chance.sum()) * (stop - start))
-        window = self.first_step + start, self.first_step + stop
-        events = bernoulli_events(self.chance, self.samples, self.seed, self.epoch, *window, room)
+        window, batch = (self.first_step + start, self.first_step + stop), len(self.samples)
+        threads = min(torch.get_num_threads(), batch, 1 + self.chance.size * (stop - start) // _CELLS_A_THREAD)
+        shares = [(batch * i // threads, batch * (i + 1) // threads) for i in range(threads)]
+        room = int(1.1 * float(self.chance.sum()) * (stop - start) / threads)
+
+        def draw(rows: tuple[int, int]) -> np.ndarray:
+            return bernoulli_events(self.chance, self.samples, rows, self.seed, self.epoch, *window, room)
+
+        events = np.concatenate(parallel_map(draw, shares)) if threads > 1 else draw(shares[0])
         return EventStream(events, (stop - start, *self.shape[1:]))
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from numba import types
 
 from snn.kernels.cache import c_function, generated_module
 from snn.kernels.cpu.emit import compile_update
+from snn.kernels.cpu.threads import parallel_map
 from tests.kernels.programs import fill, layer
 
 
@@ -47,6 +48,12 @@ def test_runs_from_several_threads_agree():
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: case.run("cpu").recorded["a.s"], range(12)))
     assert all(torch.equal(result, case.run("reference").recorded["a.s"]) for result in results)
+
+
+def test_parallel_map_keeps_the_order_and_raises_errors():
+    assert parallel_map(lambda x: 12 // x, [1, 2, 3]) == [12, 6, 4]
+    with pytest.raises(ZeroDivisionError):
+        parallel_map(lambda x: 12 // x, [1, 0, 3])
 
 
 def test_new_lengths_batches_and_widths_compile_nothing():

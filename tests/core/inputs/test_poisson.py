@@ -161,5 +161,19 @@ def test_a_channel_does_not_depend_on_the_others():
 
 
 def test_the_event_buffer_grows():
-    arguments = (np.full((2, 3), 0.9, "f4"), np.arange(2), 0, 0, 0, 500)
+    arguments = (np.full((2, 3), 0.9, "f4"), np.arange(2), (0, 2), 0, 0, 0, 500)
     np.testing.assert_array_equal(bernoulli_events(*arguments, 0), bernoulli_events(*arguments, 10**4))
+
+
+def test_spikes_do_not_depend_on_how_many_threads_draw_them():
+    from snn.inputs.streams import PoissonStream
+
+    stream = PoissonStream(np.full((7, 2000), 0.01, np.float32), np.arange(7), 500, seed=3, epoch=1)
+    before, drawn = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            drawn.append(stream.read(0, 500, torch.device("cpu")))
+    finally:
+        torch.set_num_threads(before)
+    assert drawn[0].any() and torch.equal(*drawn)
