@@ -22,7 +22,9 @@ class Engine(ABC):
     memory_budget: int
     """By default, a run whose tape is larger than this is cut into chunks that are recomputed."""
     chunk_bytes: int
-    """The tape of one such chunk, and the buffers of one chunk of a run without gradients."""
+    """The buffers of one chunk of a run without gradients."""
+    recompute_bytes: int
+    """The tape of one chunk that is recomputed."""
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
         self.program = program

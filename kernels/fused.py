@@ -82,7 +82,8 @@ class FusedScan:
         if keep and step * self.steps <= self.budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
-        return max(min(self.engine.chunk_bytes, self.budget) // step, int(self.steps**0.5) if keep else 1)
+        size = self.engine.recompute_bytes if keep else self.engine.chunk_bytes
+        return max(min(size, self.budget) // step, int(self.steps**0.5) if keep else 1)
 
     def _learned(self, group: str) -> Tensors:
         return {name: self.given["learned", name] for name in self.program.groups[group].learned}

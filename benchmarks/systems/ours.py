@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import snn
+from benchmarks.runner import Outcome
 from benchmarks.torch_runner import TorchRunner
 from benchmarks.workloads import SLOPE, Adaptive, Balanced, Circuit, Lif, Ping, Workload
 
@@ -79,7 +80,8 @@ def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.N
 
 
 class OurRunner(TorchRunner):
-    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "graph" is captured."""
+    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "graph" is captured, and "serial"
+    runs the backward pass on the calling thread."""
 
     def __init__(
         self,
@@ -95,9 +97,16 @@ class OurRunner(TorchRunner):
         self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
+        self.serial = variant == "serial"
         self.labels = torch.from_numpy(workload.labels).to(device)
         parameters = {name: self.model.parameter(key) for name, key in ids.items()}
         super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
+
+    def call(self) -> Outcome:
+        if not self.serial:
+            return super().call()
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().call()
 
     def _loss(self) -> Tensor:
         if isinstance(self.workload, Balanced):

@@ -35,7 +35,7 @@ class CpuEngine(Engine):
     pads_cells = True
     keeps_tape = True
     memory_budget = 512 << 20
-    chunk_bytes = 24 << 20
+    chunk_bytes = recompute_bytes = 24 << 20
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
         super().__init__(program, weights, batch, device)

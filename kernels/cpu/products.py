@@ -71,7 +71,10 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
     for k in range(0, task.depth, _DEPTH):
         steps = min(_DEPTH, task.depth - k)
         for j in range(left, right, VECTOR):
-            for r in range(0, count, 6):
+            r = 0
+            while r < count:
+                # Two rows are too few to hide the latency of an addition, so the last eight go as two fours.
+                rows = 4 if count - r == 8 else min(count - r, 6)
                 r1, r2, r3 = min(r + 1, last), min(r + 2, last), min(r + 3, last)  # rows past the end repeat the last
                 r4, r5 = min(r + 4, last), min(r + 5, last)
                 t0, t1, t2, t3, t4, t5 = targets[r], targets[r1], targets[r2], targets[r3], targets[r4], targets[r5]
@@ -81,7 +84,7 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
                     c0, c1, c2 = load(t0 + j), load(t1 + j), load(t2 + j)
                     c3, c4, c5 = load(t3 + j), load(t4 + j), load(t5 + j)
                 x, y = k * a_step, task.b + k * b_row + j
-                if count - r > 2:
+                if rows > 4:
                     for _ in range(steps):
                         w = load(y)
                         c0, c1 = fma(broadcast(a0 + x), w, c0), fma(broadcast(a1 + x), w, c1)
@@ -90,16 +93,25 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
                         x, y = x + a_step, y + b_row
                     store(t5 + j, c5)
                     store(t4 + j, c4)
-                    store(t3 + j, c3)
-                    store(t2 + j, c2)
+                elif rows > 2:
+                    for _ in range(steps):
+                        w = load(y)
+                        simd.prefetch(y + VECTOR)
+                        c0, c1 = fma(broadcast(a0 + x), w, c0), fma(broadcast(a1 + x), w, c1)
+                        c2, c3 = fma(broadcast(a2 + x), w, c2), fma(broadcast(a3 + x), w, c3)
+                        x, y = x + a_step, y + b_row
                 else:
                     for _ in range(steps):
                         w = load(y)
                         simd.prefetch(y + VECTOR)
                         c0, c1 = fma(broadcast(a0 + x), w, c0), fma(broadcast(a1 + x), w, c1)
                         x, y = x + a_step, y + b_row
+                if rows > 2:
+                    store(t3 + j, c3)
+                    store(t2 + j, c2)
                 store(t1 + j, c1)
                 store(t0 + j, c0)
+                r += rows
 
 
 def multiply(address: int) -> None:

@@ -26,6 +26,7 @@ class GpuEngine(Engine):
     keeps_tape = False
     memory_budget = 1 << 30
     chunk_bytes = 128 << 20
+    recompute_bytes = 80 << 20
 
     def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
         super().__init__(program, weights, batch, device)
