@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
         interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"  # a child must add in the same order
 
 DATA = Path(os.environ.get("SNN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
