@@ -34,8 +34,11 @@ lint: setup
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.run
 
-# Needs no installation: it uses $(PYTHON), with its torch, Triton, Numba, Lightning and pytest.
+# Needs no installation: without a .venv it uses $(PYTHON), with its torch, Triton, Numba, Lightning and pytest.
+AT_HAND := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+
 gpu-check:
-	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check: PyTorch sees no GPU')"
-	$(PYTHON) -m pytest --quiet -k triton $$($(PYTHON) -c "import xdist; print('-n auto --maxprocesses 14')" 2>/dev/null)
-	$(PYTHON) -m benchmarks.run --systems snnfuse pytorch jax spikingjelly --modes train --out runs/gpu-check
+	@$(AT_HAND) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
+		|| { echo "gpu-check: no GPU found: $(AT_HAND) has no PyTorch that sees one" >&2; exit 1; }
+	$(AT_HAND) -m pytest --quiet -k triton $$($(AT_HAND) -c "import xdist; print('-n auto --maxprocesses 14')" 2>/dev/null)
+	$(AT_HAND) -m benchmarks.run --systems snnfuse pytorch jax spikingjelly --modes train --out runs/gpu-check
