@@ -41,11 +41,8 @@ def generated_module(source: str) -> ModuleType:
 
 def jit(function: Callable[..., Any]) -> Any:
     """`numba.njit`, without the GIL, cached until a file in the function's folder changes."""
-    return cached(numba.njit(nogil=True, error_model="numpy")(function))
-
-
-def cached(dispatcher: Any) -> Any:
-    dispatcher._cache = _MachineCode(dispatcher.py_func, Path(inspect.getfile(dispatcher.py_func)).parent)
+    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher._cache = _MachineCode(function, Path(inspect.getfile(function)).parent)
     return dispatcher
 
 

@@ -102,8 +102,8 @@ def scan(
     _check(program, given, steps, batch, like)
 
     if backend == "reference":
-        lags = {signal: lag for signal, lag in program.lags.items() if lag}
-        past = {s: given.get(("history", s), like.new_zeros(lag, batch, program.widths[s])) for s, lag in lags.items()}
+        silence = {s: like.new_zeros(program.lags[s], batch, program.widths[s]) for s in program.delayed}
+        past = {s: given.get(("history", s), zeros) for s, zeros in silence.items()}
         start = {name: state[name].expand(-1, batch, -1) for name in program.groups}
         with torch.autocast(like.device.type, enabled=False):
             return reference_scan(program, inputs, weights, learned, start, past, steps)

@@ -16,7 +16,7 @@ from snn.execution.spec import ExecutionSpec
 from snn.graph import Bundle
 from snn.graph.recipe import CrossEntropy
 from snn.graph.recipe_terms import check_count
-from snn.inputs import DatasetSnapshotBinding, bind_inputs, resolve_target_array_bindings
+from snn.inputs import DatasetSnapshotBinding, resolve_target_array_bindings
 from snn.inputs.resolve import check_dense_size
 from snn.inputs.streams import whole_tensor
 from snn.inputs.targets import Target
@@ -158,15 +158,7 @@ def _training_data(spec: ExecutionSpec, bundle: Bundle) -> DatasetSnapshotBindin
             raise SnnError("a snapshot holds its own targets; name them with target_id, sample_targets or step_targets")
         return with_default_target(spec.dataset_binding, bundle)
     assert bundle.training is not None
-    values, protocol = bind_inputs(
-        bundle.graph,
-        dense_bindings=spec.input_bindings,
-        event_bindings=spec.event_bindings,
-        poisson_bindings=spec.poisson_bindings,
-        inputs=spec.inputs,
-        seed=spec.seed,
-        protocol=spec.protocol,
-    )
+    values, protocol = spec.bind_inputs(bundle.graph)
     for name, value in values.items():
         if not isinstance(value, Tensor):
             check_dense_size(name, value.shape)

@@ -11,7 +11,7 @@ from snn.errors import SnnError
 from snn.execution.options import Options
 from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
-from snn.inputs import bind_inputs, open_snapshot
+from snn.inputs import open_snapshot
 from snn.inputs.checks import exact_cover, steps_in
 from snn.inputs.protocol import make_protocol
 from snn.inputs.streams import Value
@@ -53,16 +53,7 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
         )
     if options.batch_size is not None:
         raise SnnError("options['batch_size'] applies to a snapshot; other inputs run as one batch of their own size")
-    inputs, protocol = bind_inputs(
-        graph,
-        dense_bindings=spec.input_bindings,
-        event_bindings=spec.event_bindings,
-        poisson_bindings=spec.poisson_bindings,
-        inputs=spec.inputs,
-        seed=spec.seed,
-        protocol=spec.protocol,
-        first_step=first_step,
-    )
+    inputs, protocol = spec.bind_inputs(graph, first_step)
     samples = protocol["inputs"][0]["shape"][1]
     return Feed(protocol, samples, samples, lambda _: inputs)
 

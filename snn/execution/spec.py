@@ -16,9 +16,10 @@ from snn.inputs import (
     PoissonInputBinding,
     TargetArrayBinding,
 )
+from snn.inputs.resolve import BoundInputs, bind_inputs
 
 if TYPE_CHECKING:
-    from snn.graph import Bundle
+    from snn.graph import Bundle, Graph
     from snn.graph.recipe import TrainSpec
     from snn.model import State
     from snn.model.interventions import Intervention
@@ -71,6 +72,19 @@ class ExecutionSpec:
         for name in ("dataset_binding", "validation_binding"):
             if not isinstance(value := getattr(self, name), DatasetSnapshotBinding | None):
                 raise SnnError(f"{name} must be an snn.DatasetSnapshotBinding(path, ...); got {type(value).__name__}")
+
+    def bind_inputs(self, graph: "Graph", first_step: int = 0) -> BoundInputs:
+        """The request's arrays, events and Poisson inputs, validated against `graph`."""
+        return bind_inputs(
+            graph,
+            dense_bindings=self.input_bindings,
+            event_bindings=self.event_bindings,
+            poisson_bindings=self.poisson_bindings,
+            inputs=self.inputs,
+            seed=self.seed,
+            protocol=self.protocol,
+            first_step=first_step,
+        )
 
     def check_routes(self) -> None:
         """Refuse a snapshot beside any other input."""
