@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from benchmarks.results import Results, Row
 
 MODES = {"train": "Training (forward and backward)", "infer": "Inference"}
+_COLUMNS = {"float32": "From float32", "whole": "With value_and_grad", "graph": "As a CUDA graph"}
 
 
 def figure(value: float | None, unit: str = "") -> str:
@@ -54,7 +55,7 @@ def _details(results: Results, mode: str) -> str:
 
 
 def _summary(results: Results, modes: Sequence[str]) -> str:
-    variants = [variant for variant in ("float32", "graph") if any(row.variant == variant for row in results.rows)]
+    variants = [variant for variant in _COLUMNS if any(row.variant == variant for row in results.rows)]
     lines = []
     for mode in modes:
         for name in results.workloads:
@@ -64,7 +65,7 @@ def _summary(results: Results, modes: Sequence[str]) -> str:
                 lines.append(
                     [name, mode, *times, *(figure(results.speedup(name, mode, v), "x") for v in ("", *variants))]
                 )
-    extra = [{"float32": "From float32", "graph": "As a CUDA graph"}[variant] for variant in variants]
+    extra = [_COLUMNS[variant] for variant in variants]
     return table(["Workload", "Mode", "Ours ms", "Fastest peer", "Its ms", "Speed-up", *extra], lines)
 
 

@@ -13,7 +13,13 @@ from benchmarks.systems import OURS, SYSTEMS
 
 FORMAT = 1
 _PACKAGES = ("torch", "triton", "numba", "numpy", "jax", "spikingjelly", "snntorch", "snnlab", "brian2")
-_VARIANTS = {"float32": "float32 input", "graph": "CUDA graph", "remat": "checkpointed", "serial": "one thread"}
+_VARIANTS = {
+    "float32": "float32 input",
+    "whole": "value_and_grad",
+    "graph": "CUDA graph",
+    "remat": "checkpointed",
+    "serial": "one thread",
+}
 
 
 @dataclass(frozen=True)

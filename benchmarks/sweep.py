@@ -44,13 +44,13 @@ def ratios(results: Results, peers: list[str]) -> str:
     lines = []
     for name in sorted(results.workloads, key=lambda name: results.speedup(name, "train") or 0):
         best = {row.system: row.median_ms for row in reversed(results.timed(name, "train")) if row.system != OURS}
-        ours, floats = results.ours(name, "train"), results.speedup(name, "train", "float32")
+        ours = results.ours(name, "train")
         firing = report.figure(ours and 100 * ours.rates_hz["h0"] * Lif.dt_ms / 1000, "%")
         times = map(report.figure, (ours and ours.median_ms, *map(best.get, peers)))
-        speedups = report.figure(results.speedup(name, "train"), "x"), report.figure(floats, "x")
+        speedups = [report.figure(results.speedup(name, "train", variant), "x") for variant in ("", "float32", "whole")]
         lines.append([*speedups, name, results.workloads[name], firing, *times])
     times = (f"{SYSTEMS[system].label} ms" for system in (OURS, *peers))
-    return report.table(["Speed-up", "From float32", "Name", "Network", "Firing", *times], lines)
+    return report.table(["Speed-up", "From float32", "With value_and_grad", "Name", "Network", "Firing", *times], lines)
 
 
 def main() -> int:

@@ -1,8 +1,7 @@
 """What a fused backend provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from typing import Self
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -26,14 +25,12 @@ class Engine(ABC):
     recompute_bytes: int
     """The tape of one chunk that is recomputed."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        self.program = program
+    def __init__(
+        self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
+    ) -> None:
+        self.program, self.steps = program, steps
         self.connectivity, self.weights, self.batch, self.device = program.connectivity, weights, batch, device
         self._masked: dict[str, Tensor] = {}
-
-    def renewed(self) -> Self:
-        """An engine for the same call that has prepared nothing yet."""
-        return type(self)(self.program, self.weights, self.batch, self.device)
 
     def weight(self, link: str) -> Tensor:
         """A link's weight, with zeros for the connections that it lacks."""
@@ -50,17 +47,9 @@ class Engine(ABC):
         """Run steps `[start, stop)`, which are the rows of `buffers`. Backward chunks come last first."""
 
     @abstractmethod
-    def replay_context(self, size: int) -> Hashable | None:
-        """What a recording depends on besides shapes, or None if a call that holds `size` bytes is not to be one."""
-
-    @abstractmethod
-    def record(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that repeats what `function` does, on the same memory."""
-
-    @abstractmethod
     def first_steps(self, push: Buffer, count: int) -> Tensor:
         """Steps `[0, count)` of a drive's cotangent after the backward pass, zero past the end of the run."""
 
     @abstractmethod
     def weight_gradients(self) -> dict[str, Tensor]:
-        """The gradients summed so far. The engine then forgets the backward pass."""
+        """The gradients summed so far. The engine then forgets what it has prepared."""

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from snn.kernels.engine import Engine
 from snn.kernels.padding import padded
-from snn.kernels.program import Result, Stream, Tensors
+from snn.kernels.program import Result, Stream, Tensors, read_stream
 from snn.kernels.schedule import Buffer, Needs, Schedule
 
 Key = tuple[str, Any]
@@ -37,19 +37,14 @@ class FusedScan:
         self.schedule, self.program, self.given = schedule, schedule.program, given
         self.steps, batch, _ = given["input", next(iter(self.program.inputs))].shape
         weights = {name: x for (role, name), x in given.items() if role == "weight"}
-        self.engine = engine(self.program, weights, batch, given["state", next(iter(self.program.groups))].device)
+        device = given["state", next(iter(self.program.groups))].device
+        self.engine = engine(self.program, weights, self.steps, batch, device)
         self.budget = engine.memory_budget if budget is None else budget
         self.wanted: tuple[Key, ...] = ()
         self.needs = Needs()
-        self.spare = schedule.spare if engine.keeps_tape else None
+        self.spare = schedule.spare if self.engine.keeps_tape else None
         self.chunks: list[_Chunk] = []
         self.tables: dict[Buffer, Tensor] = {}
-
-    def like(self, given: dict[Key, Any]) -> "FusedScan":
-        """The same call on other tensors, in memory that no other call will take."""
-        scan = FusedScan(self.schedule, type(self.engine), given, self.budget)
-        scan.wanted, scan.needs, scan.spare = self.wanted, self.needs, None
-        return scan
 
     def __call__(self) -> Result:
         if torch.is_grad_enabled():
@@ -72,13 +67,8 @@ class FusedScan:
         keys += [("state", (name, i)) for name, group in program.groups.items() for i in range(len(group.states))]
         return keys + [("history", signal) for signal in program.delayed]
 
-    def step_bytes(self) -> int:
-        """About what a step keeps. Recordings play no part, so they cannot change the order of any sum."""
-        floats = sum(padded(group.size) * (len(group.states) + 1) for group in self.program.groups.values())
-        return self.engine.batch * (4 * floats + sum(self.program.inputs.values()))
-
     def chunk_steps(self, keep: bool) -> int:
-        step = self.step_bytes()
+        step = self.engine.batch * self.program.step_bytes
         if keep and step * self.steps <= self.budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
@@ -88,14 +78,10 @@ class FusedScan:
     def _learned(self, group: str) -> Tensors:
         return {name: self.given["learned", name] for name in self.program.groups[group].learned}
 
-    def read(self, name: str, start: int, stop: int) -> Tensor:
+    def _read(self, name: str, start: int, stop: int) -> Tensor:
         source: Tensor | Stream = self.given["input", name]
         if not isinstance(source, Tensor):
-            x = source.read(start, stop, self.engine.device)
-            if x.shape != (stop - start, *source.shape[1:]) or x.device != self.engine.device:
-                raise ValueError(
-                    f"stream {name!r} gave shape {tuple(x.shape)} on {x.device} for steps {start} to {stop}"
-                )
+            x = read_stream(name, source, start, stop, self.engine.device)
         else:
             x = source if stop - start == self.steps else source[start:stop]
         if x.dtype not in (torch.bool, torch.uint8, torch.float32):
@@ -125,7 +111,7 @@ class FusedScan:
         for signal, lag in program.lags.items():
             past = chunk.history.get(signal)
             if signal in program.inputs:
-                rows = self.read(signal, chunk.start, chunk.stop)
+                rows = self._read(signal, chunk.start, chunk.stop)
                 if lag:
                     rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
             else:
@@ -179,7 +165,8 @@ class FusedScan:
         return total
 
     def backward(self, cotangents: Mapping[Key, Tensor]) -> list[Tensor | None]:
-        """The gradients of `wanted`."""
+        """The gradients of `wanted`. A tape in one piece stays for as long as autograd retains its graph."""
+        retained = len(self.chunks) == 1 and torch._C._autograd._get_current_graph_task_keep_graph()
         program, engine, needs = self.program, self.engine, self.needs
         outside = frozenset(name for role, name in cotangents if role != "state")
         work = self.schedule.backward(needs, outside)
@@ -192,13 +179,13 @@ class FusedScan:
         d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
         buffers: dict[Buffer, Tensor] = {}
         for chunk in reversed(self.chunks):
-            buffers = chunk.buffers or self._advance(chunk, needs, buffers)
-            chunk.buffers = None  # a second backward pass recomputes it
+            buffers = dict(chunk.buffers or self._advance(chunk, needs, buffers))
+            chunk.buffers = chunk.buffers if retained else None
             buffers |= {Buffer("carry", name): x for name, x in carry.items()}
             buffers |= {Buffer("d_input", s): x[chunk.start : chunk.stop] for s, x in d_inputs.items()}
             buffers |= {Buffer("given", s): self._outside(cotangents, s, chunk.start, chunk.stop) for s in outside}
             engine.run(work, buffers, chunk.start, chunk.stop)
-        if self.spare is not None:
+        if self.spare is not None and not retained:
             self.spare |= {buffer: x for buffer, x in buffers.items() if buffer.kind == "tape"}
 
         found: dict[Key, Tensor | None] = {}

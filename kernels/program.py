@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.connectivity import Connectivity
+from snn.kernels.padding import padded
 
 Tensors = dict[str, Tensor]
 Step = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
@@ -28,6 +29,13 @@ class Stream(Protocol):
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
         """Steps `[start, stop)`, as bool, uint8 or floats."""
+
+
+def read_stream(name: str, stream: Stream, start: int, stop: int, device: torch.device) -> Tensor:
+    x = stream.read(start, stop, device)
+    if x.shape != (stop - start, *stream.shape[1:]) or x.device != device:
+        raise ValueError(f"stream {name!r} gave shape {tuple(x.shape)} on {x.device} for steps {start} to {stop}")
+    return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +96,12 @@ class Program:
     def delayed(self) -> tuple[str, ...]:
         """The inputs and signals that have a history."""
         return tuple(signal for signal, lag in self.lags.items() if lag)
+
+    @cached_property
+    def step_bytes(self) -> int:
+        """About what a step of one sample keeps. Recordings play no part, so they cannot change any order of sums."""
+        floats = sum(padded(group.size) * (len(group.states) + 1) for group in self.groups.values())
+        return 4 * floats + sum(self.inputs.values())
 
     @cached_property
     def connectivity(self) -> dict[str, Connectivity]:

@@ -1,127 +1,146 @@
-"""Replays a small scan that keeps recurring, which would otherwise spend most of its time in Python.
+"""Replays a small differentiable function that keeps recurring, as one autograd node."""
 
-A recording works on its own copies of the tensors and hands out copies of the results, so callers share nothing.
-"""
-
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
 
 import torch
 from torch import Tensor
 
-from snn.kernels.engine import Engine
-from snn.kernels.fused import FusedScan, Key
-from snn.kernels.schedule import Schedule
+from snn.kernels.program import Tensors
+from snn.kernels.recording import WARM_CALLS, Recording, Recurring, context, kind_of, lock
 
-_KEPT = 3  # recordings for each program: training, its short last batch, and validation
-_WARM_CALLS = 2  # so that everything is compiled, and shapes that seldom recur are not recorded
-
-_lock = threading.RLock()
+Function = Callable[..., Sequence[Tensors]]
+"""Takes some dicts of tensors, and returns some."""
 
 
-class _Recording:
-    """`function(tensors)`, recorded."""
+def _flat(parts: Sequence[Tensors]) -> list[Tensor]:
+    return [x for part in parts for x in part.values()]
 
-    def __init__(
-        self, engine: Engine, function: Callable[[list[Tensor]], Sequence[Tensor | None]], tensors: list[Tensor]
-    ) -> None:
-        def run() -> None:
-            self._results = [None if x is None else x.contiguous() for x in function(self._arguments)]
 
-        with torch.inference_mode(False), torch.no_grad():
-            self._arguments = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
-            self._replay = engine.record(run)
-        self._present = [x for x in self._results if x is not None]
-        self._floats = [i for i, x in enumerate(tensors) if x.dtype == torch.float32]
-        self._others = [i for i, x in enumerate(tensors) if x.dtype != torch.float32]
+def _named(names: Sequence[tuple[str, ...]], tensors: Sequence[Tensor]) -> list[Tensors]:
+    rest = iter(tensors)
+    return [dict(zip(part, rest)) for part in names]  # noqa: B905  (each part takes its share)
 
-    def __call__(self, tensors: list[Tensor]) -> list[Any]:
-        torch._foreach_copy_([self._arguments[i] for i in self._floats], [tensors[i] for i in self._floats])
-        for i in self._others:
-            self._arguments[i].copy_(tensors[i])
-        self._replay()
-        if not self._present or self._present[0].is_cpu:
-            return [None if x is None else x.clone() for x in self._results]
-        copies = iter(torch._foreach_mul(self._present, 1.0))  # one launch for all
-        return [None if x is None else next(copies) for x in self._results]
+
+def _gradients(
+    results: Sequence[Any], cotangents: Sequence[Tensor | None], arguments: Sequence[Tensor], create_graph: bool = False
+) -> list[Tensor | None]:
+    """One for each argument."""
+    used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
+    outputs, given = [results[i] for i in used], [x for x in cotangents if x is not None]
+    wanted = [x for x in arguments if x.requires_grad]
+    with torch.autograd.set_multithreading_enabled(False):
+        found = iter(torch.autograd.grad(outputs, wanted, given, True, create_graph, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in arguments]
 
 
 class _Slot:
-    """One kind of call, recorded. Its tape is that of the latest forward replay."""
+    """One kind of call, recorded with its autograd graph. What that graph saved is from the latest replay."""
 
-    def __init__(self, model: FusedScan, keep: bool) -> None:
+    def __init__(self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable) -> None:
         def run(tensors: list[Tensor]) -> list[Tensor]:
-            self.scan = model.like(dict(zip(model.given, tensors, strict=True)))
-            return self.scan.forward(keep)
+            with torch.set_grad_enabled(differentiate):
+                results = function(*_named(self.argument_names, tensors))
+            self.result_names = [tuple(part) for part in results]
+            return _flat(results)
 
-        self.forward = _Recording(model.engine, run, list(model.given.values()))
-        self.tape = [chunk.buffers for chunk in self.scan.chunks]
-        self.scan.schedule = proxy(model.schedule)  # the schedule owns this slot, and must be free to die
-        self.backward: dict[tuple[Key, ...], _Recording | None] = {}
+        self.function, self.device, self.where, differentiate = function, device, where, torch.is_grad_enabled()
+        self.argument_names = [tuple(part) for part in arguments]
+        self.forward = Recording(run, _flat(arguments), device)
+        self.constant = [i for i, x in enumerate(self.forward.originals) if x is not None and not x.requires_grad]
+        self.differentiable = len(self.constant) < len(self.forward.originals)
+        self.backwards: dict[tuple[bool, ...], Recording | None] = {}
         self.turn = 0
 
-    def record_backward(self, cotangents: Mapping[Key, Tensor]) -> _Recording:
-        def run(tensors: list[Tensor]) -> list[Tensor | None]:
-            return self.scan.backward(dict(zip(cotangents, tensors, strict=True)))
+    def results(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.turn += 1
+        return self.forward(tensors)
 
-        for chunk, buffers in zip(self.scan.chunks, self.tape, strict=True):
-            chunk.buffers = dict(buffers or {})
-        self.scan.engine = self.scan.engine.renewed()  # whatever it needs, this recording must make itself
-        return _Recording(self.scan.engine, run, list(cotangents.values()))
-
-
-_calls: WeakKeyDictionary[Schedule, tuple[OrderedDict[Any, int], OrderedDict[Any, _Slot]]] = WeakKeyDictionary()
-
-
-class ReplayedScan(FusedScan):
-    _slot: _Slot | None = None
-
-    def _find_slot(self, keep: bool) -> _Slot | None:
-        engine = self.engine
-        size = self.steps * self.step_bytes() + sum(x.nbytes for x in self.given.values() if isinstance(x, Tensor))
-        context = engine.replay_context(size)
-        if context is None or self.chunk_steps(keep) < self.steps:
+    def gradients(
+        self, turn: int, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None] | None:
+        """Those of that turn's call, or None the first time that these results have cotangents: kernels may compile."""
+        kind, given = tuple([x is None for x in cotangents]), [x for x in cotangents if x is not None]
+        if kind not in self.backwards:
+            self.backwards[kind] = None
             return None
-        for key, x in self.given.items():
-            if not isinstance(x, Tensor):
-                self.given[key] = self.read(key[1], 0, self.steps)
-        kind = type(engine), context, self.wanted, *((key, x.shape, x.dtype) for key, x in self.given.items())
-        if self.schedule not in _calls:
-            _calls[self.schedule] = OrderedDict(), OrderedDict()
-        counts, slots = _calls[self.schedule]
-        if (slot := slots.pop(kind, None)) is None:
-            counts[kind] = counts.pop(kind, 0) + 1
-            if len(counts) > 2 * _KEPT:
-                counts.popitem(last=False)
-            if counts[kind] <= _WARM_CALLS:
-                return None
-            if len(slots) == _KEPT:
-                slots.popitem(last=False)
-            del counts[kind]
-            slot = _Slot(self, keep)
-        slots[kind], self._context = slot, context
-        return slot
+        if turn != self.turn:  # another call has taken the tape
+            self.results(tensors)
+        if recording := self.backwards[kind]:
+            return recording(given)
 
-    def forward(self, keep: bool) -> list[Tensor]:
-        with _lock:
-            if slot := self._find_slot(keep):
-                slot.turn += 1
-                self._slot, self._turn = slot, slot.turn
-                return slot.forward(list(self.given.values()))
-        return super().forward(keep)
+        def run(own: list[Tensor]) -> list[Tensor | None]:
+            rest = iter(own)
+            spread = [None if absent else next(rest) for absent in kind]
+            return _gradients(self.forward.originals, spread, self.forward.arguments)
 
-    def backward(self, cotangents: Mapping[Key, Tensor]) -> list[Tensor | None]:
-        if slot := self._slot:
-            with _lock:
-                kind = tuple(cotangents)
-                if slot.turn == self._turn and kind in slot.backward and self.engine.replay_context(0) == self._context:
-                    recording = slot.backward[kind] = slot.backward[kind] or slot.record_backward(cotangents)
-                    return recording(list(cotangents.values()))
-                slot.backward.setdefault(kind, None)
-            # A later call has taken the tape, or this backward pass may still have kernels to compile.
-            self._slot = None
-            super().forward(keep=True)
-        return super().backward(cotangents)
+        recording = self.backwards[kind] = Recording(run, given, self.device)
+        return recording.results()
+
+    def recomputed_gradients(
+        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            # Aliases, so that a tensor given twice gets each gradient once, and its hooks do not run here.
+            arguments = [x.view_as(x) if create_graph else x.detach().requires_grad_(x.requires_grad) for x in tensors]
+            results = _flat(self.function(*_named(self.argument_names, arguments)))
+            return _gradients(results, cotangents, arguments, create_graph)
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [x._version for x in tensors if not x.is_inference()]
+
+
+class _Node(torch.autograd.Function):
+    """It frees nothing after a backward pass, since the caller may have another for results that share no work."""
+
+    @staticmethod
+    def forward(ctx: Any, slot: _Slot, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = slot.results(tensors)
+        ctx.call = slot, slot.turn, tensors, _versions(tensors)
+        ctx.set_materialize_grads(False)
+        if slot.constant:
+            ctx.mark_non_differentiable(*[results[i] for i in slot.constant])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        slot, turn, tensors, versions = ctx.call
+        if _versions(tensors) != versions:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                "an input, parameter or state of the model changed between its call and the backward pass"
+            )
+        if not [x for x in cotangents if x is not None]:
+            return (None,) * (1 + len(tensors))
+        with lock:
+            usual = not torch.is_grad_enabled() and context(slot.device) == slot.where
+            gradients = slot.gradients(turn, tensors, cotangents) if usual else None
+        return None, *(gradients or slot.recomputed_gradients(tensors, cotangents))
+
+
+_apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]  # without the slow checks for functorch
+
+
+class Replays:
+    """Calls functions, and replays those that recur."""
+
+    def __init__(self) -> None:
+        self._slots: Recurring[_Slot] = Recurring()
+
+    def __call__(
+        self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable
+    ) -> Sequence[Tensors]:
+        """`function(*arguments)`. Equal functions must do the same operations. `where` is the device's `context`."""
+        tensors = _flat(arguments)
+        kind = function, where, torch.is_grad_enabled(), *map(tuple, arguments), *map(kind_of, tensors)
+        with lock:
+            slot = self._slots.get(kind)
+            if slot is None and self._slots.count(kind) >= WARM_CALLS:
+                slot = _Slot(function, arguments, device, where)
+                self._slots.keep(kind, slot)
+            if slot is not None:
+                results = _apply(slot, *tensors) if slot.differentiable else slot.results(tensors)
+                return _named(slot.result_names, results)
+        return function(*arguments)

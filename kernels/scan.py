@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from snn.kernels.engine import Engine
-from snn.kernels.fused import Key
+from snn.kernels.fused import FusedScan, Key
 from snn.kernels.program import KernelError, Program, Result, Stream
 from snn.kernels.reference import reference_scan
-from snn.kernels.replay import ReplayedScan
 from snn.kernels.schedule import Schedule
 
 BACKENDS = ("auto", "cpu", "triton", "reference")
@@ -22,6 +21,7 @@ BACKENDS = ("auto", "cpu", "triton", "reference")
 _schedules: WeakKeyDictionary[Program, Schedule] = WeakKeyDictionary()
 
 
+@cache
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
     """The backend that runs tensors of this kind. One that was asked for by name runs or raises."""
     if requested not in BACKENDS:
@@ -34,7 +34,6 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> 
     return requested
 
 
-@cache
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype != torch.float32:
         return (
@@ -111,7 +110,7 @@ def scan(
     if program not in _schedules:
         with torch.autocast("cpu", enabled=False):
             _schedules[program] = Schedule(program)
-    return ReplayedScan(_schedules[program], _engine(backend), given, memory_budget)()
+    return FusedScan(_schedules[program], _engine(backend), given, memory_budget)()
 
 
 def _check(program: Program, given: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:

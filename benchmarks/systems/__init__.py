@@ -54,8 +54,8 @@ SYSTEMS = {
 def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[str, ...]:
     """The rows that a system gets: its default, then other configurations that could be faster or likelier."""
     if system == OURS:
-        gpu = ["graph", "serial"] if mode == "train" else ["graph"]
-        return ("", *(["float32"] if workload.density else []), *(gpu if device == "cuda" else []))
+        applies = {"": True, "float32": workload.density, "whole": mode == "train", "graph": device == "cuda"}
+        return tuple(variant for variant in applies if applies[variant])
     if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values
     if system == "brian2":

@@ -80,8 +80,8 @@ def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.N
 
 
 class OurRunner(TorchRunner):
-    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "graph" is captured, and "serial"
-    runs the backward pass on the calling thread."""
+    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "whole" goes through
+    `snn.value_and_grad`, and "graph" is captured by `torch.cuda.graph`."""
 
     def __init__(
         self,
@@ -97,22 +97,25 @@ class OurRunner(TorchRunner):
         self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
-        self.serial = variant == "serial"
+        self.step = snn.value_and_grad(self.model, self._loss_of) if variant == "whole" else None
         self.labels = torch.from_numpy(workload.labels).to(device)
         parameters = {name: self.model.parameter(key) for name, key in ids.items()}
         super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
 
-    def call(self) -> Outcome:
-        if not self.serial:
-            return super().call()
-        with torch.autograd.set_multithreading_enabled(False):
-            return super().call()
+    def _launch(self) -> Outcome:
+        if self.step is None:
+            return super()._launch()
+        loss, gradients = self.step(self.inputs["x"], self.labels)
+        return Outcome(loss, {name: gradients[parameter] for name, parameter in self.parameters.items()})
+
+    def _loss_of(self, x: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(self.model({"x": x}).outputs["logits"], labels)
 
     def _loss(self) -> Tensor:
         if isinstance(self.workload, Balanced):
             counts = self.model(self.inputs, count=("E", "I")).counts
             return torch.cat([counts["E"], counts["I"]], 1).mean() / self.workload.seconds
-        return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
+        return self._loss_of(self.inputs["x"], self.labels)
 
     def peak_bytes(self) -> int | None:
         self.model._plans.clear()  # or the buffers that a model keeps between calls would go uncounted

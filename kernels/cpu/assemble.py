@@ -24,7 +24,7 @@ def odd_pitch(cells: int) -> int:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes that depend on the batch. Offsets are in bytes."""
+    """The sizes that depend on the run's shape. Offsets are in bytes."""
 
     tile: int
     block: int
@@ -74,7 +74,7 @@ class Assembly:
             self.phases.ctypes.data,
             len(phases),
         )
-        self._layouts: dict[tuple[int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int, int], Layout] = {}
 
     def _add(self, code: int, ports: tuple[Port, ...], function: int, sources: int, cells: int, add: bool) -> None:
         self._operations.append((code, len(self._ports), function, sources, cells, add))
@@ -103,16 +103,18 @@ class Assembly:
         )
         self._add(machine.UPDATE, ports, function.address, 0, self.widths[carry], False)
 
-    def layout(self, batch: int, threads: int) -> Layout:
-        if (batch, threads) not in self._layouts:
-            self._layouts[batch, threads] = self._lay_out(batch, threads)
-        return self._layouts[batch, threads]
+    def layout(self, steps: int, batch: int, threads: int) -> Layout:
+        key = min(1 << (steps - 1).bit_length(), _MOST_ROWS), batch, threads
+        if key not in self._layouts:
+            self._layouts[key] = self._lay_out(*key)
+        return self._layouts[key]
 
-    def _lay_out(self, batch: int, threads: int) -> Layout:
+    def _lay_out(self, longest: int, batch: int, threads: int) -> Layout:
         share = -(-batch // threads)
         tile = -(-share // -(-share // _TILE))
         row_bytes = sum(4 * odd_pitch(self.widths[buffer]) for buffer in self.scratch)
         block = min(max(_BLOCK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS) // tile
+        block = min(block, longest)
         products = self.operations[self.operations["code"] != machine.UPDATE]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1)

@@ -1,7 +1,7 @@
 """Executes passes on the CPU: one call of the machine for each chunk."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from weakref import WeakKeyDictionary
 
@@ -11,15 +11,20 @@ from torch import Tensor
 
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.lowlevel import VECTOR
-from snn.kernels.cpu.record import perform, record
+from snn.kernels.cpu.machine import JOB
+from snn.kernels.cpu.record import perform, recording
 from snn.kernels.cpu.rows import BOOLEANS
-from snn.kernels.cpu.threads import product_fields, run_job
+from snn.kernels.cpu.sharing import OFFER_BYTES
+from snn.kernels.cpu.threads import job_functions, run_job
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
 from snn.kernels.schedule import Buffer, Pass
 
-_LARGEST_REPLAY = 16 << 20  # past this, copying the input costs more than the Python that a replay saves
+_THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
+_WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
+_FEW_ROWS = 64
+_PAGE = 4096
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
 
 _assemblies: WeakKeyDictionary[Pass, Assembly] = WeakKeyDictionary()
@@ -30,17 +35,35 @@ def _zeros(cells: int) -> Tensor:
     return torch.zeros(cells, dtype=torch.float32, device="cpu")
 
 
+def _total(planes: Tensor) -> Tensor:
+    """`planes.sum(0)`, which is slow for so few."""
+    if len(planes) > 2:
+        return planes.sum(0)
+    return planes[0] + planes[1] if len(planes) == 2 else planes[0].contiguous()
+
+
+def _division(program: Program, weights: int, steps: int, batch: int) -> tuple[int, int]:
+    """How many slices the batch is cut into, and how many threads run them or help with their products.
+
+    Each slice costs a thread's start and a copy of the gradients, so it must have more work than that.
+    """
+    threads, rows = torch.get_num_threads(), steps * batch
+    slices = min(threads, batch, 1 + rows * program.step_bytes // (4 * weights + _THREAD_START))
+    return slices, threads if rows * weights > _WORTH_HELPERS else slices
+
+
 class CpuEngine(Engine):
     spike_dtype = torch.bool
     pads_cells = True
-    keeps_tape = True
     memory_budget = 512 << 20
     chunk_bytes = recompute_bytes = 24 << 20
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        super().__init__(program, weights, batch, device)
-        self._threads = min(torch.get_num_threads(), batch)
-        self._helpers = torch.get_num_threads() if batch == 1 else 1
+    def __init__(
+        self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
+    ) -> None:
+        super().__init__(program, weights, steps, batch, device)
+        self.keeps_tape = not recording()  # a recording's memory is its own
+        self._slices, self._threads = _division(program, sum(map(Tensor.numel, weights.values())), steps, batch)
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -49,13 +72,17 @@ class CpuEngine(Engine):
             return super().empty(*shape, dtype=dtype)
         raw = np.empty(size + VECTOR, np.uint8)
         skip = -raw.ctypes.data % VECTOR
-        return torch.from_numpy(raw[skip : skip + size]).view(dtype).view(shape)
+        return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
 
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
+        with torch._C.DisableTorchFunction():  # a rehearsal distrusts any other code that takes addresses
+            self._run(work, buffers, start, stop)
+
+    def _run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         if work not in _assemblies:
             _assemblies[work] = Assembly(work)
         assembly = _assemblies[work]
-        layout = assembly.layout(self.batch, self._threads)
+        layout = assembly.layout(self.steps, self.batch, self._slices)
         arena = self.empty(layout.arena, dtype=torch.uint8)
         base = arena.data_ptr()
         table: list[int] = []
@@ -87,15 +114,27 @@ class CpuEngine(Engine):
                     self._own[buffer] = self._make(work, buffer, layout.block)
                 table += self._own[buffer][0].data_ptr(), 4, *self._own[buffer][1]
         described = np.array(table, np.int64)
-        job = np.array(
-            (
-                *(0, self._threads, self.batch, layout.tile, layout.block, start, stop, work.backward),
-                *(described.ctypes.data, *assembly.tables, base, layout.workspace, layout.rows, layout.events),
-                *product_fields(self._helpers),
+        offers = np.zeros(self._slices * OFFER_BYTES // 8, np.int64)
+        job = np.empty(JOB.itemsize // 8, np.int64)
+        job[:] = (
+            *(
+                0,
+                0,
+                0,
+                job.ctypes.data,
+                self._slices,
+                self.batch,
+                layout.tile,
+                layout.block,
+                start,
+                stop,
+                work.backward,
             ),
-            np.int64,
+            *(described.ctypes.data, *assembly.tables, base, layout.workspace, layout.rows, layout.events),
+            *(offers.ctypes.data, *job_functions()),
         )
-        perform(partial(run_job, job, job.ctypes.data, self._threads), (described, arena, {**buffers}, {**self._own}))
+        uses = described, offers, arena, assembly, {**buffers}, {**self._own}
+        perform(partial(run_job, job, job.ctypes.data, self._threads), uses)
 
     def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
         """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""
@@ -103,17 +142,21 @@ class CpuEngine(Engine):
             return _zeros(padded(max(work.widths.values()))), (0, 0, 0, 0, 0, 0)
         if buffer.kind == "push":
             ring, pitch = block + work.scratch[buffer], odd_pitch(work.widths[buffer])
-            rows = self.empty(ring, self.batch, pitch).zero_()
+            rows, end = self.empty(ring, self.batch, pitch), self.steps % ring
+            # Nothing comes back from after the last step.
+            for after in rows[end : end + work.scratch[buffer]], rows[: max(end - block, 0)]:
+                if len(after):
+                    after.zero_()
             return rows, (0, 4 * self.batch * pitch, 4 * pitch, 4 * pitch, 0, ring)
         weight, mask = self.weights[buffer.name].detach(), self.connectivity.get(buffer.name)
         if buffer.kind == "wiring" and mask:
             return mask.compress(weight), (0, 0, 0, 0, 0, 0)
         transposed = buffer.kind == "transposed"
         sources, cells = weight.shape[:: -1 if transposed else 1]
-        if buffer.kind == "gradient":  # each thread sums its own
-            sums = self.empty(self._threads, sources, odd_pitch(cells)).zero_()
+        if buffer.kind == "gradient":  # each slice sums its own
+            sums = self.empty(self._slices, sources, odd_pitch(cells)).zero_()
             return sums, (0, 0, 4 * sums.stride(1), 0, 4 * sums.stride(0), 0)
-        if transposed or mask or cells % LANES or not weight.is_contiguous() or weight.nbytes > 1 << 15:
+        if transposed or mask or not self._reads_in_place(weight):
             packed = self.empty(sources, odd_pitch(cells))
             view = packed[:, :cells].T if transposed else packed[:, :cells]
             view.copy_(weight)
@@ -122,17 +165,19 @@ class CpuEngine(Engine):
             weight = packed
         return weight, (0, 0, 4 * weight.stride(0), 0, 0, 0)
 
-    def replay_context(self, size: int) -> Hashable | None:
-        return (self._threads, self._helpers) if size <= _LARGEST_REPLAY else None
-
-    def record(self, function: Callable[[], None]) -> Callable[[], None]:
-        return record(function)
+    def _reads_in_place(self, weight: Tensor) -> bool:
+        """Whether a weight is safe to read where it is, and is read too little to repay an aligned copy."""
+        end = weight.data_ptr() + weight.nbytes
+        past = end + 4 * (-weight.shape[1] % LANES)  # the last vector reaches here, which cannot fault within a page
+        safe = weight.is_contiguous() and (end - 1) // _PAGE == (past - 1) // _PAGE
+        aligned = weight.shape[1] % LANES == 0 and weight.nbytes <= 1 << 15
+        return safe and (aligned or self.steps * self.batch <= _FEW_ROWS)
 
     def first_steps(self, push: Buffer, count: int) -> Tensor:
         return self._own[push][0][:count]
 
     def weight_gradients(self) -> dict[str, Tensor]:
-        own, self._own = self._own, {}
+        own, self._own, self._masked = self._own, {}, {}
         sums = {buffer.name: tensor for buffer, (tensor, _) in own.items() if buffer.kind == "gradient"}
-        sums = {link: x[:, :, : self.weights[link].shape[1]].sum(0) for link, x in sums.items()}
+        sums = {link: _total(x[:, :, : self.weights[link].shape[1]]) for link, x in sums.items()}
         return sums | {link: mask.clear_(sums[link]) for link, mask in self.connectivity.items() if link in sums}

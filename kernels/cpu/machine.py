@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import carray, njit
 
-from snn.kernels.cpu import simd
+from snn.kernels.cpu import sharing, simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
 from snn.kernels.cpu.products import TASK, scatter
 from snn.kernels.cpu.rows import FLOATS, copy_rows, find_events, sort_by_source
@@ -20,8 +20,6 @@ UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 DENSE_SHARE = 0.3
 """With more than this share of nonzero sources, GEMM is faster than adding rows."""
 
-_WORTH_SHARING = 1 << 21  # bytes of weights times rows: some 20 microseconds, well above the cost of waking threads
-
 BUFFER = record_type("address item plane time batch sample thread ring")
 """Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps
 step `t` in row `t % ring`."""
@@ -30,10 +28,11 @@ OPERATION = record_type("code port function sources cells add")
 """Ports, from `port` on: an update's own, or a product's target, source and weight (for OUTER, gradient)."""
 PHASE = record_type("first last stepwise")
 JOB = record_type(
-    "ticket threads batch tile block start stop backward buffers ports port_count operations phases phase_count "
-    "workspace workspace_size rows events multiply helpers spawn"
+    "ticket finished idle address slices batch tile block start stop backward buffers ports port_count operations "
+    "phases phase_count workspace workspace_size rows events offers multiply give_way"
 )
-"""`multiply` is the address of that function. With one sample, `spawn` runs it on `helpers` threads."""
+"""The first three count, from zero. `multiply` and `give_way` are addresses of functions; without the second, no
+thread waits to help another."""
 
 
 class Lists(NamedTuple):
@@ -51,6 +50,7 @@ class Lists(NamedTuple):
     task: Any
     dense: int
     """The address of room for dense copies of a block's rows."""
+    offer: int
 
 
 def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) -> int:
@@ -59,7 +59,7 @@ def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) 
 
 
 @njit(inline="always")
-def _lists(address: int, rows: int, events: int) -> Lists:
+def _lists(address: int, rows: int, events: int, offer: int) -> Lists:
     by_row = carray(simd.pointer(address), (4, rows), np.int64)
     integers = carray(simd.pointer(address + 32 * rows), (3, events), np.int64)
     floats = carray(simd.pointer(address + 32 * rows + 24 * events), (2, events), np.float32)
@@ -78,6 +78,7 @@ def _lists(address: int, rows: int, events: int) -> Lists:
         floats[1],
         task,
         end + 2 * VECTOR,
+        offer,
     )
 
 
@@ -92,21 +93,17 @@ def _pack(rows: Any, count: int, sources: int, item: int, address: int, spare: A
 
 
 @inlined
-def _submit(job: Any, tasks: Any, targets: Any, count: int, a: Any, terms: int) -> None:
+def _submit(job: Any, lists: Lists, count: int, a: Any, terms: int) -> None:
     """Run a product that adds `terms` rows in all."""
-    task, address = tasks[0], tasks.ctypes.data
-    task.ticket, task.targets, task.count, task.a = 0, targets.ctypes.data, count, a.ctypes.data
-    task.parts = job.helpers if terms * task.width > _WORTH_SHARING else 1
-    if task.parts > 1:
-        simd.call(job.spawn, job.multiply, address, task.parts, 0)
-    else:
-        simd.call(job.multiply, address, 0, 0, 0)
+    task = lists.task[0]
+    task.targets, task.count, task.a = lists.targets.ctypes.data, count, a.ctypes.data
+    sharing.multiply(job, lists.offer, lists.task.ctypes.data, terms * task.width)
 
 
 @internal
 def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int, lists: Lists) -> None:
     """A product or outer product of the listed rows."""
-    targets, rows, ends, spare, index, terms, firsts, value, sorted_value, tasks, dense = lists
+    targets, rows, ends, spare, index, terms, firsts, value, sorted_value, tasks, dense, _ = lists
     sources, width, task = op.sources, (op.cells + 15) // 16 * VECTOR, tasks[0]
     task.width, task.add = width, op.add
     if op.code == WIRED:
@@ -131,39 +128,39 @@ def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int,
         else:
             for e in range(np.uint64(events)):
                 terms[e] = matrix + index[e] * pitch
-        _submit(job, tasks, targets, count, terms, events)
+        _submit(job, lists, count, terms, events)
     elif op.code == OUTER:
         task.depth, task.a_step = count, _pack(rows, count, sources, item, dense, spare)
         task.b = dense + count * task.a_step
         task.b_row = _pack(targets, count, width // 4, np.int64(FLOATS), task.b, spare)
         for k in range(sources):
             targets[k], rows[k] = matrix + k * pitch, dense + 4 * k
-        _submit(job, tasks, targets, sources, rows, count * sources)
+        _submit(job, lists, sources, rows, count * sources)
     else:
         task.depth, task.a_step, task.b, task.b_row = sources, 4, matrix, pitch
         if item != FLOATS:
             _pack(rows, count, sources, item, dense, spare)
-        _submit(job, tasks, targets, count, rows if item == FLOATS else spare, count * sources)
+        _submit(job, lists, count, rows if item == FLOATS else spare, count * sources)
 
 
 def work(address: int) -> None:
-    """Run slices of the job at `address` until none is left."""
+    """Run slices of the job at `address` until none is left, then help the threads that still run one."""
     job = carray(simd.pointer(address), 1, JOB)[0]
     buffers = carray(simd.pointer(job.buffers), job.port_count, BUFFER)
     ports = carray(simd.pointer(job.ports), job.port_count, PORT)
     operations = carray(simd.pointer(job.operations), job.port_count, OPERATION)
     phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
     mode = simd.swap_float_mode(simd.FLUSH_DENORMALS)
-    for _ in range(job.threads):
-        thread = simd.take_ticket(address)
-        if thread >= job.threads:
+    for _ in range(job.slices):
+        thread = simd.fetch_add(address, 1)
+        if thread >= job.slices:
             break
         # at[step, port] is the address of the tile's first sample. Its last row holds the strides between samples.
         base = job.workspace + thread * job.workspace_size
         at = carray(simd.pointer(base), (job.block + 1, job.port_count), np.int64)
-        lists = _lists(base + 8 * at.size, job.rows, job.events)
-        end = job.batch * (thread + 1) // job.threads
-        for sample in range(job.batch * thread // job.threads, end, job.tile):
+        lists = _lists(base + 8 * at.size, job.rows, job.events, job.offers + thread * sharing.OFFER_BYTES)
+        end = job.batch * (thread + 1) // job.slices
+        for sample in range(job.batch * thread // job.slices, end, job.tile):
             samples = min(job.tile, end - sample)
             for done in range(0, job.stop - job.start, job.block):
                 steps = min(job.block, job.stop - job.start - done)
@@ -200,4 +197,7 @@ def work(address: int) -> None:
                                 copy_rows(lists.targets, lists.rows, count, op.sources, item, op.cells, op.add != 0)
                             else:
                                 _multiply(job, op, count, item, at[0, p + 2], at[job.block, p + 2], lists)
+        simd.fetch_add(address + sharing.FINISHED, 1)
+    if job.give_way:
+        sharing.help_others(job)
     simd.swap_float_mode(mode)

@@ -15,7 +15,7 @@ from snn.kernels.cpu.simd import broadcast, fma, load, splat, store
 
 _DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the L1 cache
 
-TASK = record_type("ticket parts targets count width add a value ends depth a_step b b_row")
+TASK = record_type("targets count width add a value ends depth a_step b b_row")
 """With a `depth`, a GEMM, and `a` lists the left rows. Without, a sum of events, and `a` lists their rows."""
 
 
@@ -114,24 +114,17 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
                 r += rows
 
 
-def multiply(address: int) -> None:
-    """Do parts of the task at `address` until none is left. A part is a range of columns."""
+def multiply(address: int, part: int, parts: int) -> None:
+    """Do one part of the task at `address`: a range of columns."""
     task = carray(simd.pointer(address), 1, TASK)[0]
-    count, add, strips = task.count, task.add != 0, (task.width + 4 * VECTOR - 1) // (4 * VECTOR)
+    count, add, left, right = task.count, task.add != 0, 0, task.width
     targets, a = carray(simd.pointer(task.targets), count, np.int64), carray(simd.pointer(task.a), count, np.int64)
-    mode = simd.swap_float_mode(simd.FLUSH_DENORMALS) if task.parts > 1 else 0
-    for _ in range(task.parts):
-        left, right = 0, task.width
-        if task.parts > 1:
-            part = simd.take_ticket(address)
-            if part >= task.parts:
-                break
-            left = strips * part // task.parts * 4 * VECTOR
-            right = min(strips * (part + 1) // task.parts * 4 * VECTOR, right)
-        if task.depth:
-            _gemm(targets, count, left, right, add, a, task)
-        else:
-            value, ends = carray(simd.pointer(task.value), 1, np.float32), carray(simd.pointer(task.ends), 1, np.int64)
-            _gather(targets, count, left, right, add, a, value, ends)
-    if task.parts > 1:
-        simd.swap_float_mode(mode)
+    if parts > 1:
+        strip = VECTOR if task.depth else 4 * VECTOR
+        strips = (task.width + strip - 1) // strip
+        left, right = min(strips * part // parts * strip, right), min(strips * (part + 1) // parts * strip, right)
+    if task.depth:
+        _gemm(targets, count, left, right, add, a, task)
+    else:
+        value, ends = carray(simd.pointer(task.value), 1, np.float32), carray(simd.pointer(task.ends), 1, np.int64)
+        _gather(targets, count, left, right, add, a, value, ends)

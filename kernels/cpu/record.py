@@ -1,24 +1,78 @@
-"""The CPU's counterpart of a CUDA graph: what a call did to its tensors, without the Python that chose to do it."""
+"""The CPU's counterpart of a CUDA graph: a list of operations, each bound to its memory."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn.kernels.trace import Interceptor
 
 aten = torch.ops.aten
-_COPIES = frozenset({aten.zero_.default, aten.copy_.default, aten._to_copy.default, aten.clone.default})
-_SMALL = 1 << 14
+_LARGEST = 16 << 20  # past this, copying the input costs more than the Python that a replay saves
+_FILLS = {aten.zero_.default: 0, aten.zeros_like.default: 0, aten.ones_like.default: 1}
+_COPIES = frozenset({aten.copy_.default, aten._to_copy.default, aten.clone.default})
+_ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor})
+_NUMPY_TYPES = frozenset({torch.float32, torch.bool})
+_SMALL = 1 << 18
 
 
-def _again(func: Any, args: Any, kwargs: Any, out: Tensor | list[Tensor]) -> None:
+def context(size: int) -> Hashable | None:
+    return torch.get_num_threads() if size <= _LARGEST else None
+
+
+def copies(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if x is None else x.clone() for x in tensors]
+
+
+def tensors_in(*values: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+def storage(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+@cache
+def _writing(func: Any) -> tuple[Any, list[str]]:
+    """The overload that writes its results to given tensors, if there is one, and their keywords."""
+    wanted = [(a.name, str(a.type)) for a in func._schema.arguments]
+    for name in func.overloadpacket.overloads():
+        other = getattr(func.overloadpacket, name)
+        outs = [a.name for a in other._schema.arguments if a.is_out]
+        if outs and [(a.name, str(a.type)) for a in other._schema.arguments if not a.is_out] == wanted:
+            return other, outs
+    return None, []
+
+
+def _again(func: Any, args: Any, kwargs: Any, outs: list[Tensor]) -> None:
     result = func(*args, **kwargs)
-    for kept, new in [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True):
+    for kept, new in zip(outs, [result] if isinstance(result, Tensor) else tensors_in(result), strict=True):
         kept.copy_(new)
+
+
+def _action(func: Any, args: Any, kwargs: Any, out: Any) -> Callable[[], Any] | None:
+    """What repeats an operation, or None if it only made a view or found memory."""
+    inputs, outs = tensors_in(args, kwargs), tensors_in(out)
+    small = len(outs) == 1 and outs[0].numel() < _SMALL and {x.dtype for x in (*inputs, *outs)} <= _NUMPY_TYPES
+    if small and func is aten.zero_.default and out.is_contiguous():
+        return partial(out.view(-1).view(torch.uint8).numpy().fill, 0)
+    if small and (func in _FILLS or func in _COPIES):  # NumPy starts these several times sooner
+        source = _FILLS[func] if func in _FILLS else args[func is aten.copy_.default].numpy()
+        return partial(out.numpy().__setitem__, ..., source)
+    if func._schema.is_mutable:
+        return None if torch.Tag.inplace_view in func.tags else partial(func._op, *args, **kwargs)
+    if "empty" in func.__name__ or {*map(storage, outs)} <= {*map(storage, inputs)}:
+        return None
+    if func in _ARITHMETIC and not isinstance(args[1], Tensor) and args[0].dtype == out.dtype == torch.float32:
+        args = args[0], out.new_full((), args[1])  # PyTorch would convert the number at every call
+    writing, names = _writing(func)
+    if writing and len(names) == len(outs) and not isinstance(out, list):
+        return partial(writing._op, *args, **kwargs, **dict(zip(names, outs, strict=True)))
+    return partial(_again, func._op, args, kwargs, outs)
 
 
 class _Recorder(Interceptor):
@@ -28,16 +82,15 @@ class _Recorder(Interceptor):
         self.held: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        out = func(*args, **kwargs)
-        if func in _COPIES and out.numel() < _SMALL:  # NumPy starts a small copy several times sooner
-            source = 0 if func is aten.zero_.default else args[func is aten.copy_.default].detach().numpy()
-            self.actions.append(partial(out.detach().numpy().__setitem__, ..., source))
-        elif func._schema.is_mutable:
-            self.actions.append(partial(func._op, *args, **kwargs))
-        elif not func.is_view and "empty" not in func.__name__:
-            self.actions.append(partial(_again, func._op, args, kwargs, out))
+        out = func(*args, **(kwargs or {}))
+        # Aliases keep the shapes that the tensors have now, and no autograd graph.
+        if action := _action(func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, out))):
+            self.actions.append(action)
         return out
+
+
+def recording() -> bool:
+    return isinstance(_get_current_dispatch_mode(), _Recorder)
 
 
 def perform(action: Callable[[], None], uses: Any) -> None:
@@ -49,6 +102,7 @@ def perform(action: Callable[[], None], uses: Any) -> None:
 
 
 def record(function: Callable[[], None]) -> Callable[[], None]:
+    """Runs `function`, and returns a function that repeats what it did, on the same memory."""
     with _Recorder() as recorder:
         function()
 

@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, register_model
 
 from snn.kernels.padding import LANES
 
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
 
@@ -74,6 +75,10 @@ def _store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
+def _word(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _I64.as_pointer())
+
+
 def _exp(builder: Any, x: Any) -> Any:
     """2^n times a Taylor polynomial of the remainder, to within 2 ulp. Numba's own exp is not vectorised."""
     x = builder.select(builder.fcmp_ordered("<", x, _all(-88.0)), _all(-88.0), x)  # 2^n is then exactly zero
@@ -118,7 +123,7 @@ def _or_else(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _swap_float_mode(builder: Any, mode: Any) -> Any:
-    if platform.machine().lower() not in ("x86_64", "amd64"):
+    if not _X86:
         return mode
     slot = cgutils.alloca_once(builder, _I32)
     _llvm(builder, "x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(slot, _I8.as_pointer()))
@@ -173,9 +178,12 @@ prefetch = _define(
     (_ADDRESS,),
     lambda b, at: _llvm(b, "prefetch.p0", ir.VoidType(), b.inttoptr(at, _I8.as_pointer()), _I32(0), _I32(2), _I32(1)),
 )
-take_ticket = _define(
-    types.int64, (_ADDRESS,), lambda b, at: b.atomic_rmw("add", b.inttoptr(at, _I64.as_pointer()), _I64(1), "monotonic")
+fetch_add = _define(
+    types.int64, (_ADDRESS, types.int64), lambda b, at, n: b.atomic_rmw("add", _word(b, at), n, "acq_rel")
 )
+publish = _define(types.void, (_ADDRESS, types.int64), lambda b, at, n: b.store_atomic(n, _word(b, at), "release", 8))
+watch = _define(types.int64, (_ADDRESS,), lambda b, at: b.load_atomic(_word(b, at), "acquire", 8, typ=_I64))
+pause = _define(types.void, (types.int64,), lambda b, _: _X86 and _llvm(b, "x86.sse2.pause", ir.VoidType()))
 
 bytes16, bytes64, floats16, floats64 = (_nonzero(element, count) for element in (_I8, _I32) for count in (16, 64))
 or_else = _define(types.int64, (types.int64,) * 2, _or_else)

@@ -23,8 +23,8 @@ U = TypeVar("U")
 
 
 @cache
-def _compiled(function: Any) -> Any:
-    return c_function(function, types.void(types.int64), Path(__file__).parent)
+def _compiled(function: Any, arguments: int) -> Any:
+    return c_function(function, types.void(*[types.int64] * arguments), Path(__file__).parent)
 
 
 @cache
@@ -36,10 +36,10 @@ def _openmp() -> Any:
 
 
 @cache
-def product_fields(helpers: int) -> tuple[int, int, int]:
-    """A job's `multiply`, `helpers` and `spawn`."""
-    spawn = ctypes.cast(_openmp(), ctypes.c_void_p).value or 0
-    return _compiled(products.multiply).address, helpers if spawn else 1, spawn
+def job_functions() -> tuple[int, int]:
+    """A job's `multiply` and `give_way`."""
+    give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if _openmp() else None
+    return _compiled(products.multiply, 3).address, give_way or 0
 
 
 def _spawn(function: Any, argument: int, threads: int) -> None:
@@ -54,8 +54,8 @@ def _spawn(function: Any, argument: int, threads: int) -> None:
 
 
 def run_job(job: np.ndarray, address: int, threads: int) -> None:
-    job[0] = 0  # its ticket counter
-    _spawn(_compiled(machine.work).ctypes, address, threads)
+    job[0] = job[1] = 0  # its counts of slices taken and finished
+    _spawn(_compiled(machine.work, 1).ctypes, address, threads)
 
 
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:

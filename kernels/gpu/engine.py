@@ -1,7 +1,7 @@
 """Executes passes on a GPU: a launch for each whole-chunk product, and one for each stage's time loop."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from snn.kernels.engine import Engine
 from snn.kernels.gpu import matmul
-from snn.kernels.gpu.launch import HALF, chip
-from snn.kernels.gpu.record import record
+from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.padding import padded
 from snn.kernels.program import Program
@@ -28,8 +27,10 @@ class GpuEngine(Engine):
     chunk_bytes = 128 << 20
     recompute_bytes = 80 << 20
 
-    def __init__(self, program: Program, weights: Mapping[str, Tensor], batch: int, device: torch.device) -> None:
-        super().__init__(program, weights, batch, device)
+    def __init__(
+        self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
+    ) -> None:
+        super().__init__(program, weights, steps, batch, device)
         self._matrices: dict[tuple[str, bool], Tensor] = {}
         self._ahead: dict[Buffer, Tensor] = {}
         self._gradients: dict[str, Tensor] = {}
@@ -113,21 +114,9 @@ class GpuEngine(Engine):
         else:
             y.copy_(x)
 
-    def replay_context(self, size: int) -> Hashable | None:
-        device = self.device
-        if device.type != "cuda" or torch.cuda.current_device() != device.index:
-            return None
-        # A recording holds on to its buffers. Past this size, launching is a small part of the time anyway.
-        if size > min(512 << 20, chip(device).total_memory // 64) or torch.cuda.is_current_stream_capturing():
-            return None
-        return device, torch._C._cuda_getCurrentRawStream(device.index)
-
-    def record(self, function: Callable[[], None]) -> Callable[[], None]:
-        return record(function, self.device)
-
     def first_steps(self, push: Buffer, count: int) -> Tensor:
         return self._ahead[push][:count]
 
     def weight_gradients(self) -> dict[str, Tensor]:
-        gradients, self._gradients, self._ahead = self._gradients, {}, {}
+        gradients, self._gradients, self._ahead, self._matrices, self._masked = self._gradients, {}, {}, {}, {}
         return gradients | {k: mask.masked(gradients[k]) for k, mask in self.connectivity.items() if k in gradients}

@@ -1,10 +1,30 @@
 """Captures a call as a CUDA graph."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 
 import torch
+from torch import Tensor
+
+
+@cache
+def _largest(device: int) -> int:
+    """A recording holds on to its buffers. Past this size, launching is a small part of the time anyway."""
+    return min(512 << 20, torch.cuda.get_device_properties(device).total_memory // 64)
+
+
+def context(device: torch.device, size: int) -> Hashable | None:
+    index = device.index
+    if torch._C._cuda_getDevice() != index or size > _largest(index) or torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    return index, torch._C._cuda_getCurrentRawStream(index)
+
+
+def copies(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    floats = [x for x in tensors if x is not None and x.dtype is torch.float32]
+    made = iter(torch._foreach_mul(floats, 1.0) if floats else ())  # one launch for all
+    return [None if x is None else next(made) if x.dtype is torch.float32 else x.clone() for x in tensors]
 
 
 @cache
@@ -13,7 +33,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def record(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
+    """Runs `function`, and returns a function that repeats what it did, on the same memory.
+
+    Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache.
+    """
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     with torch.cuda.stream(_side_stream(device)):
         torch.cuda.current_blas_handle()  # its workspace must not be made during the capture
@@ -25,4 +48,5 @@ def record(function: Callable[[], None], device: torch.device) -> Callable[[], N
             graph.capture_end()
             if collecting:
                 gc.enable()
+    graph.replay()
     return graph.replay

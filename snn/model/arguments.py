@@ -17,11 +17,13 @@ def checked_inputs(
     graph: Graph, inputs: Any, like: Tensor, steps: int | None, batch: int | None
 ) -> tuple[dict[str, Tensor | Stream], int, int]:
     """The inputs by signal id, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
-    if not isinstance(inputs, Mapping):
+    if not isinstance(inputs, (dict, Mapping)):  # the first test is far quicker
         raise SnnError(f"expected a dict with the inputs {list(graph.inputs)}, got {type(inputs).__name__}")
     if inputs.keys() != graph.inputs.keys():
         raise SnnError(f"expected the inputs {list(graph.inputs)}, got {list(inputs)}")
     checked: dict[str, Tensor | Stream] = {}
+    steps = None if steps is None else whole_number(steps, "steps")
+    batch = None if batch is None else whole_number(batch, "batch")
     for name, declared in graph.inputs.items():
         x = inputs[name]
         if not isinstance(x, Tensor) and not (hasattr(x, "read") and hasattr(x, "shape")):
@@ -49,7 +51,7 @@ def checked_inputs(
         checked[f"{name}.value"] = x
     if steps is None:
         raise SnnError(f"network {graph.name!r} has no input to take the length of a run from; pass steps=")
-    return checked, whole_number(steps, "steps"), whole_number(1 if batch is None else batch, "batch")
+    return checked, steps, batch or 1
 
 
 def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -72,13 +74,13 @@ def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torc
 
 def listed(given: Any) -> tuple[Any, ...]:
     """Several things, or one, as a tuple."""
-    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    return tuple(given) if isinstance(given, (tuple, Iterable)) and not isinstance(given, str) else (given,)
 
 
 def ids(given: Any, what: str) -> tuple[str, ...]:
     """The ids of one or several elements, each given as itself or by its id."""
-    names = tuple(getattr(item, "id", item) for item in listed(given))
-    if not all(isinstance(name, str) for name in names):
+    names = tuple([getattr(item, "id", item) for item in listed(given)])
+    if names and not all(isinstance(name, str) for name in names):
         raise SnnError(f"{what}: expected a name or a list of names, got {given!r}")
     return names
 

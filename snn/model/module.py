@@ -1,7 +1,6 @@
 """A bundle as a `torch.nn.Module`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,13 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.graph.settings import checked_seed, whole_number
+from snn.kernels.replay import Replays
 from snn.model.arguments import check_state, checked_inputs, ids, listed, recorded_signals, valid_steps
 from snn.model.draws import Draws
+from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
 from snn.model.parameters import attribute, checked_weights, draw
-from snn.model.plan import CLOCK, Plan, Results, make_plan
+from snn.model.plan import CLOCK, Plan, make_plan
 from snn.model.state import State, signature
 
 
@@ -47,8 +48,6 @@ class Model(nn.Module):
         memory_budget: Bytes to keep for the backward pass. Past it, parts of the run are computed again.
     """
 
-    _like: Tensor
-
     def __init__(
         self,
         bundle: Bundle,
@@ -74,7 +73,7 @@ class Model(nn.Module):
         self._surrogate = surrogate or (recipe.surrogate if recipe else None)
         self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
-        self._plans: dict[tuple, Plan] = {}
+        self._plans: dict[tuple, tuple[Plan, Replays]] = {}
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
@@ -84,6 +83,10 @@ class Model(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_plans": {}}
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        self._plans = {key: (plan, Replays()) for key, (plan, _) in self._plans.items()}  # they hold the old weights
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{self.bundle.graph.name!r}: {headline(self.bundle.graph)}, backend={self._requested!r}"
@@ -113,7 +116,7 @@ class Model(nn.Module):
         """A neuron's or synapse's constant, such as "h.tau_mem", in its declared unit."""
         graph = self.bundle.graph
         if name in graph.parameters and graph.parameters[name].is_constant:
-            return self._effective(name, self._working().dtype)
+            return effective(graph.parameters[name], self.parameter(name), self._working().dtype)
         owner, _, field = name.rpartition(".")
         models: dict[str, Any] = {p.id: p.neuron for p in graph.populations.values()}
         models |= {k.id: k.synapse for k in graph.projections.values()}
@@ -170,16 +173,10 @@ class Model(nn.Module):
 
     def _working(self) -> Tensor:
         """A tensor with the device and float type of a run. State is never narrower than float32."""
-        return self._like if self._like.dtype.itemsize >= 4 else self._like.float()
+        like: Any = self._buffers["_like"]
+        return like if like.itemsize >= 4 else like.float()
 
-    def _effective(self, name: str, dtype: torch.dtype) -> Tensor:
-        """A parameter as the equations use it. The kernels apply its mask."""
-        key, parameter = self._keys[name], self.bundle.graph.parameters[name]
-        value = getattr(self, key)
-        value = value if value.dtype == dtype else value.to(dtype)
-        return value.exp() if parameter.logarithmic else value
-
-    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:
+    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> tuple[Plan, Replays]:
         count, record = ids(count, "count"), record if isinstance(record, str) else ids(record, "record")
         key, graph = (record, count, edits), self.bundle.graph
         if key not in self._plans:
@@ -187,7 +184,7 @@ class Model(nn.Module):
                 check_spiking(graph, population, "count")
             with torch.inference_mode(False), torch.device("cpu"):
                 signals = recorded_signals(graph, record)
-                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits)
+                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits), Replays()
         return self._plans[key]
 
     def _run(
@@ -207,7 +204,8 @@ class Model(nn.Module):
         for change in interventions:
             check_intervention(graph, change)
         edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
-        plan = self._plan(record, count, tuple((e.population_id, isinstance(e, AddPoissonSpikes)) for e in edits))
+        added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
+        plan, replays = self._plan(record, count, added)
         program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
         if state is not None:
             check_state(state, self._signature, program, batch, like)
@@ -224,60 +222,12 @@ class Model(nn.Module):
         if CLOCK in program.inputs:
             given[CLOCK] = like.expand(steps, batch, 1)
 
-        mixed = torch.is_autocast_enabled(like.device.type)
-        with torch.autocast(like.device.type, enabled=False) if mixed else nullcontext():
-            values = {name: self._effective(name, like.dtype) for name in self._keys}
-            scales = [change for change in interventions if isinstance(change, ScaleProjection)]
-            result = self._scan(plan, given, values, state, scales, like)
-            rows = {
-                variable: row
-                for name, group in program.groups.items()
-                for variable, row in zip(group.states, result.state[name], strict=True)
-            }
-            for name in plan.returned_inputs:
-                x = given[name]
-                whole = (x if isinstance(x, Tensor) else x.read(0, steps, like.device)).to(like.dtype)
-                result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
-            found = Results(steps, result.recorded, rows, values, kept)
-            outputs, recordings, counts = (
-                {name: formula(found) for name, formula in formulas.items()}
-                for formulas in (plan.outputs, plan.recordings, plan.counts)
-            )
-        variables = {name: row for name, row in rows.items() if " " not in name}
-        return Run(outputs, recordings, State(variables, result.history, first + steps, self._signature), counts)
-
-    def _scan(
-        self,
-        plan: Plan,
-        given: Mapping[str, Tensor | kernels.Stream],
-        values: Mapping[str, Tensor],
-        state: State | None,
-        scales: Sequence[ScaleProjection],
-        like: Tensor,
-    ) -> kernels.Result:
-        program = plan.program
-        if not program.groups:
-            return kernels.Result({}, {}, {})
-        weights = {link: values[name] for link, name in plan.weights.items()}
-        for scale in scales:
-            if scale.projection_id in weights:
-                weights[scale.projection_id] = weights[scale.projection_id] * scale.factor
-        learned = {name: values[name] for group in program.groups.values() for name in group.learned}
-        start = {}
-        for name, group in program.groups.items():
-            if state is None or name not in self.bundle.graph.populations:
-                start[name] = plan.start(name, learned, like)
-            else:
-                carried = [state.values[variable] for variable in group.states if " " not in variable]
-                tallies = len(group.states) - len(carried)
-                start[name] = torch.stack(carried + [torch.zeros_like(carried[0])] * tallies)
-        return kernels.scan(
-            program,
-            {name: given[name] for name in program.inputs},
-            weights,
-            learned,
-            start,
-            state.history if state else None,
-            backend=self._requested,
-            memory_budget=self.memory_budget,
+        scales = tuple([change for change in interventions if isinstance(change, ScaleProjection)])
+        evaluation = Evaluation(
+            plan, steps, batch, scales, self._requested, self.memory_budget, like.device, like.dtype
         )
+        own: Any = self._parameters  # quicker than getattr, which a parametrisation needs
+        parameters = {name: own[key] if key in own else getattr(self, key) for name, key in self._keys.items()}
+        past = ({}, {}) if state is None else (dict(state.values), dict(state.history))
+        outputs, recordings, counts, variables, history = evaluation.run(replays, given, kept, parameters, *past)
+        return Run(outputs, recordings, State(variables, history, first + steps, self._signature), counts)

@@ -1,7 +1,9 @@
 """Lowers a graph to a kernel program, keeping only what a kind of call asks for."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,6 +42,7 @@ Formula = Callable[[Results], Tensor]
 class Plan:
     """A program, and how to read a run's outputs, recordings and counts from its result."""
 
+    graph: Graph
     program: Program
     steps: Mapping[str, GroupStep]
     weights: Mapping[str, str]
@@ -54,11 +57,20 @@ class Plan:
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
 
-    def start(self, name: str, learned: Tensors, like: Tensor) -> Tensor:
+    @cached_property
+    def _parameter_bytes(self) -> int:
+        return 4 * sum(math.prod(parameter.shape) for parameter in self.graph.parameters.values())
+
+    def size(self, steps: int, batch: int) -> int:
+        """About how many bytes a call works on."""
+        return steps * batch * self.program.step_bytes + self._parameter_bytes
+
+    def start(self, name: str, learned: Tensors, device: torch.device, dtype: torch.dtype) -> Tensor:
         """A group's starting state, shaped (states, 1, size). It is made once, unless it depends on a parameter."""
-        key, group = (name, like.device, like.dtype), self.program.groups[name]
+        key, group = (name, device, dtype), self.program.groups[name]
         if key in self.starts:
             return self.starts[key]
+        like = torch.empty((), device=device, dtype=dtype)
         if key not in self.constants:
             with torch.inference_mode(False), torch.enable_grad():
                 fixed = {k: value.to(like) for k, value in group.fixed.items()}
@@ -228,6 +240,7 @@ def make_plan(
     linked = {link.source for link in links.values()}
     inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
     return Plan(
+        graph,
         Program(inputs, groups, links, tuple(recorded)),
         steps,
         {

@@ -93,7 +93,7 @@ def test_float_products_have_float32_accuracy(backend, device):
 
 
 def test_a_cpu_sample_does_not_depend_on_its_batch_or_the_thread_count():
-    case = fill(layer(70, 40, delay=1, recorded=("a.v",)), 30, 9, density=0.3).to("cpu", grad=False)
+    case = fill(layer(70, 40, delay=1, recorded=("a.v",)), 300, 9, density=0.3).to("cpu", grad=False)
     case.weights = {name: w * 1.2345 for name, w in case.weights.items()}
     before, whole = torch.get_num_threads(), []
     try:
@@ -119,6 +119,19 @@ def test_threads_share_the_products_of_a_single_sample_without_changing_a_bit(de
         torch.set_num_threads(before)
     assert_agree(found[1], case.everything("reference"))
     assert all(torch.equal(found[0][key], found[1][key]) for key in found[0] if key[0] != "d_history")
+
+
+def test_a_thread_that_finishes_early_helps_without_changing_a_bit():
+    case, before = fill(layer(400, 410, delay=1), 500, 3, density=0.9), torch.get_num_threads()
+    case.weights["loop"] /= 8
+    try:
+        torch.set_num_threads(2)
+        found = [case.everything("cpu") for _ in range(4)]
+    finally:
+        torch.set_num_threads(before)
+    assert_agree(found[0], case.everything("reference"))
+    for again in found[1:]:
+        assert_agree(again, found[0], tolerance=0)
 
 
 def test_only_the_weights_that_ask_get_gradients(backend, device):

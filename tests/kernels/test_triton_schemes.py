@@ -63,7 +63,7 @@ def test_two_groups_with_a_same_step_link_match_the_reference(sizes):
 @on_gpu
 @pytest.mark.parametrize("size", [100, 256, 1024, 1500])
 def test_long_runs_repeat_bit_for_bit(size):
-    """A race between programs would show as a difference. Later repeats are graph replays."""
+    """A race between programs would show as a difference."""
     case = fill(layer(101, size, delay=1), 200, 40)
     case.weights["loop"] /= 8
     first = case.everything("triton", DEVICE)

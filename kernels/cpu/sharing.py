@@ -1,0 +1,66 @@
+"""Lets threads that have no samples left do columns of the others' products. Who does a column changes no bit."""
+
+from typing import Any
+
+from snn.kernels.cpu import simd
+from snn.kernels.cpu.lowlevel import inlined, internal
+
+OFFER_BYTES = 128
+"""Each slice of the batch makes its offers on cache lines of its own."""
+_FREE, _DONE, _PARTS, _TASK = range(0, 32, 8)  # an offer's words. Parts can be taken while the first is positive
+
+FINISHED, _IDLE = 8, 16
+"""Where a job counts its finished slices and its idle threads, in bytes."""
+
+_WORTH_SHARING = 1 << 19  # bytes of weights times rows: some 5 microseconds, well above a hand-over
+_PATIENCE = 1 << 19  # turns, or some 20 ms, after which an idle thread stops waiting for work
+
+
+@inlined
+def _wait(job: Any, turn: int) -> None:
+    """Spins, but now and then lets another thread have the core."""
+    simd.pause(turn)
+    if turn % 256 == 255:
+        simd.call(job.give_way, 0, 0, 0, 0)
+
+
+@internal
+def _take_parts(job: Any, offer: int) -> None:
+    while True:
+        part = simd.fetch_add(offer + _FREE, -1)
+        if part <= 0:
+            return
+        simd.call(job.multiply, simd.watch(offer + _TASK), part, simd.watch(offer + _PARTS), 0)
+        simd.fetch_add(offer + _DONE, 1)
+
+
+@internal
+def multiply(job: Any, offer: int, task: int, size: int) -> None:
+    """Does a task that reads `size` bytes of weights, with any threads that are idle."""
+    others = min(simd.watch(job.address + _IDLE), size // _WORTH_SHARING) if size > _WORTH_SHARING else 0
+    if others:
+        simd.publish(offer + _DONE, 0)
+        simd.publish(offer + _PARTS, others + 1)
+        simd.publish(offer + _TASK, task)
+        simd.publish(offer + _FREE, others)
+    simd.call(job.multiply, task, 0, others + 1, 0)  # always the first columns, which stay in this core's cache
+    if others:
+        _take_parts(job, offer)
+        turns = 0
+        while simd.watch(offer + _DONE) < others:
+            turns += 1
+            _wait(job, turns)
+
+
+@internal
+def help_others(job: Any) -> None:
+    simd.fetch_add(job.address + _IDLE, 1)
+    turns = 0
+    while simd.watch(job.address + FINISHED) < job.slices and turns < _PATIENCE:
+        turns += 1
+        for offer in range(job.offers, job.offers + job.slices * OFFER_BYTES, OFFER_BYTES):
+            if simd.watch(offer + _FREE) > 0:
+                _take_parts(job, offer)
+                turns = 0
+        _wait(job, turns)
+    simd.fetch_add(job.address + _IDLE, -1)

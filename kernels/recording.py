@@ -1,0 +1,113 @@
+"""Repeats what a function did to its tensors, without the Python that chose to do it.
+
+A recording reads parameters where they are. It works on its own copies of other arguments, and hands out copies of
+its results, so callers share nothing.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from snn.kernels.cpu import record as cpu
+from snn.kernels.gpu import record as gpu
+
+T = TypeVar("T")
+
+WARM_CALLS = 2
+"""Plain calls before a recording, so that everything is compiled and shapes that seldom recur are not recorded."""
+_KEPT = 3  # training, its short last batch, and validation
+
+lock = threading.RLock()
+"""Held while a recording is looked up, made or used."""
+
+
+def context(device: torch.device, size: int = 0) -> Hashable | None:
+    """What a recording depends on besides its arguments, or None if work on `size` bytes is to run as it is written.
+
+    That is so for large work, and wherever something else watches or changes PyTorch's operations.
+    """
+    watched = (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or torch.is_anomaly_enabled()
+    )
+    if watched:
+        return None
+    return (
+        cpu.context(size) if (kind := device.type) == "cpu" else gpu.context(device, size) if kind == "cuda" else None
+    )
+
+
+def kind_of(x: Tensor) -> Hashable:
+    """What must recur of an argument."""
+    if type(x) is Parameter:
+        return x.data_ptr(), x.stride(), x.shape, x.dtype, x.requires_grad
+    return x.device, x.shape, x.dtype, x.requires_grad
+
+
+class Recording:
+    """`function(tensors)`, recorded while it runs once. Its arguments require gradients where those given do."""
+
+    def __init__(
+        self,
+        function: Callable[[list[Tensor]], Sequence[Tensor | None]],
+        tensors: Sequence[Tensor],
+        device: torch.device,
+    ) -> None:
+        def run() -> None:
+            self.originals = function(self.arguments)
+            self._results = [None if x is None else x.detach() for x in self.originals]
+
+        with torch.inference_mode(False), torch.no_grad():
+            # With `.data`, a recorded graph does not notice that a parameter has been updated since.
+            own = [x.data if type(x) is Parameter else x.clone() for x in tensors]
+            self._copied = [i for i, x in enumerate(tensors) if type(x) is not Parameter]
+            self.arguments = [x.requires_grad_(given.requires_grad) for x, given in zip(own, tensors, strict=True)]
+            self._replay = cpu.record(run) if device.type == "cpu" else gpu.record(run, device)
+        self._hand_out = cpu.copies if device.type == "cpu" else gpu.copies
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        # Below autograd, writing is quicker and counts as no change, so a recorded graph can use what it saved.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            for i in self._copied:
+                self.arguments[i].copy_(tensors[i])
+            self._replay()
+            return self.results()
+
+    def results(self) -> list[Any]:
+        return self._hand_out(self._results)
+
+
+class Recurring(Generic[T]):
+    """What was made for the latest few kinds of call, and how often others were seen."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, T] = {}
+        self._seen: dict[Hashable, int] = {}
+
+    def get(self, kind: Hashable) -> T | None:
+        if (made := self._made.pop(kind, None)) is not None:
+            self._made[kind] = made
+        return made
+
+    def count(self, kind: Hashable) -> int:
+        """Notes a call, and returns how many of its kind came before."""
+        earlier = self._seen.pop(kind, 0)
+        _add(self._seen, kind, earlier + 1, 2 * _KEPT)
+        return earlier
+
+    def keep(self, kind: Hashable, made: T) -> None:
+        self._seen.pop(kind, None)
+        _add(self._made, kind, made, _KEPT)
+
+
+def _add(latest: dict[Hashable, T], key: Hashable, value: T, most: int) -> None:
+    latest[key] = value
+    if len(latest) > most:
+        del latest[next(iter(latest))]

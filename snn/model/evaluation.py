@@ -1,0 +1,110 @@
+"""The tensor work of a call: from checked inputs and stored parameters, through the scan, to the readouts."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snn import kernels
+from snn.graph.elements import Parameter
+from snn.kernels import recording
+from snn.kernels.program import Tensors, read_stream
+from snn.kernels.replay import Replays
+from snn.model.interventions import ScaleProjection
+from snn.model.plan import Plan, Results
+
+_REPLAYED = {"cpu": "cpu", "cuda": "triton"}
+"""The backend whose calls can be recorded, by device."""
+
+
+def effective(parameter: Parameter, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """A parameter as the equations use it. The kernels apply its mask."""
+    value = value if value.dtype == dtype else value.to(dtype)
+    return value.exp() if parameter.logarithmic else value
+
+
+class Evaluation(NamedTuple):
+    """All that decides a call's operations, besides its tensors' shapes and types."""
+
+    plan: Plan
+    steps: int
+    batch: int
+    scales: tuple[ScaleProjection, ...]
+    backend: str
+    memory_budget: int | None
+    device: torch.device
+    dtype: torch.dtype
+
+    def run(
+        self, replays: Replays, inputs: Mapping[str, Tensor | kernels.Stream], *others: Tensors
+    ) -> Sequence[Tensors]:
+        """The call, outside any autocast. A small one on a fused backend is replayed once it has recurred."""
+        plan, steps, batch, _, requested, budget, device, dtype = self
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return self.run(replays, inputs, *others)
+        size = plan.size(steps, batch)
+        where = recording.context(device, size) if budget is None or size <= budget else None
+        if where is None or kernels.choose_backend(requested, device, dtype) != _REPLAYED[device.type]:
+            return self(inputs, *others)
+        whole = {k: x if isinstance(x, Tensor) else read_stream(k, x, 0, steps, device) for k, x in inputs.items()}
+        return replays(self, (whole, *others), device, where)  # type: ignore[arg-type]
+
+    def __call__(
+        self,
+        inputs: Mapping[str, Tensor | kernels.Stream],
+        valid_steps: Tensors,
+        parameters: Tensors,
+        variables: Tensors,
+        history: Tensors,
+    ) -> tuple[Tensors, Tensors, Tensors, Tensors, Tensors]:
+        """The outputs, recordings and counts, then the state's variables and history."""
+        plan, graph = self.plan, self.plan.graph
+        values = {name: effective(graph.parameters[name], x, self.dtype) for name, x in parameters.items()}
+        result = self._scan(inputs, values, variables, history)
+        rows = {
+            variable: row
+            for name, group in plan.program.groups.items()
+            for variable, row in zip(group.states, result.state[name], strict=True)
+        }
+        for name in plan.returned_inputs:
+            x = inputs[name]
+            whole = (x if isinstance(x, Tensor) else x.read(0, self.steps, self.device)).to(self.dtype)
+            result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
+        found = Results(self.steps, result.recorded, rows, values, valid_steps)
+        outputs, recordings, counts = (
+            {name: formula(found) for name, formula in formulas.items()}
+            for formulas in (plan.outputs, plan.recordings, plan.counts)
+        )
+        return outputs, recordings, counts, {name: row for name, row in rows.items() if " " not in name}, result.history
+
+    def _scan(
+        self, inputs: Mapping[str, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors
+    ) -> kernels.Result:
+        plan, program = self.plan, self.plan.program
+        if not program.groups:
+            return kernels.Result({}, {}, {})
+        weights = {link: values[name] for link, name in plan.weights.items()}
+        for scale in self.scales:
+            if scale.projection_id in weights:
+                weights[scale.projection_id] = weights[scale.projection_id] * scale.factor
+        learned = {name: values[name] for group in program.groups.values() for name in group.learned}
+        start = {}
+        for name, group in program.groups.items():
+            if not variables or name not in plan.graph.populations:
+                start[name] = plan.start(name, learned, self.device, self.dtype)
+            else:
+                carried = [variables[variable] for variable in group.states if " " not in variable]
+                tallies = len(group.states) - len(carried)
+                start[name] = torch.stack(carried + [torch.zeros_like(carried[0])] * tallies)
+        return kernels.scan(
+            program,
+            {name: inputs[name] for name in program.inputs},
+            weights,
+            learned,
+            start,
+            history,
+            backend=self.backend,
+            memory_budget=self.memory_budget,
+        )

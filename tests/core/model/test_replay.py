@@ -1,0 +1,213 @@
+"""A call that recurs is recorded and replayed, which must change nothing that a caller can see."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import snn
+from tests.core.model.test_backends import CASES, random_network
+from tests.core.networks import layer, observed, spikes
+
+
+@pytest.fixture(autouse=True)
+def something_is_replayed(replays):
+    yield
+    assert replays
+
+
+@pytest.fixture
+def build(backend, device):
+    return lambda net=None: snn.Model(snn.compile(net or layer()), backend=backend).to(device)
+
+
+@pytest.fixture
+def draw(device):
+    return lambda seed=0, steps=12: {"x": spikes(steps, density=0.3, seed=seed).to(device)}
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def as_first_calls(model, function, turns=6):
+    """Each turn gives the bits that a copy of the model, which has recorded nothing, gives. Weights keep changing."""
+    for turn in range(turns):
+        assert_same(function(model, turn), function(copy.deepcopy(model), turn))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(1.01)
+
+
+def gradients(loss, model, **options):
+    return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True, **options)
+
+
+@pytest.mark.parametrize("case", ["lif", "coba"])
+def test_learned_constants_and_noise(case, build, draw):
+    model = build(layer(*CASES[case][:2], dt=0.5))
+    as_first_calls(model, lambda m, turn: observed(m, draw(turn), seed=turn, record="full", count="h"))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_random_networks_with_masks_and_every_readout(seed, build, device):
+    net, inputs = random_network(seed)
+    as_first_calls(build(net), lambda m, turn: observed(m, {k: x.roll(turn, 0).to(device) for k, x in inputs.items()}))
+
+
+@pytest.mark.parametrize("p", [0.05, 0.5])
+def test_sparse_connections(p, build, device):
+    model = build(layer(width=40, size=40, p=p))
+    as_first_calls(model, lambda m, turn: observed(m, {"x": spikes(12, 2, 40, 0.5, turn).to(device)}))
+
+
+def test_interventions_follow_their_arguments(build, draw):
+    def call(model, turn):
+        changes = [snn.ScaleProjection("x_h", 1 + turn // 4), snn.DropSpikes("h", 0.3, seed=turn)]
+        return observed(model, draw(), interventions=changes)
+
+    as_first_calls(build(), call, 8)
+
+
+def test_a_chain_of_calls_keeps_its_results_and_gradients(build, draw):
+    model, state, outputs = build(), None, []
+    for turn in range(6):
+        run = model(draw(turn), state)
+        state = run.state
+        outputs.append(run.outputs["y"])
+    whole = model({"x": torch.cat([draw(turn)["x"] for turn in range(6)])}).outputs["y"]
+    torch.testing.assert_close(sum(outputs), whole)
+    expected = gradients(whole.square().sum(), model)
+    for _ in range(3):
+        found = gradients(sum(outputs).square().sum(), model, retain_graph=True)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_retained_graph_outlives_later_calls(build, draw):
+    model, losses, first = build(), [], []
+    for turn in range(6):
+        losses.append(model(draw(turn)).outputs["y"].square().sum())
+        first.append(gradients(losses[-1], model, retain_graph=True))
+    assert_same([gradients(loss, model) for loss in losses], first)
+
+
+def test_a_readout_has_second_derivatives(build, draw):
+    def call(model, turn):
+        weight = model.parameter("out_projection.weight")
+        (slope,) = torch.autograd.grad(model(draw(turn)).outputs["y"].pow(3).sum(), weight, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight)
+
+    as_first_calls(build(), call)
+
+
+def test_losses_of_different_results_each_get_their_own_gradients(build, draw):
+    def call(model, turn):
+        run = model(draw(turn), record="h.voltage")
+        losses = run.outputs["y"].square().sum(), run.recordings["h.voltage"].sum(), run.state["h.voltage"].sum()
+        return [gradients(loss, model, retain_graph=True) for loss in losses[turn % 3 :]]
+
+    as_first_calls(build(), call, 9)
+
+
+def test_gradients_reach_the_input(build, draw):
+    def call(model, turn):
+        x = draw(turn)["x"].float().requires_grad_()
+        return torch.autograd.grad(model({"x": x}).outputs["y"].square().sum(), x)
+
+    as_first_calls(build(layer(synapse=snn.Direct(), signal_type="continuous", recurrent=False)), call)
+
+
+def test_freezing_and_replacing_parameters(build, draw):
+    def call(model, turn):
+        run = model(draw(turn))
+        wanted = [p for p in model.parameters() if p.requires_grad]
+        return run.state["h.voltage"].requires_grad, torch.autograd.grad(run.outputs["y"].sum(), wanted)
+
+    model = build()
+    as_first_calls(model, call)
+    for name in ("x_h.weight", "h_h.weight"):
+        model.parameter(name).requires_grad_(False)
+    as_first_calls(model, call)
+    assert not call(model, 0)[0]
+    model.parameter("x_h.weight").data = 2 * model.parameter("x_h.weight").data
+    as_first_calls(model, call)
+
+
+def test_parameters_given_as_plain_tensors(build, draw):
+    def call(model, turn):
+        given = {name: (1 + turn / 8) * p for name, p in model.named_parameters()}
+        return gradients(torch.func.functional_call(model, given, draw()).outputs["y"].square().sum(), model)
+
+    as_first_calls(build(), call)
+
+
+def test_a_weight_changed_before_the_backward_pass_is_an_error(build, draw):
+    model = build()
+    for _ in range(5):
+        loss = model(draw()).outputs["y"].sum()
+        with torch.no_grad():
+            model.parameter("x_h.weight").mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_parameters_hook_runs_once(build, draw):
+    model, seen = build(), []
+    model.parameter("x_h.weight").register_hook(seen.append)
+    for turn in range(6):
+        model(draw()).outputs["y"].sum().backward()
+        assert len(seen) == turn + 1
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])
+def test_modes_in_any_order(mode, build, draw):
+    model = build()
+    expected = copy.deepcopy(model)(draw()).outputs["y"].detach()
+    for now in [mode] * 4 + [torch.inference_mode, torch.no_grad, torch.enable_grad] * 4:
+        with now():
+            y = model(draw()).outputs["y"]
+        assert torch.equal(y, expected) and y.requires_grad == (now is torch.enable_grad)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_and_autocast(reentrant, build, draw, device):
+    def call(model, turn):
+        x = draw(turn)["x"].float().requires_grad_()
+        model.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16):
+            kept = checkpoint(lambda x: model({"x": x}).outputs["y"], x, use_reentrant=reentrant)
+            plain = model({"x": x}).outputs["y"]
+        kept.sum().backward()
+        plain.square().sum().backward()
+        return kept, plain, [p.grad for p in model.parameters()]
+
+    as_first_calls(build(), call)
+
+
+def test_results_are_the_callers_own(build, draw):
+    model = build()
+    with torch.no_grad():
+        runs = [model(draw()) for _ in range(5)]
+        runs[3].outputs["y"].zero_()
+        model(draw(1))
+    assert runs[0].outputs["y"].any()
+    assert_same(
+        [(run.outputs, dict(run.state.values)) for run in runs[2::2]], [(runs[0].outputs, runs[0].state.values)] * 2
+    )
+
+
+def test_recordings_go_with_their_model_at_once(build, draw):
+    model = build()
+    for _ in range(5):
+        model(draw()).outputs["y"].sum().backward()
+    held = weakref.ref(model.parameter("x_h.weight").untyped_storage())
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert held() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,162 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import snn
+from snn import Learnable, ms
+from tests.core.networks import layer, spikes
+
+
+@pytest.fixture
+def model(backend, device):
+    return snn.Model(snn.compile(layer(snn.ALIF(tau_mem=Learnable(15 * ms)))), backend=backend).to(device)
+
+
+@pytest.fixture
+def batch(device):
+    def draw(seed, size=4):
+        labels = torch.randint(3, (size,), generator=torch.Generator().manual_seed(seed))
+        return spikes(12, size, density=0.3, seed=seed).to(device), labels.to(device)
+
+    return draw
+
+
+def logits(model, x):
+    return model({"x": x}).outputs["y"]
+
+
+def train(module, loss, batches, whole):
+    """Every step's value and gradients, with the buffers at the end."""
+    module, seen = copy.deepcopy(module), []
+    torch.manual_seed(0)
+    optimizer, step = (
+        torch.optim.Adam(module.parameters(), 0.01),
+        snn.value_and_grad(module, lambda *a: loss(module, *a)),
+    )
+    for arguments in batches:
+        optimizer.zero_grad()
+        if whole:
+            value, gradients = step(*arguments)
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+        else:
+            value = loss(module, *arguments)
+            (value[0] if isinstance(value, tuple) else value).backward()
+        seen.append((value, [p.grad for p in module.parameters()]))
+        optimizer.step()
+    return seen, list(module.buffers())
+
+
+def assert_trains_as_backward(module, loss, batches, tolerance=0):
+    found, expected = (train(module, loss, batches, whole) for whole in (True, False))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_it_trains_bit_for_bit_as_backward_does(model, batch, replays):
+    def loss(model, x, labels, weight):
+        run = model({"x": x}, count="h")
+        scores = run.outputs["y"]
+        return cross_entropy(scores, labels) + weight * run.counts["h"].mean(), scores, scores.argmax(1)
+
+    batches = [(*batch(i, 3 if i % 5 == 4 else 4), 0.1 if i < 10 else 0.5) for i in range(16)]
+    with warnings.catch_warnings(action="error"):
+        assert_trains_as_backward(model, loss, batches)
+    assert replays
+
+
+class Front(nn.Module):
+    def __init__(self, backend):
+        super().__init__()
+        torch.manual_seed(0)
+        self.front = nn.Sequential(nn.Conv1d(6, 6, 1), nn.BatchNorm1d(6), nn.ReLU(), nn.Dropout(0.2))
+        self.unused, self.head = nn.Parameter(torch.ones(2)), nn.Linear(3, 3)
+        self.head.bias.requires_grad_(False)
+        net = layer(synapse=snn.Direct(), signal_type="continuous", recurrent=False)
+        self.spiking = snn.Model(snn.compile(net), backend=backend)
+
+    def forward(self, x):
+        return self.head(logits(self.spiking, 20 * self.front(x.float().permute(1, 2, 0)).permute(2, 0, 1)))
+
+
+def test_dropout_and_running_statistics_advance_once_a_call(backend, device, batch, replays):
+    module = Front(backend).to(device)
+    assert_trains_as_backward(module, lambda m, x, y: cross_entropy(m(x), y), [batch(i) for i in range(6)], 1e-4)
+    assert replays
+
+
+def test_it_follows_held_parameters_and_tensors_changed_in_place(model, batch, device, replays):
+    weight, strength = model.parameter("x_h.weight"), torch.ones((), device=device)
+
+    def loss(x, labels):
+        return cross_entropy(logits(model, x), labels) + strength * weight.square().sum()
+
+    step = snn.value_and_grad(model, loss)
+    for turn in range(6):
+        strength += 1
+        value, gradients = step(*batch(turn))
+        expected = loss(*batch(turn))
+        torch.testing.assert_close((value, gradients[weight]), (expected, *torch.autograd.grad(expected, weight)))
+        del expected
+    assert replays and weight.grad is None
+
+
+def test_an_earlier_loss_may_still_be_held(model, batch, replays):
+    def loss(x, labels):
+        return cross_entropy(logits(model, x), labels)
+
+    held, step = loss(*batch(0)), snn.value_and_grad(model, loss)
+    held.backward()
+    for _ in range(5):
+        value, gradients = step(*batch(0))
+        torch.testing.assert_close((value, *gradients.values()), (held, *(p.grad for p in model.parameters())))
+
+
+def accumulated(scores, labels):
+    total = torch.tensor(0.0, device=scores.device)
+    total += cross_entropy(scores, labels)
+    return total
+
+
+UNREPEATABLE = {
+    "branch": lambda scores, labels: scores.sum() if labels[0] else scores.square().sum(),
+    "list": lambda scores, labels: scores[:, labels.tolist()[0]].sum(),
+    "numpy": lambda scores, labels: scores.sum() * float(labels.cpu().numpy().sum()),
+    "mask": lambda scores, labels: scores[labels > 0].sum(),
+    "unique": lambda scores, labels: scores[:, labels.unique()].sum(),
+    "literal": accumulated,
+}
+
+
+@pytest.mark.parametrize("case", UNREPEATABLE)
+def test_what_cannot_be_replayed_runs_as_written(case, model, batch, replays):
+    with pytest.warns(UserWarning, match="cannot replay"):
+        assert_trains_as_backward(model, lambda m, x, y: UNREPEATABLE[case](logits(m, x), y), [*map(batch, range(7))])
+
+
+def test_noise_runs_as_written(backend, device, batch, replays):
+    model = snn.Model(snn.compile(layer(snn.LIF(noise_mv=2.0))), backend=backend).to(device)
+    with pytest.warns(UserWarning, match="generator"):
+        assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(6))])
+
+
+@pytest.mark.filterwarnings("ignore:value_and_grad cannot replay")  # Triton's interpreter
+def test_it_works_on_every_backend(model, batch):
+    assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(4))])
+
+
+def test_mistakes_are_named():
+    model, x = snn.Model(snn.compile(layer()), backend="reference"), spikes()
+    for function, arguments, message in [
+        (lambda x: logits(model, x), [x], r"one element.*shape \(2, 3\)"),
+        (lambda x: 1.0, [x], "one element.*float"),
+        (lambda x: logits(model, x).sum().detach(), [x], "depends on no parameter"),
+        (lambda inputs: model(inputs), [{"x": x}], "arguments are tensors.*dict"),
+    ]:
+        with pytest.raises(snn.SnnError, match=message):
+            snn.value_and_grad(model, function)(*arguments)
+    with pytest.raises(snn.SnnError, match="Module and a function"):
+        snn.value_and_grad(logits, model)
