@@ -119,7 +119,7 @@ class Assembly:
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1)
         events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
-        dense = 4 * block * tile * (odd_pitch(sources) + odd_pitch(cells))
+        dense = 4 * (block * tile + 1) * (odd_pitch(sources) + odd_pitch(cells))
         workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
         size = threads * workspace
         private: dict[Buffer, tuple[int, ...]] = {}

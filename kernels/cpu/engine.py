@@ -39,7 +39,9 @@ def _total(planes: Tensor) -> Tensor:
     """`planes.sum(0)`, which is slow for so few."""
     if len(planes) > 2:
         return planes.sum(0)
-    return planes[0] + planes[1] if len(planes) == 2 else planes[0].contiguous()
+    if len(planes) == 2:
+        return planes[0] + planes[1]
+    return planes[0] if recording() else planes[0].contiguous()  # a recording hands out a copy anyway
 
 
 def _division(program: Program, weights: int, steps: int, batch: int) -> tuple[int, int]:
@@ -130,7 +132,8 @@ class CpuEngine(Engine):
                 stop,
                 work.backward,
             ),
-            *(described.ctypes.data, *assembly.tables, base, layout.workspace, layout.rows, layout.events),
+            *(stop == self.steps, described.ctypes.data, *assembly.tables),
+            *(base, layout.workspace, layout.rows, layout.events),
             *(offers.ctypes.data, *job_functions()),
         )
         uses = described, offers, arena, assembly, {**buffers}, {**self._own}
@@ -154,7 +157,7 @@ class CpuEngine(Engine):
         transposed = buffer.kind == "transposed"
         sources, cells = weight.shape[:: -1 if transposed else 1]
         if buffer.kind == "gradient":  # each slice sums its own
-            sums = self.empty(self._slices, sources, odd_pitch(cells)).zero_()
+            sums = self.empty(self._slices, sources, padded(cells))
             return sums, (0, 0, 4 * sums.stride(1), 0, 4 * sums.stride(0), 0)
         if transposed or mask or not self._reads_in_place(weight):
             packed = self.empty(sources, odd_pitch(cells))

@@ -28,11 +28,11 @@ OPERATION = record_type("code port function sources cells add")
 """Ports, from `port` on: an update's own, or a product's target, source and weight (for OUTER, gradient)."""
 PHASE = record_type("first last stepwise")
 JOB = record_type(
-    "ticket finished idle address slices batch tile block start stop backward buffers ports port_count operations "
-    "phases phase_count workspace workspace_size rows events offers multiply give_way"
+    "ticket finished idle address slices batch tile block start stop backward unwritten buffers ports port_count "
+    "operations phases phase_count workspace workspace_size rows events offers multiply give_way"
 )
-"""The first three count, from zero. `multiply` and `give_way` are addresses of functions; without the second, no
-thread waits to help another."""
+"""The first three count, from zero. `unwritten` means that the gradients hold no sums yet. `multiply` and `give_way`
+are addresses of functions; without the second, no thread waits to help another."""
 
 
 class Lists(NamedTuple):
@@ -83,13 +83,11 @@ def _lists(address: int, rows: int, events: int, offer: int) -> Lists:
 
 
 @internal
-def _pack(rows: Any, count: int, sources: int, item: int, address: int, spare: Any) -> int:
-    """Copy scattered rows to a matrix of floats at `address`, and return its pitch."""
-    pitch = ((sources + 15) // 16 | 1) * VECTOR
+def _pack(rows: Any, count: int, sources: int, item: int, address: int, pitch: int, gap: int, spare: Any) -> None:
+    """Copy scattered rows to floats at `address`: rows lie `pitch` bytes apart, and their vectors `gap` bytes."""
     for r in range(count):
         spare[r] = address + r * pitch
-    copy_rows(spare, rows, count, sources, item, sources, np.bool_(False))
-    return pitch
+    copy_rows(spare, rows, count, sources, item, sources, np.bool_(False), gap)
 
 
 @inlined
@@ -97,15 +95,15 @@ def _submit(job: Any, lists: Lists, count: int, a: Any, terms: int) -> None:
     """Run a product that adds `terms` rows in all."""
     task = lists.task[0]
     task.targets, task.count, task.a = lists.targets.ctypes.data, count, a.ctypes.data
-    sharing.multiply(job, lists.offer, lists.task.ctypes.data, terms * task.width)
+    sharing.multiply(job, lists.offer, lists.task.ctypes.data, terms * task.width, max(count, task.width // 4))
 
 
 @internal
-def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int, lists: Lists) -> None:
+def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int, add: bool, lists: Lists) -> None:
     """A product or outer product of the listed rows."""
     targets, rows, ends, spare, index, terms, firsts, value, sorted_value, tasks, dense, _ = lists
     sources, width, task = op.sources, (op.cells + 15) // 16 * VECTOR, tasks[0]
-    task.width, task.add = width, op.add
+    task.width, task.add = width, add
     if op.code == WIRED:
         for r in range(count):
             spare[0] = rows[r]
@@ -124,22 +122,25 @@ def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int,
             count, task.value = 0, sorted_value.ctypes.data
             for k in range(sources):
                 targets[count], ends[count] = matrix + k * pitch, spare[k]
-                count += spare[k] > (spare[k - 1] if k else 0)
+                count += spare[k] > (spare[k - 1] if k else 0) or not add
         else:
             for e in range(np.uint64(events)):
                 terms[e] = matrix + index[e] * pitch
         _submit(job, lists, count, terms, events)
     elif op.code == OUTER:
-        task.depth, task.a_step = count, _pack(rows, count, sources, item, dense, spare)
-        task.b = dense + count * task.a_step
-        task.b_row = _pack(targets, count, width // 4, np.int64(FLOATS), task.b, spare)
+        # Both operands are read down a strip of columns, so each strip is made contiguous.
+        strip, row = (count | 1) * VECTOR, np.int64(VECTOR)
+        task.depth, task.a_step, task.b_row, task.b_strip = count, row, row, strip
+        task.b = dense + (sources + 15) // 16 * strip
+        _pack(rows, count, sources, item, dense, row, strip, spare)
+        _pack(targets, count, width // 4, np.int64(FLOATS), task.b, row, strip, spare)
         for k in range(sources):
-            targets[k], rows[k] = matrix + k * pitch, dense + 4 * k
+            targets[k], rows[k] = matrix + k * pitch, dense + k // 16 * strip + k % 16 * 4
         _submit(job, lists, sources, rows, count * sources)
     else:
-        task.depth, task.a_step, task.b, task.b_row = sources, 4, matrix, pitch
+        task.depth, task.a_step, task.b, task.b_row, task.b_strip = sources, 4, matrix, pitch, VECTOR
         if item != FLOATS:
-            _pack(rows, count, sources, item, dense, spare)
+            _pack(rows, count, sources, item, dense, ((sources + 15) // 16 | 1) * VECTOR, np.int64(VECTOR), spare)
         _submit(job, lists, count, rows if item == FLOATS else spare, count * sources)
 
 
@@ -159,7 +160,7 @@ def work(address: int) -> None:
         base = job.workspace + thread * job.workspace_size
         at = carray(simd.pointer(base), (job.block + 1, job.port_count), np.int64)
         lists = _lists(base + 8 * at.size, job.rows, job.events, job.offers + thread * sharing.OFFER_BYTES)
-        end = job.batch * (thread + 1) // job.slices
+        end, unwritten = job.batch * (thread + 1) // job.slices, job.unwritten != 0
         for sample in range(job.batch * thread // job.slices, end, job.tile):
             samples = min(job.tile, end - sample)
             for done in range(0, job.stop - job.start, job.block):
@@ -193,10 +194,13 @@ def work(address: int) -> None:
                                     lists.targets[step * samples + b] = at[first + step, p] + b * at[job.block, p]
                                     lists.rows[step * samples + b] = at[first + step, p + 1] + b * at[job.block, p + 1]
                             item, count = buffers[ports[p + 1].buffer].item, span * samples
+                            add = op.add != 0 and not (op.code == OUTER and unwritten)
                             if op.code == COPY:
-                                copy_rows(lists.targets, lists.rows, count, op.sources, item, op.cells, op.add != 0)
+                                gap = np.int64(VECTOR)
+                                copy_rows(lists.targets, lists.rows, count, op.sources, item, op.cells, add, gap)
                             else:
-                                _multiply(job, op, count, item, at[0, p + 2], at[job.block, p + 2], lists)
+                                _multiply(job, op, count, item, at[0, p + 2], at[job.block, p + 2], add, lists)
+                unwritten = False
         simd.fetch_add(address + sharing.FINISHED, 1)
     if job.give_way:
         sharing.help_others(job)

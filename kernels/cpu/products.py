@@ -14,8 +14,9 @@ from snn.kernels.cpu.lowlevel import VECTOR, internal, record_type
 from snn.kernels.cpu.simd import broadcast, fma, load, splat, store
 
 _DEPTH = 256  # sources per GEMM block: that many vectors of weights stay in the L1 cache
+_ROWS = 120  # rows per GEMM block: that many stay in the L2 cache
 
-TASK = record_type("targets count width add a value ends depth a_step b b_row")
+TASK = record_type("targets count width add a value ends depth a_step b b_row b_strip")
 """With a `depth`, a GEMM, and `a` lists the left rows. Without, a sum of events, and `a` lists their rows."""
 
 
@@ -33,15 +34,17 @@ def scatter(target: int, width: int, wiring: int, sources: int, index: Any, valu
 
 
 @internal
-def _gather(targets: Any, count: int, left: int, right: int, add: bool, terms: Any, value: Any, ends: Any) -> None:
+def _gather(
+    targets: Any, top: int, bottom: int, left: int, right: int, add: bool, terms: Any, value: Any, ends: Any
+) -> None:
     """`targets[r] (+)= sum of value[e] * the row at terms[e]`, over row `r`'s events.
 
     All targets take one strip of columns before the next, so that the strip of weights stays in the cache.
     """
     wide, zero = right - (right - left) % (4 * VECTOR), splat(0.0)
     for j in range(left, wide, 4 * VECTOR):
-        first = 0
-        for r in range(count):
+        first = ends[top - 1] if top else 0
+        for r in range(uint64(top), uint64(bottom)):
             out, a, b, c, d = targets[r] + j, zero, zero, zero, zero
             if add:
                 a, b, c, d = load(out), load(out + VECTOR), load(out + 2 * VECTOR), load(out + 3 * VECTOR)
@@ -55,8 +58,8 @@ def _gather(targets: Any, count: int, left: int, right: int, add: bool, terms: A
             store(out + 3 * VECTOR, d)
             first = ends[r]
     for j in range(wide, right, VECTOR):
-        first = 0
-        for r in range(count):
+        first = ends[top - 1] if top else 0
+        for r in range(uint64(top), uint64(bottom)):
             a = load(targets[r] + j) if add else zero
             for e in range(uint64(first), uint64(ends[r])):
                 a = fma(splat(value[e]), load(terms[e] + j), a)
@@ -65,13 +68,16 @@ def _gather(targets: Any, count: int, left: int, right: int, add: bool, terms: A
 
 
 @internal
-def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, task: Any) -> None:
-    """`targets[r] (+)= sum over k of a[r][k] * b[k]`, six rows by one vector at a time: 12 of AVX2's 16 registers."""
+def _gemm(targets: Any, first: int, count: int, left: int, right: int, add: bool, a: Any, task: Any) -> None:
+    """`targets[r] (+)= sum over k of a[r][k] * b[k]`, for rows `first` to `count`.
+
+    Six rows by one vector at a time fill 12 of AVX2's 16 registers.
+    """
     zero, last, a_step, b_row = splat(0.0), count - 1, task.a_step, task.b_row
     for k in range(0, task.depth, _DEPTH):
         steps = min(_DEPTH, task.depth - k)
         for j in range(left, right, VECTOR):
-            r = 0
+            r = first
             while r < count:
                 # Two rows are too few to hide the latency of an addition, so the last eight go as two fours.
                 rows = 4 if count - r == 8 else min(count - r, 6)
@@ -83,7 +89,7 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
                 if add or k:
                     c0, c1, c2 = load(t0 + j), load(t1 + j), load(t2 + j)
                     c3, c4, c5 = load(t3 + j), load(t4 + j), load(t5 + j)
-                x, y = k * a_step, task.b + k * b_row + j
+                x, y = k * a_step, task.b + k * b_row + j // VECTOR * task.b_strip
                 if rows > 4:
                     for _ in range(steps):
                         w = load(y)
@@ -114,17 +120,26 @@ def _gemm(targets: Any, count: int, left: int, right: int, add: bool, a: Any, ta
                 r += rows
 
 
+@internal
+def _share(size: int, unit: int, part: int, parts: int) -> int:
+    """Where a part starts, in whole units."""
+    return min((size + unit - 1) // unit * part // parts * unit, size)
+
+
 def multiply(address: int, part: int, parts: int) -> None:
-    """Do one part of the task at `address`: a range of columns."""
+    """Do one part of the task at `address`: a range of rows or of columns, whichever it has more of."""
     task = carray(simd.pointer(address), 1, TASK)[0]
-    count, add, left, right = task.count, task.add != 0, 0, task.width
+    count, add = task.count, task.add != 0
     targets, a = carray(simd.pointer(task.targets), count, np.int64), carray(simd.pointer(task.a), count, np.int64)
-    if parts > 1:
+    top, bottom, left, right = 0, count, 0, task.width
+    if parts > 1 and 4 * count > right:
+        top, bottom = _share(count, np.int64(6), part, parts), _share(count, np.int64(6), part + 1, parts)
+    elif parts > 1:
         strip = VECTOR if task.depth else 4 * VECTOR
-        strips = (task.width + strip - 1) // strip
-        left, right = min(strips * part // parts * strip, right), min(strips * (part + 1) // parts * strip, right)
+        left, right = _share(right, strip, part, parts), _share(right, strip, part + 1, parts)
     if task.depth:
-        _gemm(targets, count, left, right, add, a, task)
+        for first in range(top, bottom, _ROWS):
+            _gemm(targets, first, min(first + _ROWS, bottom), left, right, add, a, task)
     else:
         value, ends = carray(simd.pointer(task.value), 1, np.float32), carray(simd.pointer(task.ends), 1, np.int64)
-        _gather(targets, count, left, right, add, a, value, ends)
+        _gather(targets, top, bottom, left, right, add, a, value, ends)

@@ -106,19 +106,21 @@ def sort_by_source(
 
 
 @internal
-def copy_rows(targets: Any, rows: Any, count: int, sources: int, item: int, cells: int, add: bool) -> None:
-    """`targets[r] (+)= rows[r]` as floats. A single source is copied to every cell."""
+def copy_rows(targets: Any, rows: Any, count: int, sources: int, item: int, cells: int, add: bool, gap: int) -> None:
+    """`targets[r] (+)= rows[r]` as floats, with vectors `gap` bytes apart. A single source is copied to every cell."""
     for r in range(count):
         out, row, whole = targets[r], rows[r], sources - sources % 16
         for k in range(0, whole, 16):
             x = load(row + 4 * k) if item == FLOATS else simd.load_bytes(row + k)
             if item == BOOLEANS:
                 x = simd.where(simd.lt(splat(0.0), x), splat(1.0), x)
-            store(out + 4 * k, simd.add(x, load(out + 4 * k)) if add else x)
+            store(out, simd.add(x, load(out)) if add else x)
+            out += gap
         for k in range(whole, sources):
             y = _read(row, k, item)
-            simd.write_float(out + 4 * k, y + simd.read_float(out + 4 * k) if add else y)
+            simd.write_float(out, y + simd.read_float(out) if add else y)
+            out += 4
         if sources < cells:
-            x = splat(simd.read_float(out))
-            for k in range(0, cells, 16):
-                store(out + 4 * k, x)
+            x = splat(simd.read_float(targets[r]))
+            for k in range((cells + 15) // 16):
+                store(targets[r] + k * gap, x)

@@ -1,4 +1,4 @@
-"""Lets threads that have no samples left do columns of the others' products. Who does a column changes no bit."""
+"""Lets threads that have no samples left do parts of the others' products. Who does a part changes no bit."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ FINISHED, _IDLE = 8, 16
 """Where a job counts its finished slices and its idle threads, in bytes."""
 
 _WORTH_SHARING = 1 << 19  # bytes of weights times rows: some 5 microseconds, well above a hand-over
+_LONG, _SHORTEST = 1 << 23, 120  # a longer task is cut up in any case, into parts of at least this length
 _PATIENCE = 1 << 19  # turns, or some 20 ms, after which an idle thread stops waiting for work
 
 
@@ -35,15 +36,24 @@ def _take_parts(job: Any, offer: int) -> None:
 
 
 @internal
-def multiply(job: Any, offer: int, task: int, size: int) -> None:
-    """Does a task that reads `size` bytes of weights, with any threads that are idle."""
-    others = min(simd.watch(job.address + _IDLE), size // _WORTH_SHARING) if size > _WORTH_SHARING else 0
+def multiply(job: Any, offer: int, task: int, size: int, length: int) -> None:
+    """Does a task that reads `size` bytes of weights, with any threads that are idle or become so.
+
+    `length` is the number of rows or columns that parts would be cut from.
+    """
+    others = 0
+    if size > _WORTH_SHARING:
+        idle = simd.watch(job.address + _IDLE)
+        others = min(idle, size // _WORTH_SHARING)
+        pieces = min(size // _LONG, length // _SHORTEST)
+        if pieces > others + 1:
+            others = pieces // (idle + 1) * (idle + 1) - 1
     if others:
         simd.publish(offer + _DONE, 0)
         simd.publish(offer + _PARTS, others + 1)
         simd.publish(offer + _TASK, task)
         simd.publish(offer + _FREE, others)
-    simd.call(job.multiply, task, 0, others + 1, 0)  # always the first columns, which stay in this core's cache
+    simd.call(job.multiply, task, 0, others + 1, 0)  # always the first part, whose weights stay in this core's cache
     if others:
         _take_parts(job, offer)
         turns = 0
