@@ -40,14 +40,15 @@ def _times(ratio: float) -> str:
 
 def _panel(ax: Axes, results: Results, cases: Sequence[tuple[str, str]]) -> None:
     side = {"transform": ax.get_yaxis_transform(), "va": "center", "ha": "center"}
-    graphs = any(results.ours(*case, "graph") for case in cases)
-    columns = {"": (1.08, "vs fastest\npeer"), **({"graph": (1.23, "as a CUDA\ngraph")} if graphs else {})}
+    columns = {"": (1.08, "vs fastest\npeer")}
+    if any(results.ours(*case, "whole") for case in cases):
+        columns["whole"] = 1.24, "with value_\nand_grad"
     for x, heading in columns.values():
         ax.text(x, -0.9, heading, size=8.5, color=_FAINT, **side)
     for y, case in enumerate(cases):
         if y % 2 == 0:
             ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
-        ours, captured, peer = results.ours(*case), results.ours(*case, "graph"), results.fastest_peer(*case)
+        ours, whole, peer = results.ours(*case), results.ours(*case, "whole"), results.fastest_peer(*case)
         if ours and peer:
             ax.plot([ours.median_ms, peer.median_ms], [y, y], color=_ACCENT, alpha=0.25, linewidth=3, zorder=2)
         best = {row.system: row for row in reversed(results.timed(*case))}
@@ -57,10 +58,8 @@ def _panel(ax: Axes, results: Results, cases: Sequence[tuple[str, str]]) -> None
             ax.scatter(
                 best[system].median_ms, level, s=34, c=color, marker=marker, label=SYSTEMS[system].label, lw=0, zorder=3
             )
-        if captured:
-            ax.scatter(
-                captured.median_ms, y, s=70, c="white", edgecolors=_ACCENT, lw=1.6, label=captured.label, zorder=4
-            )
+        if whole:
+            ax.scatter(whole.median_ms, y, s=70, c="white", edgecolors=_ACCENT, lw=1.6, label=whole.label, zorder=4)
         if ours:
             ax.scatter(ours.median_ms, y, s=90, c=_ACCENT, label=ours.label, lw=0, zorder=5)
         for variant, (x, _) in columns.items():

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from benchmarks.results import Results, Row
+from benchmarks.systems import OURS
 
 MODES = {"train": "Training (forward and backward)", "infer": "Inference"}
-_COLUMNS = {"float32": "From float32", "whole": "With value_and_grad", "graph": "As a CUDA graph"}
+_COLUMNS = {"float32": "From float32", "serial": "One thread", "whole": "value_and_grad", "graph": "As a CUDA graph"}
 
 
 def figure(value: float | None, unit: str = "") -> str:
@@ -55,7 +56,8 @@ def _details(results: Results, mode: str) -> str:
 
 
 def _summary(results: Results, modes: Sequence[str]) -> str:
-    variants = [variant for variant in _COLUMNS if any(row.variant == variant for row in results.rows)]
+    present = {(row.system, row.variant) for row in results.rows}
+    variants = [variant for variant in _COLUMNS if (OURS, variant) in present]
     lines = []
     for mode in modes:
         for name in results.workloads:

@@ -50,7 +50,7 @@ def ratios(results: Results, peers: list[str]) -> str:
         speedups = [report.figure(results.speedup(name, "train", variant), "x") for variant in ("", "float32", "whole")]
         lines.append([*speedups, name, results.workloads[name], firing, *times])
     times = (f"{SYSTEMS[system].label} ms" for system in (OURS, *peers))
-    return report.table(["Speed-up", "From float32", "With value_and_grad", "Name", "Network", "Firing", *times], lines)
+    return report.table(["Speed-up", "From float32", "value_and_grad", "Name", "Network", "Firing", *times], lines)
 
 
 def main() -> int:

@@ -110,6 +110,11 @@ class SpikingModule(LightningModule):
         self._pending_loss = loss.detach() if self._pending_loss is None else self._pending_loss + loss.detach()
         return loss if share.weight == 1 else loss * share.weight
 
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        # A process has one device, and handing over to autograd's thread for it can cost more than a small pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            super().backward(loss, *args, **kwargs)
+
     def validation_step(self, share: Share, index: int) -> None:
         self._step(share, "val_", index)
 

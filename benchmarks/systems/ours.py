@@ -81,7 +81,7 @@ def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.N
 
 class OurRunner(TorchRunner):
     """Spikes arrive as bool or, in the variant "float32", as floats. The variant "whole" goes through
-    `snn.value_and_grad`, and "graph" is captured by `torch.cuda.graph`."""
+    `snn.value_and_grad`, "serial" runs the backward pass on the calling thread, and "graph" is captured."""
 
     def __init__(
         self,
@@ -97,12 +97,16 @@ class OurRunner(TorchRunner):
         self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
+        self.serial = variant == "serial"
         self.step = snn.value_and_grad(self.model, self._loss_of) if variant == "whole" else None
         self.labels = torch.from_numpy(workload.labels).to(device)
         parameters = {name: self.model.parameter(key) for name, key in ids.items()}
         super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
 
     def _launch(self) -> Outcome:
+        if self.serial:
+            with torch.autograd.set_multithreading_enabled(False):
+                return super()._launch()
         if self.step is None:
             return super()._launch()
         loss, gradients = self.step(self.inputs["x"], self.labels)

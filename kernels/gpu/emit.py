@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from snn.kernels.expression import spell
-from snn.kernels.gpu.launch import ceil_div, power_of_two
+from snn.kernels.gpu.launch import HALF, ceil_div, power_of_two
 from snn.kernels.gpu.tiling import Scheme, Tiling
 from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
@@ -66,14 +66,7 @@ class _Writer:
         width, weight = self.work.widths[source.buffer], self.pointer(Buffer("matrix", product.link))
         span = power_of_two(padded(width))
         if tiling.scheme is Scheme.SOLO:
-            # As many shares as there are threads for each vector of four cells: the rest of a sum is within a thread.
-            shares = min(max(128 * tiling.warps // power_of_two(padded(size)), 1), 16)
-            # Loads of fewer sources than threads take on the layout of the weights, rather than impose their own.
-            block = min(span, 4 * shares, 16 * tiling.warps)
-            sources = (f"tl.arange({first}, {first + block})" for first in range(0, width, block))
-            blocks = " ".join(f"recurrence.weights({weight}, {k}, {g}cells, {width}, {size})," for k in sources)
-            loop.setup.append(f"w{n} = ({blocks})")
-            return f"recurrence.plain_product({self.row(source)} + tile * {padded(width)}, w{n}, {width}, {shares})"
+            return self._solo_product(loop, source, weight, g, size)
 
         depth = max(span // tiling.warps, 16 if tiling.scheme is Scheme.TILES else 32)
         loop.setup.append(f"k{n} = tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]")
@@ -84,6 +77,23 @@ class _Writer:
         loop.setup.append(f"w{n} = tl.reshape(w{n}, {tiling.warps, depth, tiling.cells})")
         loop.setup.append(f"high{n}, low{n}, unit{n} = recurrence.halves(w{n}, 1)")
         return f"recurrence.tile_product({x}, high{n}, low{n}, unit{n}, {source.buffer in self.work.binary})"
+
+    def _solo_product(self, loop: _Loop, source: Port, weight: str, g: str, size: int) -> str:
+        tiling, width = self.tiling, self.work.widths[source.buffer]
+        span, item = power_of_two(padded(width)), HALF.itemsize if source.buffer in self.work.binary else 4
+        # As many shares as there are threads for each vector of four cells: the rest of a sum is within a thread.
+        shares = min(max(128 * tiling.warps // power_of_two(padded(size)), 1), 16)
+        pack = min(8 // item, span // shares)
+        # Loads of fewer words than threads take on the layout of the weights, rather than impose their own.
+        words = min(span // pack, 4 * shares // pack, 16 * tiling.warps)
+        loads = (f"tl.arange({first}, {first + words})" for first in range(0, ceil_div(width, pack), words))
+        sources = (f"{load} * {pack} + {j}" for load in loads for j in range(pack))
+        blocks = [f"recurrence.weights({weight}, {k}, {g}cells, {width}, {size})" for k in sources]
+        for i, block in enumerate(blocks[: round(tiling.held * span / words)]):  # the rest are loaded at every step
+            blocks[i] = f"w{len(loop.setup)}"
+            loop.setup.append(f"{blocks[i]} = {block}")
+        row = f"{self.row(source)} + tile * {padded(width)}"
+        return f"recurrence.plain_product({row}, ({', '.join(blocks)},), {width}, {shares}, {pack})"
 
     def update(self, loop: _Loop, update: Update, g: str) -> None:
         """Adds a group to the loop, with `g` before the names of its variables."""

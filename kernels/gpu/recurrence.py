@@ -48,12 +48,25 @@ def _shares(rows: tl.tensor, SHARES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def plain_product(row: tl.tensor, w: tl.tuple, WIDTH: tl.constexpr, SHARES: tl.constexpr) -> tl.tensor:
-    """Shares of `row @ w` for one sample, which this program wrote. The matrix comes as blocks of rows."""
+def plain_product(
+    row: tl.tensor, w: tl.tuple, WIDTH: tl.constexpr, SHARES: tl.constexpr, PACK: tl.constexpr
+) -> tl.tensor:
+    """Shares of `row @ w` for one sample, which this program wrote.
+
+    A load takes PACK neighbouring sources as one word. The matrix comes as blocks of rows: for each load, those of its
+    words' first sources, then of their second, and so on.
+    """
+    bits: tl.constexpr = row.dtype.element_ty.primitive_bitwidth
+    word: tl.constexpr = tl.uint64 if bits * PACK == 64 else tl.uint32 if bits * PACK == 32 else tl.uint16
     total = tl.zeros(w[0].shape, tl.float32)
-    for i in tl.static_range(len(w)):
+    for i in tl.static_range(len(w) // PACK):
         k = tl.arange(i * total.shape[0], (i + 1) * total.shape[0])[:, None]
-        total = tl.fma(tl.broadcast_to(tl.load(row + k, k < WIDTH, 0).to(tl.float32), total.shape), w[i], total)
+        words = tl.load(row.to(tl.pointer_type(word)) + k, k * PACK < WIDTH, 0)
+        for j in tl.static_range(PACK):
+            x = ((words >> j * bits).to(tl.uint32) << 32 - bits).to(tl.float32, bitcast=True)
+            if WIDTH % PACK != 0:
+                x = tl.where(k * PACK + j < WIDTH, x, 0.0)
+            total = tl.fma(tl.broadcast_to(x, total.shape), w[i * PACK + j], total)
     return _shares(total, SHARES)
 
 

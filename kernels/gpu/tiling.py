@@ -8,11 +8,12 @@ from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Stage
 
 _REGISTER_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
+_MOST_HELD = 11 / 16  # of twice as many weights, before a simple neuron's kernel spills
 
 
 class Scheme(Enum):
     FREE = "no recurrence: every cell runs on its own"
-    SOLO = "one program runs all of a sample, with the weights in registers"
+    SOLO = "one program runs all of a sample, with the weights in registers, and those that do not fit in its cache"
     TILES = "programs share the cells, keep their weights in shared memory, and exchange values at every step"
     EVENTS = "programs share the cells of a sample, exchange spikes, and add the weight rows of those that fired"
     STEPPED = "the weights fit nowhere: a matrix product and a launch for every shortest delay"
@@ -25,6 +26,8 @@ class Tiling:
     cells: int
     warps: int
     picks: int = 0
+    held: float = 1
+    """The share of the weights that SOLO keeps in registers."""
 
 
 def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
@@ -36,6 +39,8 @@ def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
     weights = sum(power_of_two(padded(size)) * sum(widths) for size, widths in zip(sizes, sources, strict=True))
     if weights <= _REGISTER_WEIGHTS:
         return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), min(max(weights // 2048, 1), 8))
+    if weights <= 2 * _REGISTER_WEIGHTS:
+        return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), 8, held=_MOST_HELD)
 
     widest = max(max(widths) for widths in sources)
     # Every program reads all sources of its samples at every step: few samples are quick, and many share the weights.

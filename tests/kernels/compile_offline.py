@@ -39,7 +39,7 @@ def main(capability, shared_bytes):
     launch.Kernel.__call__, launch.Kernel.capacity = compile_only, lambda *_: 1000
     sweep.shared_bytes = matmul.shared_bytes = lambda device: shared_bytes
     sys.modules["snn.kernels.scan"]._obstacle = lambda *_: None
-    for size in (10, 256, 1024, 2048):
+    for size in (10, 256, 512, 1024, 2048):
         fill(layer(70, size, delay=1), 2, 2).to("cpu").run("triton").recorded["a.s"].sum().backward()
     ping = Model(compile(network(WORKLOADS["ping"])[0]), backend="triton")
     ping({"x": torch.zeros(2, 2, 784)}).outputs["logits"].sum().backward()

@@ -38,10 +38,23 @@ def test_random_programs_match_on_the_schemes_for_wide_circuits(monkeypatch, sch
     assert expected <= schemes
 
 
+def test_solo_reads_the_weights_that_it_cannot_hold(schemes):
+    case = fill(layer(10, 203, delay=1), 3, 2)
+    assert_agree(case.everything("triton", DEVICE), case.everything("reference"))
+    assert schemes == {"SOLO"}
+
+
 @on_gpu
 @pytest.mark.parametrize(
     ("size", "batch", "expected"),
-    [(128, 300, "SOLO"), (200, 1, "TILES"), (256, 1030, "TILES"), (500, 37, "TILES"), (1500, 70, "EVENTS")],
+    [
+        (128, 300, "SOLO"),
+        (203, 1, "SOLO"),
+        (256, 140, "SOLO"),
+        (300, 1030, "TILES"),
+        (500, 37, "TILES"),
+        (1500, 70, "EVENTS"),
+    ],
 )
 def test_real_widths_match_the_reference(schemes, size, batch, expected):
     case = fill(layer(101, size, delay=1), 12, batch)
@@ -52,7 +65,7 @@ def test_real_widths_match_the_reference(schemes, size, batch, expected):
 
 
 @on_gpu
-@pytest.mark.parametrize("sizes", [(256, 64), (400, 100), (1000, 24), (3200, 800)])
+@pytest.mark.parametrize("sizes", [(256, 64), (250, 101), (400, 100), (1000, 24), (3200, 800)])
 def test_two_groups_with_a_same_step_link_match_the_reference(sizes):
     groups = {name: lif(name, size) for name, size in zip("ab", sizes, strict=True)}
     links = {"in": Link("x", "a"), "ab": Link("a.s", "b"), "ba": Link("b.s", "a", 3)}
@@ -61,7 +74,7 @@ def test_two_groups_with_a_same_step_link_match_the_reference(sizes):
 
 
 @on_gpu
-@pytest.mark.parametrize("size", [100, 256, 1024, 1500])
+@pytest.mark.parametrize("size", [100, 256, 400, 1024, 1500])
 def test_long_runs_repeat_bit_for_bit(size):
     """A race between programs would show as a difference."""
     case = fill(layer(101, size, delay=1), 200, 40)
@@ -73,7 +86,7 @@ def test_long_runs_repeat_bit_for_bit(size):
 
 
 @on_gpu
-@pytest.mark.parametrize("size", [256, 1500])
+@pytest.mark.parametrize("size", [256, 400, 1500])
 def test_nan_does_not_stall_waiting_programs(size):
     case = fill(layer(20, size, delay=1, recorded=("a.v",)), 6, 3)
     case.state["a"][0, 0].view(torch.int32).fill_(-1)  # the NaN whose bits mean "unwritten"
