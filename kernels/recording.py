@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from snn.kernels.cpu import record as cpu
@@ -17,12 +18,8 @@ from snn.kernels.gpu import record as gpu
 
 T = TypeVar("T")
 
-WARM_CALLS = 2
-"""Plain calls before a recording, so that everything is compiled and shapes that seldom recur are not recorded."""
 _KEPT = 3  # training, its short last batch, and validation
-
-lock = threading.RLock()
-"""Held while a recording is looked up, made or used."""
+_MOST_WARM_CALLS = 64  # plain calls that take several times as long as making a recording
 
 
 def context(device: torch.device, size: int = 0) -> Hashable | None:
@@ -36,6 +33,7 @@ def context(device: torch.device, size: int = 0) -> Hashable | None:
         or torch._C._are_functorch_transforms_active()
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
         or torch.is_anomaly_enabled()
+        or forward_ad._current_level >= 0
     )
     if watched:
         return None
@@ -85,26 +83,25 @@ class Recording:
 
 
 class Recurring(Generic[T]):
-    """What was made for the latest few kinds of call, and how often others were seen."""
+    """What was made for the latest few kinds of call. Each must first have had `warm_calls` plain ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, warm_calls: int) -> None:
+        self.lock = threading.RLock()
+        """To be held while anything is looked up or used."""
+        self._warm_calls = warm_calls
         self._made: dict[Hashable, T] = {}
         self._seen: dict[Hashable, int] = {}
 
-    def get(self, kind: Hashable) -> T | None:
-        if (made := self._made.pop(kind, None)) is not None:
-            self._made[kind] = made
-        return made
-
-    def count(self, kind: Hashable) -> int:
-        """Notes a call, and returns how many of its kind came before."""
-        earlier = self._seen.pop(kind, 0)
-        _add(self._seen, kind, earlier + 1, 2 * _KEPT)
-        return earlier
-
-    def keep(self, kind: Hashable, made: T) -> None:
-        self._seen.pop(kind, None)
+    def find(self, kind: Hashable, make: Callable[[], T]) -> T | None:
+        if (made := self._made.pop(kind, None)) is None:
+            if (earlier := self._seen.pop(kind, 0)) < self._warm_calls:
+                _add(self._seen, kind, earlier + 1, 2 * _KEPT)
+                return None
+            made = make()
+            if len(self._made) == _KEPT:  # or kinds that take turns would push each other out for ever
+                self._warm_calls = min(2 * self._warm_calls, _MOST_WARM_CALLS)
         _add(self._made, kind, made, _KEPT)
+        return made
 
 
 def _add(latest: dict[Hashable, T], key: Hashable, value: T, most: int) -> None:

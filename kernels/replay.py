@@ -1,13 +1,15 @@
 """Replays a small differentiable function that keeps recurring, as one autograd node."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from snn.kernels.program import Tensors
-from snn.kernels.recording import WARM_CALLS, Recording, Recurring, context, kind_of, lock
+from snn.kernels.recording import Recording, Recurring, context, kind_of
 
 Function = Callable[..., Sequence[Tensors]]
 """Takes some dicts of tensors, and returns some."""
@@ -34,19 +36,34 @@ def _gradients(
     return [next(found) if x.requires_grad else None for x in arguments]
 
 
-class _Slot:
-    """One kind of call, recorded with its autograd graph. What that graph saved is from the latest replay."""
+class _Plain(NamedTuple):
+    """A function of a list of tensors, as it is written."""
 
-    def __init__(self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable) -> None:
-        def run(tensors: list[Tensor]) -> list[Tensor]:
+    function: Function
+    names: list[tuple[str, ...]]
+    device: torch.device
+
+    def gradients(self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
+            # Aliases, so that a tensor given twice gets each gradient once.
+            arguments = [x.view_as(x) if create_graph else x.detach().requires_grad_(x.requires_grad) for x in tensors]
+            results = _flat(self.function(*_named(self.names, arguments)))
+            return _gradients(results, cotangents, arguments, create_graph)
+
+
+class _Slot:
+    """One kind of call, recorded with its autograd graph. What that graph saved is from the latest turn."""
+
+    def __init__(self, plain: _Plain, tensors: list[Tensor], where: Hashable, lock: Any) -> None:
+        def run(own: list[Tensor]) -> list[Tensor]:
             with torch.set_grad_enabled(differentiate):
-                results = function(*_named(self.argument_names, tensors))
+                results = plain.function(*_named(plain.names, own))
             self.result_names = [tuple(part) for part in results]
             return _flat(results)
 
-        self.function, self.device, self.where, differentiate = function, device, where, torch.is_grad_enabled()
-        self.argument_names = [tuple(part) for part in arguments]
-        self.forward = Recording(run, _flat(arguments), device)
+        self.plain, self.where, self.lock, differentiate = plain, where, lock, torch.is_grad_enabled()
+        self.forward = Recording(run, tensors, plain.device)
         self.constant = [i for i, x in enumerate(self.forward.originals) if x is not None and not x.requires_grad]
         self.differentiable = len(self.constant) < len(self.forward.originals)
         self.backwards: dict[tuple[bool, ...], Recording | None] = {}
@@ -56,40 +73,28 @@ class _Slot:
         self.turn += 1
         return self.forward(tensors)
 
-    def gradients(
-        self, turn: int, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor | None] | None:
-        """Those of that turn's call, or None the first time that these results have cotangents: kernels may compile."""
+    def gradients(self, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Those of the latest turn."""
         kind, given = tuple([x is None for x in cotangents]), [x for x in cotangents if x is not None]
-        if kind not in self.backwards:
-            self.backwards[kind] = None
-            return None
-        if turn != self.turn:  # another call has taken the tape
-            self.results(tensors)
-        if recording := self.backwards[kind]:
+        if context(self.plain.device) != self.where or any(map(torch._C._functorch.is_legacy_batchedtensor, given)):
+            return self.plain.gradients(self.forward.arguments, cotangents)
+        if recording := self.backwards.get(kind):
             return recording(given)
+        if kind not in self.backwards:  # kernels may have to be compiled, which a recording must not do
+            self.backwards[kind] = None
+            return self.plain.gradients(self.forward.arguments, cotangents)
 
         def run(own: list[Tensor]) -> list[Tensor | None]:
             rest = iter(own)
             spread = [None if absent else next(rest) for absent in kind]
             return _gradients(self.forward.originals, spread, self.forward.arguments)
 
-        recording = self.backwards[kind] = Recording(run, given, self.device)
+        recording = self.backwards[kind] = Recording(run, given, self.plain.device)
         return recording.results()
-
-    def recomputed_gradients(
-        self, tensors: Sequence[Tensor], cotangents: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):
-            # Aliases, so that a tensor given twice gets each gradient once, and its hooks do not run here.
-            arguments = [x.view_as(x) if create_graph else x.detach().requires_grad_(x.requires_grad) for x in tensors]
-            results = _flat(self.function(*_named(self.argument_names, arguments)))
-            return _gradients(results, cotangents, arguments, create_graph)
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [x._version for x in tensors if not x.is_inference()]
+    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 class _Node(torch.autograd.Function):
@@ -98,7 +103,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, slot: _Slot, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = slot.results(tensors)
-        ctx.call = slot, slot.turn, tensors, _versions(tensors)
+        ctx.call = slot.plain, weakref.ref(slot), slot.turn, tensors, _versions(tensors)
         ctx.set_materialize_grads(False)
         if slot.constant:
             ctx.mark_non_differentiable(*[results[i] for i in slot.constant])
@@ -106,18 +111,26 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        slot, turn, tensors, versions = ctx.call
-        if _versions(tensors) != versions:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                "an input, parameter or state of the model changed between its call and the backward pass"
-            )
+        plain, find_slot, turn, tensors, versions = ctx.call
         if not [x for x in cotangents if x is not None]:
             return (None,) * (1 + len(tensors))
-        with lock:
-            usual = not torch.is_grad_enabled() and context(slot.device) == slot.where
-            gradients = slot.gradients(turn, tensors, cotangents) if usual else None
-        return None, *(gradients or slot.recomputed_gradients(tensors, cotangents))
+        slot, run_again = find_slot(), True
+        if slot is None or torch.is_grad_enabled():
+            gradients = plain.gradients(tensors, cotangents)
+        else:
+            with slot.lock:
+                if run_again := turn != slot.turn:  # another call has taken the tape
+                    slot.results(tensors)
+                gradients = slot.gradients(cotangents)
+        if (now := _versions(tensors)) != versions:
+            for x, gradient, new, old in zip(tensors, gradients, now, versions, strict=True):
+                read, unused = run_again or type(x) is Parameter, x.requires_grad and gradient is None
+                if new != old and read and not unused:
+                    raise RuntimeError(
+                        "one of the variables needed for gradient computation has been modified by an inplace "
+                        "operation: an input, parameter or state of the model changed before the backward pass"
+                    )
+        return None, *gradients
 
 
 _apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]  # without the slow checks for functorch
@@ -127,20 +140,18 @@ class Replays:
     """Calls functions, and replays those that recur."""
 
     def __init__(self) -> None:
-        self._slots: Recurring[_Slot] = Recurring()
+        self._slots: Recurring[_Slot] = Recurring(warm_calls=2)  # after which everything is compiled
 
     def __call__(
         self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable
     ) -> Sequence[Tensors]:
         """`function(*arguments)`. Equal functions must do the same operations. `where` is the device's `context`."""
-        tensors = _flat(arguments)
-        kind = function, where, torch.is_grad_enabled(), *map(tuple, arguments), *map(kind_of, tensors)
+        tensors, names, lock = _flat(arguments), [*map(tuple, arguments)], self._slots.lock
+        if [x for x in tensors if x._backward_hooks]:  # one node would run the hooks of unused tensors too
+            return function(*arguments)
+        kind = function, where, torch.is_grad_enabled(), *names, *map(kind_of, tensors)
         with lock:
-            slot = self._slots.get(kind)
-            if slot is None and self._slots.count(kind) >= WARM_CALLS:
-                slot = _Slot(function, arguments, device, where)
-                self._slots.keep(kind, slot)
-            if slot is not None:
+            if slot := self._slots.find(kind, lambda: _Slot(_Plain(function, names, device), tensors, where, lock)):
                 results = _apply(slot, *tensors) if slot.differentiable else slot.results(tensors)
                 return _named(slot.result_names, results)
         return function(*arguments)

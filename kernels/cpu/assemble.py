@@ -26,12 +26,9 @@ def odd_pitch(cells: int) -> int:
 class Layout:
     """The sizes that depend on the run's shape. Offsets are in bytes."""
 
-    tile: int
     block: int
-    rows: int
-    events: int
-    workspace: int
-    """For each thread, at the start of the arena."""
+    fields: dict[str, int]
+    """Its part of a job. The threads' workspaces are at the start of the arena."""
     private: dict[Buffer, tuple[int, ...]]
     """The machine's row for each buffer in the arena, with an offset in place of the address."""
     arena: int
@@ -67,13 +64,15 @@ class Assembly:
         self.ports = np.array(self._ports, machine.PORT)
         self.operations = np.array(self._operations, machine.OPERATION)
         self.phases = np.array(phases, machine.PHASE)
-        self.tables = (
-            self.ports.ctypes.data,
-            len(self.ports),
-            self.operations.ctypes.data,
-            self.phases.ctypes.data,
-            len(phases),
-        )
+        self.fields = {
+            "backward": work.backward,
+            "ports": self.ports.ctypes.data,
+            "port_count": len(self.ports),
+            "operations": self.operations.ctypes.data,
+            "phases": self.phases.ctypes.data,
+            "phase_count": len(phases),
+        }
+        """Its part of a job."""
         self._layouts: dict[tuple[int, int, int], Layout] = {}
 
     def _add(self, code: int, ports: tuple[Port, ...], function: int, sources: int, cells: int, add: bool) -> None:
@@ -127,4 +126,5 @@ class Assembly:
             pitch = 4 * odd_pitch(self.widths[buffer])
             private[buffer] = (size, 4, 0, tile * pitch, pitch, 0, block * tile * pitch, block)
             size += threads * block * tile * pitch
-        return Layout(tile, block, rows, events, workspace, private, size + VECTOR)
+        fields = {"tile": tile, "block": block, "workspace_size": workspace, "rows": rows, "events": events}
+        return Layout(block, fields, private, size + VECTOR)

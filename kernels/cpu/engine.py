@@ -64,13 +64,15 @@ class CpuEngine(Engine):
         self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
     ) -> None:
         super().__init__(program, weights, steps, batch, device)
-        self.keeps_tape = not recording()  # a recording's memory is its own
+        # A recording's memory is its own, and a rehearsal must see all of it being made.
+        self._watched = bool(torch._C._len_torch_dispatch_stack())
+        self.keeps_tape = not self._watched
         self._slices, self._threads = _division(program, sum(map(Tensor.numel, weights.values())), steps, batch)
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < _HUGE_PAGES:
+        if size < _HUGE_PAGES or (self._watched and not recording()):
             return super().empty(*shape, dtype=dtype)
         raw = np.empty(size + VECTOR, np.uint8)
         skip = -raw.ctypes.data % VECTOR
@@ -117,25 +119,11 @@ class CpuEngine(Engine):
                 table += self._own[buffer][0].data_ptr(), 4, *self._own[buffer][1]
         described = np.array(table, np.int64)
         offers = np.zeros(self._slices * OFFER_BYTES // 8, np.int64)
-        job = np.empty(JOB.itemsize // 8, np.int64)
-        job[:] = (
-            *(
-                0,
-                0,
-                0,
-                job.ctypes.data,
-                self._slices,
-                self.batch,
-                layout.tile,
-                layout.block,
-                start,
-                stop,
-                work.backward,
-            ),
-            *(stop == self.steps, described.ctypes.data, *assembly.tables),
-            *(base, layout.workspace, layout.rows, layout.events),
-            *(offers.ctypes.data, *job_functions()),
-        )
+        job = np.zeros(JOB.itemsize // 8, np.int64)
+        fields = {"address": job.ctypes.data, "buffers": described.ctypes.data, "offers": offers.ctypes.data}
+        fields |= {"start": start, "stop": stop, "unwritten": stop == self.steps, "workspace": base}
+        fields |= {"slices": self._slices, "batch": self.batch, **assembly.fields, **layout.fields, **job_functions()}
+        job[:] = [fields.get(name, 0) for name in JOB.names or ()]
         uses = described, offers, arena, assembly, {**buffers}, {**self._own}
         perform(partial(run_job, job, job.ctypes.data, self._threads), uses)
 

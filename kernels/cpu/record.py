@@ -16,6 +16,11 @@ _LARGEST = 16 << 20  # past this, copying the input costs more than the Python t
 _FILLS = {aten.zero_.default: 0, aten.zeros_like.default: 0, aten.ones_like.default: 1}
 _COPIES = frozenset({aten.copy_.default, aten._to_copy.default, aten.clone.default})
 _ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor})
+# Besides elementwise ones, these may be given their result's memory. Some others misuse it, such as the losses.
+_WRITING = frozenset(
+    {aten.mm, aten.addmm, aten.sum, aten.stack}
+    | {aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward, aten.nll_loss_backward}
+)
 _NUMPY_TYPES = frozenset({torch.float32, torch.bool})
 _SMALL = 1 << 18
 
@@ -38,7 +43,9 @@ def storage(x: Tensor) -> int:
 
 @cache
 def _writing(func: Any) -> tuple[Any, list[str]]:
-    """The overload that writes its results to given tensors, if there is one, and their keywords."""
+    """The overload that writes its results to given tensors, if there is a safe one, and their keywords."""
+    if torch.Tag.pointwise not in func.tags and func.overloadpacket not in _WRITING:
+        return None, []
     wanted = [(a.name, str(a.type)) for a in func._schema.arguments]
     for name in func.overloadpacket.overloads():
         other = getattr(func.overloadpacket, name)
@@ -61,12 +68,12 @@ def _action(func: Any, args: Any, kwargs: Any, out: Any) -> Callable[[], Any] | 
     if small and func is aten.zero_.default and out.is_contiguous():
         return partial(out.view(-1).view(torch.uint8).numpy().fill, 0)
     if small and (func in _FILLS or func in _COPIES):  # NumPy starts these several times sooner
-        source = _FILLS[func] if func in _FILLS else args[func is aten.copy_.default].numpy()
+        source = _FILLS[func] if func in _FILLS else inputs[-1].numpy()
         return partial(out.numpy().__setitem__, ..., source)
-    if func._schema.is_mutable:
-        return None if torch.Tag.inplace_view in func.tags else partial(func._op, *args, **kwargs)
-    if "empty" in func.__name__ or {*map(storage, outs)} <= {*map(storage, inputs)}:
+    if "empty" in func.__name__ or torch.Tag.inplace_view in func.tags:
         return None
+    if {*map(storage, outs)} <= {*map(storage, inputs)}:
+        return partial(func._op, *args, **kwargs) if func._schema.is_mutable or not outs else None
     if func in _ARITHMETIC and not isinstance(args[1], Tensor) and args[0].dtype == out.dtype == torch.float32:
         args = args[0], out.new_full((), args[1])  # PyTorch would convert the number at every call
     writing, names = _writing(func)

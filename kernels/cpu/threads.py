@@ -36,10 +36,9 @@ def _openmp() -> Any:
 
 
 @cache
-def job_functions() -> tuple[int, int]:
-    """A job's `multiply` and `give_way`."""
+def job_functions() -> dict[str, int]:
     give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if _openmp() else None
-    return _compiled(products.multiply, 3).address, give_way or 0
+    return {"multiply": _compiled(products.multiply, 3).address, "give_way": give_way or 0}
 
 
 def _spawn(function: Any, argument: int, threads: int) -> None:

@@ -1,11 +1,14 @@
 """Captures a call as a CUDA graph."""
 
 import gc
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
+
+_capturing = threading.RLock()
 
 
 @cache
@@ -38,15 +41,17 @@ def record(function: Callable[[], None], device: torch.device) -> Callable[[], N
     Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache.
     """
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    with torch.cuda.stream(_side_stream(device)):
+    with _capturing, torch.cuda.stream(_side_stream(device)):
         torch.cuda.current_blas_handle()  # its workspace must not be made during the capture
         graph.capture_begin(capture_error_mode="thread_local")
         gc.disable()  # freeing another graph would spoil this capture
         try:
             function()
         finally:
-            graph.capture_end()
-            if collecting:
-                gc.enable()
+            try:
+                graph.capture_end()
+            finally:
+                if collecting:
+                    gc.enable()
     graph.replay()
     return graph.replay

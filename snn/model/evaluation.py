@@ -24,6 +24,11 @@ def effective(parameter: Parameter, value: Tensor, dtype: torch.dtype) -> Tensor
     return value.exp() if parameter.logarithmic else value
 
 
+def _apart(x: Tensor) -> Tensor:
+    """A result that no other depends on in autograd, which is how a replay's results are."""
+    return x.view_as(x) if x.requires_grad else x
+
+
 class Evaluation(NamedTuple):
     """All that decides a call's operations, besides its tensors' shapes and types."""
 
@@ -74,7 +79,7 @@ class Evaluation(NamedTuple):
             result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
         found = Results(self.steps, result.recorded, rows, values, valid_steps)
         outputs, recordings, counts = (
-            {name: formula(found) for name, formula in formulas.items()}
+            {name: _apart(formula(found)) for name, formula in formulas.items()}
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
         return outputs, recordings, counts, {name: row for name, row in rows.items() if " " not in name}, result.history

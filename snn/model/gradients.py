@@ -1,24 +1,26 @@
 """A loss and its gradients as one call, which is replayed without Python or autograd."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from snn.errors import SnnError
-from snn.kernels.recording import WARM_CALLS, Recording, Recurring, context, kind_of, lock
+from snn.kernels.recording import Recording, Recurring, context, kind_of
 from snn.kernels.rehearsal import Rehearsal
 
 Value = Tensor | tuple[Tensor, ...]
+Result = tuple[Value, list[Tensor | None]]
 
 
 def value_and_grad(module: nn.Module, function: Callable[..., Value]) -> "ValueAndGrad":
     """Makes `step(*arguments)`, which returns `function(*arguments)` and a gradient for each of `module`'s parameters.
 
-    Once the arguments' shapes have recurred, a small step is replayed and `function` no longer runs. It follows new
-    values of arguments, parameters and other tensors changed in place, but no other change to a Python variable.
+    Once the arguments' shapes have recurred, a small step is replayed and `function` no longer runs. It follows the
+    arguments, the module and other tensors that change in place, but no other change to a Python variable.
 
     Args:
         module: A model, or any module that contains one.
@@ -30,31 +32,126 @@ def value_and_grad(module: nn.Module, function: Callable[..., Value]) -> "ValueA
     return ValueAndGrad(module, function)
 
 
-class _Loss(nn.Module):
-    def __init__(self, module: nn.Module, function: Callable[..., Value]) -> None:
-        super().__init__()
-        self.module, self.function = module, [function]  # in a list, or it would be a submodule if it is a module
+class _Call(NamedTuple):
+    function: Callable[..., Value]
+    arguments: Sequence[Any]
+    tensors: list[Tensor]
+    """The arguments that are tensors."""
+    modules: list[nn.Module]
+    parameters: list[Any]
 
-    def forward(self, *arguments: Any) -> Value:
-        value = self.function[0](*arguments)
-        values = value if isinstance(value, tuple) else (value,)
-        if not values or not all(isinstance(x, Tensor) for x in values) or values[0].numel() != 1:
-            got = ", ".join(f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__ for x in values)
-            raise SnnError(f"value_and_grad: expected a loss of one element, alone or first in a tuple; got {got}")
-        if not values[0].requires_grad:
-            raise SnnError("value_and_grad: the loss depends on no parameter that requires a gradient")
-        return value
+    def run(self) -> Result:
+        """As it is written."""
+        wanted = [p for p in self.parameters if p.requires_grad]
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            value = self.function(*self.arguments)
+            found = iter(torch.autograd.grad(_loss_in(value), wanted, allow_unused=True))
+        value = tuple(x.detach() for x in value) if isinstance(value, tuple) else value.detach()
+        return value, [next(found) if p.requires_grad else None for p in self.parameters]
+
+    def module_state(self) -> list[Any]:
+        """What a recording takes for granted about the modules, besides their parameters."""
+        buffers = [x.data_ptr() for module in self.modules for x in module._buffers.values() if x is not None]
+        return [module.training for module in self.modules] + buffers
 
 
-def _differentiate(
-    loss: Callable[..., Value], arguments: Sequence[Any], parameters: Sequence[Tensor]
-) -> tuple[Value, list[Tensor | None]]:
-    wanted = [p for p in parameters if p.requires_grad]
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        value = loss(*arguments)
-        found = iter(torch.autograd.grad(value[0] if isinstance(value, tuple) else value, wanted, allow_unused=True))
-    value = tuple(x.detach() for x in value) if isinstance(value, tuple) else value.detach()
-    return value, [next(found) if p.requires_grad else None for p in parameters]
+def _loss_in(value: Any) -> Tensor:
+    values = value if isinstance(value, tuple) else (value,)
+    if not values or not all(isinstance(x, Tensor) for x in values) or values[0].numel() != 1:
+        got = ", ".join(f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__ for x in values)
+        raise SnnError(f"value_and_grad: expected a loss of one element, alone or first in a tuple; got {got}")
+    if not values[0].requires_grad:
+        raise SnnError("value_and_grad: the loss depends on no parameter that requires a gradient")
+    return values[0]
+
+
+def _flat(result: Result) -> list[Tensor | None]:
+    value, gradients = result
+    return [*gradients, *(value if isinstance(value, tuple) else [value])]
+
+
+def _agree(a: Tensor | None, b: Tensor | None) -> bool:
+    """To within what a GPU's atomic sums vary by."""
+    if a is None or b is None or a.shape != b.shape or not b.numel():
+        return a is b or (a is not None and b is not None and a.shape == b.shape)
+    scale = float(b.nan_to_num(0, 0, 0).abs().max()) if b.is_floating_point() else 0
+    return torch.allclose(a, b, 0, 1e-5 * scale, equal_nan=True)
+
+
+@contextmanager
+def _standing_in(call: _Call) -> Iterator[list[Any]]:
+    """Gives the modules new parameters on the same memory, as a graph that is still held ties the old to a stream."""
+    new = {p: nn.Parameter(p.detach(), p.requires_grad) for p in call.parameters}
+    places = [(m._parameters, name, p) for m in call.modules for name, p in m._parameters.items() if p is not None]
+    try:
+        for own, name, p in places:
+            own[name] = new[p]
+        yield [new[p] for p in call.parameters]
+    finally:
+        for own, name, p in places:
+            own[name] = p
+
+
+class _Step:
+    """One kind of call. `next` rehearses it, then records it, checks the recording, and from then on replays it."""
+
+    def __init__(self) -> None:
+        self.next: Callable[[_Step, _Call], Result] = _Step._rehearse
+
+    def _give_up(self, reason: str) -> None:
+        self.next = _Step._as_written
+        warnings.warn(f"value_and_grad cannot replay this function: {reason}", stacklevel=4)
+
+    def _as_written(self, call: _Call) -> Result:
+        return call.run()
+
+    def _rehearse(self, call: _Call) -> Result:
+        def untouched() -> tuple[list[Any], list[int]]:
+            return call.module_state(), [x._version for x in call.tensors if not x.is_inference()]
+
+        self.rehearsal, before = Rehearsal(call.parameters[0].device), untouched()
+        result = self.rehearsal.run(call.run)
+        if untouched() != before:
+            self.rehearsal.note("it changes an argument, or replaces a buffer")
+        if context(self.rehearsal.device, self.rehearsal.size) is None:
+            self.next = _Step._as_written
+        elif self.rehearsal.obstacle:
+            self._give_up(self.rehearsal.obstacle)
+        else:
+            self.next = _Step._record
+        return result
+
+    def _record(self, call: _Call) -> Result:
+        def run(tensors: list[Tensor]) -> list[Tensor | None]:
+            own = iter(tensors)
+            arguments = [next(own) if isinstance(x, Tensor) else x for x in call.arguments]
+            with _standing_in(call) as stand_ins:  # the function may also hold a parameter itself
+                value, found = call._replace(arguments=arguments, parameters=stand_ins + call.parameters).run()
+            self.several, pairs = isinstance(value, tuple), zip(found, found[len(stand_ins) :], strict=False)
+            return _flat((value, [a if b is None else b if a is None else a + b for a, b in pairs]))
+
+        self.next = _Step._as_written  # should recording raise
+        self.recording = Recording(run, call.tensors, self.rehearsal.device)
+        self.next = _Step._check
+        return self._split(self.recording.results(), call)
+
+    def _check(self, call: _Call) -> Result:
+        with self.rehearsal.undone():
+            replayed = self.recording(call.tensors)
+        result = call.run()
+        if len(replayed) == len(_flat(result)) and all(map(_agree, replayed, _flat(result))):
+            self.next = _Step._replay
+        else:
+            del self.recording
+            self._give_up("a replay gave another result; does it read a variable that changes, or call compiled code?")
+        return result
+
+    def _replay(self, call: _Call) -> Result:
+        return self._split(self.recording(call.tensors), call)
+
+    def _split(self, results: list[Any], call: _Call) -> Result:
+        count = len(call.parameters)
+        return tuple(results[count:]) if self.several else results[-1], results[:count]
 
 
 def _kind_of_argument(x: Any) -> Any:
@@ -65,69 +162,27 @@ def _kind_of_argument(x: Any) -> Any:
     return type(x), x
 
 
-class _Step:
-    """One kind of call, recorded."""
-
-    def __init__(self, loss: _Loss, parameters: dict[str, nn.Parameter], arguments: Sequence[Any]) -> None:
-        # A graph that the caller still holds ties a parameter to another CUDA stream, so stand-ins take their place.
-        stand_ins: dict[str, Tensor] = {k: nn.Parameter(p.detach(), p.requires_grad) for k, p in parameters.items()}
-        self.count = len(parameters)
-
-        def run(tensors: list[Tensor]) -> list[Tensor | None]:
-            own = iter(tensors)
-            value, found = _differentiate(
-                lambda *given: torch.func.functional_call(loss, stand_ins, given),
-                [next(own) if isinstance(x, Tensor) else x for x in arguments],
-                [*stand_ins.values(), *parameters.values()],  # the function may hold a parameter itself
-            )
-            self.several = isinstance(value, tuple)
-            pairs = zip(found[: self.count], found[self.count :], strict=True)
-            gradients = [a if b is None else b if a is None else a + b for a, b in pairs]
-            return [*gradients, *(value if isinstance(value, tuple) else [value])]
-
-        device = next(iter(parameters.values())).device
-        self.recording = Recording(run, [x for x in arguments if isinstance(x, Tensor)], device)
-
-    def split(self, results: list[Any]) -> tuple[Value, list[Tensor | None]]:
-        return tuple(results[self.count :]) if self.several else results[-1], results[: self.count]
-
-
 class ValueAndGrad:
     """Returns the function's value, detached, and a gradient for each parameter: None if it is frozen or unused."""
 
     def __init__(self, module: nn.Module, function: Callable[..., Value]) -> None:
-        self._module, self._loss = module, _Loss(module, function)
-        self._named = dict(self._loss.named_parameters())
-        self._parameters = list(self._named.values())
-        if not self._parameters:
-            raise SnnError("value_and_grad: the module has no parameters")
-        self._steps: Recurring[_Step | bool] = Recurring()
-        """A kind of call that was rehearsed has whether it is to be recorded, until it is."""
+        self._module, self._function = module, function
+        self._steps: Recurring[_Step] = Recurring(warm_calls=1)
 
     def __call__(self, *arguments: Tensor | float | str | None) -> tuple[Any, dict[nn.Parameter, Tensor | None]]:
-        value, gradients = self._run(arguments)
-        return value, dict(zip(self._parameters, gradients, strict=True))
-
-    def _run(self, arguments: Sequence[Any]) -> tuple[Value, list[Tensor | None]]:
-        where = context(self._parameters[0].device)
-        kind = where, self._module.training, *map(kind_of, self._parameters), *map(_kind_of_argument, arguments)
-        if where is not None:
-            with lock:
-                step = self._steps.get(kind)
-                if isinstance(step, _Step):
-                    return step.split(step.recording([x for x in arguments if isinstance(x, Tensor)]))
-                if step:
-                    self._steps.keep(kind, step := _Step(self._loss, self._named, arguments))
-                    return step.split(step.recording.results())
-                if step is None and self._steps.count(kind) == WARM_CALLS - 1:
-                    return self._rehearse(kind, arguments)
-        return _differentiate(self._loss, arguments, self._parameters)
-
-    def _rehearse(self, kind: Hashable, arguments: Sequence[Any]) -> tuple[Value, list[Tensor | None]]:
-        rehearsal = Rehearsal()
-        found = rehearsal.run(lambda: _differentiate(self._loss, arguments, self._parameters))
-        small = context(self._parameters[0].device, rehearsal.size) is not None
-        if small and rehearsal.obstacle:
-            warnings.warn(f"value_and_grad cannot replay this function: {rehearsal.obstacle}", stacklevel=4)
-        self._steps.keep(kind, small and not rehearsal.obstacle)
-        return found
+        modules = [self._module]
+        for module in modules:  # `modules()` and `parameters()` would take as long as a small step
+            modules += [child for child in module._modules.values() if child is not None]
+        parameters: list[Any] = [p for module in modules for p in module._parameters.values() if p is not None]
+        if not parameters:
+            raise SnnError("value_and_grad: the module has no parameters")
+        kinds, tensors = [*map(_kind_of_argument, arguments)], [x for x in arguments if isinstance(x, Tensor)]
+        call, where = _Call(self._function, arguments, tensors, modules, parameters), context(parameters[0].device)
+        unusual = [p for p in parameters if type(p) is not nn.Parameter or p._backward_hooks]
+        if where is None or unusual or [x for x in tensors if x.requires_grad]:
+            value, gradients = call.run()
+        else:
+            with self._steps.lock:
+                step = self._steps.find((where, *kinds, *map(kind_of, parameters), *call.module_state()), _Step)
+                value, gradients = step.next(step, call) if step else call.run()
+        return value, dict(zip(parameters, gradients, strict=True))

@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import snn
+from snn.kernels.recording import Recording
 from tests.core.model.test_backends import CASES, random_network
 from tests.core.networks import layer, observed, spikes
 
@@ -154,12 +155,55 @@ def test_a_weight_changed_before_the_backward_pass_is_an_error(build, draw):
             loss.backward()
 
 
-def test_a_parameters_hook_runs_once(build, draw):
-    model, seen = build(), []
-    model.parameter("x_h.weight").register_hook(seen.append)
+def test_a_parameters_hook_runs_once_and_only_with_a_gradient(build, draw):
+    model, used, unused = build(), [], []
+    as_first_calls(model, lambda m, turn: observed(m, draw(turn)))
+    model.parameter("x_h.weight").register_hook(used.append)
+    model.parameter("out_projection.weight").register_hook(unused.append)
     for turn in range(6):
-        model(draw()).outputs["y"].sum().backward()
-        assert len(seen) == turn + 1
+        model(draw()).state["h.voltage"].sum().backward()
+        assert len(used) == turn + 1 and not unused
+
+
+def test_what_the_backward_pass_does_not_need_may_change(build, draw):
+    def call(model, turn):
+        state = model(draw()).state.detach()
+        loss = model(draw(turn), state).state["h.voltage"].sum()
+        state["h.voltage"].zero_()
+        with torch.no_grad():
+            model.parameter("out_projection.weight").add_(0)
+        return gradients(loss, model)
+
+    as_first_calls(build(), call)
+
+
+def test_no_result_depends_on_another(build, draw):
+    model = build()
+    for _ in range(5):
+        run = model(draw(), count="h")
+        assert torch.autograd.grad(run.outputs["y"].sum(), run.counts["h"], allow_unused=True) == (None,)
+
+
+def test_batched_gradients_of_a_readout(build, draw, device):
+    def call(model, turn):
+        y, weight = model(draw(turn)).outputs["y"], model.parameter("out_projection.weight")
+        return torch.autograd.grad(y, weight, torch.eye(6, device=device).view(6, 2, 3), is_grads_batched=True)
+
+    model = build()
+    for name in ("x_h.weight", "h_h.weight"):
+        model.parameter(name).requires_grad_(False)
+    as_first_calls(model, call)
+
+
+def test_shapes_that_take_turns_keep_few_recordings(build, draw, monkeypatch):
+    made, record = [], Recording.__init__
+    monkeypatch.setattr(Recording, "__init__", lambda new, *args: made.append(weakref.ref(new)) or record(new, *args))
+    model = build()
+    with torch.no_grad():
+        model.parameter("x_h.weight").mul_(4)
+    losses = [model(draw(0, 5 + turn % 4)).outputs["y"].sum() for turn in range(120)]
+    assert len(made) < 10 and sum(ref() is not None for ref in made) == 3
+    assert_same([gradients(loss, model) for loss in losses[8:12]], [gradients(loss, model) for loss in losses[:4]])
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, torch.enable_grad])

@@ -4,7 +4,9 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn import Learnable, ms
@@ -115,6 +117,88 @@ def test_an_earlier_loss_may_still_be_held(model, batch, replays):
         torch.testing.assert_close((value, *gradients.values()), (held, *(p.grad for p in model.parameters())))
 
 
+LOSSES = {
+    "bce": lambda scores, target: functional.binary_cross_entropy(scores.sigmoid(), target).square(),
+    "mse": lambda scores, target: functional.mse_loss(scores, target).sqrt(),
+    "huber": functional.huber_loss,
+    "poisson": functional.poisson_nll_loss,
+    "smoothed": lambda scores, target: cross_entropy(scores, target.argmax(1), label_smoothing=0.1),
+    "rrelu": lambda scores, target: functional.rrelu(scores - target, training=True).sum(),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("case", LOSSES)
+def test_common_losses_are_replayed(case, model, batch, replays):
+    batches = [(x, functional.one_hot(labels, 3).float()) for x, labels in map(batch, range(7))]
+    assert_trains_as_backward(model, lambda m, x, y: LOSSES[case](logits(m, x), y), batches, 1e-5)
+    assert replays
+
+
+def test_it_follows_changes_to_the_module(backend, device, batch, replays):
+    module = Front(backend).to(device)
+    module.front[3].p, module.again = 0.0, module.head  # a layer that is registered twice
+
+    def loss(x, labels):
+        return cross_entropy(module(x), labels)
+
+    step = snn.value_and_grad(module, loss)
+    for change in (
+        module.train,
+        module.front[1].eval,
+        lambda: module.load_state_dict({k: 2 * x for k, x in module.state_dict().items()}, assign=True),
+        lambda: module.head.weight.register_hook(lambda gradient: 0 * gradient),
+    ):
+        change()
+        wanted = [module.front[0].weight, module.head.weight]
+        for turn in range(6):
+            value, gradients = step(*batch(turn))
+            expected = loss(*batch(turn))
+            found = value, *(gradients[p] for p in wanted)
+            torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected, wanted)), rtol=1e-4, atol=1e-4)
+        assert module.head.weight is wanted[1]
+    assert replays
+
+
+def test_a_large_dataset_does_not_make_a_step_large(model, device, replays):
+    data = spikes(12, 1, density=0.3).to(device).repeat(1, 300_000, 1)
+    step = snn.value_and_grad(model, lambda rows: logits(model, data[:, rows]).square().sum())
+    values = [step(torch.arange(turn, turn + 4, device=device))[0] for turn in range(7)]
+    torch.testing.assert_close(values, values[:1] * 7)
+    assert len(replays) >= 4
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_a_large_step_is_not_recorded(model, replays):
+    x, step = spikes(4000, 64), snn.value_and_grad(model, lambda x: logits(model, x).sum())
+    values = [step(x)[0] for _ in range(5)]
+    assert values == values[:1] * 5 and not replays
+
+
+def test_gradients_pass_through_arguments(model, batch):
+    weight = model.parameter("x_h.weight")
+    step = snn.value_and_grad(model, lambda w: w.square().sum())
+    for _ in range(6):
+        torch.testing.assert_close(step(2 * weight)[1][weight], 8 * weight)
+
+
+def test_a_variable_that_keeps_changing_is_noticed(model, batch, replays):
+    step, values = snn.value_and_grad(model, lambda x: strength * (1 + logits(model, x).square().sum())), []
+    with pytest.warns(UserWarning, match="another result"):
+        for strength in range(1, 8):
+            values.append(step(batch(0)[0])[0] / strength)
+    torch.testing.assert_close(values, values[:1] * 7)
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_checkpointed_dropout_is_noticed(model, batch):
+    def loss(model, x, labels):
+        return checkpoint(lambda y: functional.dropout(y + 1).square(), logits(model, x), use_reentrant=False).sum()
+
+    with pytest.warns(UserWarning, match="cannot replay"):
+        assert_trains_as_backward(model, loss, [*map(batch, range(7))])
+
+
 def accumulated(scores, labels):
     total = torch.tensor(0.0, device=scores.device)
     total += cross_entropy(scores, labels)
@@ -128,6 +212,7 @@ UNREPEATABLE = {
     "mask": lambda scores, labels: scores[labels > 0].sum(),
     "unique": lambda scores, labels: scores[:, labels.unique()].sum(),
     "literal": accumulated,
+    "metrics": lambda scores, labels: (scores.sum(), torch.tensor([labels.sum(), labels.max()])),
 }
 
 
@@ -145,7 +230,7 @@ def test_noise_runs_as_written(backend, device, batch, replays):
 
 @pytest.mark.filterwarnings("ignore:value_and_grad cannot replay")  # Triton's interpreter
 def test_it_works_on_every_backend(model, batch):
-    assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(4))])
+    assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(6))])
 
 
 def test_mistakes_are_named():
