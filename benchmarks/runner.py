@@ -28,7 +28,7 @@ class Runner:
         raise NotImplementedError
 
     def capture(self) -> Outcome | None:
-        """If this runner is meant to, make later calls replay a CUDA graph, and return a replay's results."""
+        """If this runner is meant to, make later calls replay a recording, and return a replay's results."""
 
     def rates_hz(self) -> dict[str, float]:
         """The mean firing rate of each population, from a run of its own. Only ours reports them."""

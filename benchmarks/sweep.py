@@ -56,7 +56,7 @@ def ratios(results: Results, peers: list[str]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=0, help="draws other shapes (default: 0)")
-    parser.add_argument("--count", type=int, default=12, help="how many shapes (default: 12)")
+    parser.add_argument("--count", type=int, default=36, help="how many shapes (default: 36)")
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="run only the shapes with these numbers")
     parser.add_argument("--peers", nargs="*", choices=["pytorch", "jax"], default=["pytorch", "jax"])
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")

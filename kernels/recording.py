@@ -37,9 +37,9 @@ def context(device: torch.device, size: int = 0) -> Hashable | None:
     )
     if watched:
         return None
-    return (
-        cpu.context(size) if (kind := device.type) == "cpu" else gpu.context(device, size) if kind == "cuda" else None
-    )
+    if (kind := device.type) == "cpu":
+        return cpu.context(size)
+    return gpu.context(device, size) if kind == "cuda" else None
 
 
 def kind_of(x: Tensor) -> Hashable:

@@ -36,16 +36,13 @@ class Rehearsal(Interceptor):
         self.device = device
         self.obstacle: str | None = None
         """The first thing that cannot be repeated."""
-        self._made: dict[int, int] = {}
+        self.size = 0
+        """How many bytes the function made."""
+        self._made: set[int] = set()
         self._literals: dict[int, Tensor] = {}
         self._outside: list[Tensor] = []
         """What the function used and did not make. Holding it keeps a CUDA graph's addresses valid."""
         self._changed: list[Tensor] = []
-
-    @property
-    def size(self) -> int:
-        """About how many bytes the function made."""
-        return sum(self._made.values())
 
     def run(self, function: Callable[[], T]) -> T:
         with _Methods(self), self:
@@ -76,7 +73,9 @@ class Rehearsal(Interceptor):
         written, used = _written(func, args, kwargs), {*map(storage, inputs)}
         self._outside += [x.detach() for x in inputs if storage(x) not in self._made]
         self._changed += [x.detach() for x in written if storage(x) not in self._made]
-        self._made |= {storage(x): x.nbytes for x in outs if storage(x) not in used}
+        fresh = [x for x in outs if storage(x) not in used]
+        self._made.update(map(storage, fresh))
+        self.size += sum(x.nbytes for x in fresh)
         if any(storage(x) in self._literals for x in written):
             self.note(f"{func} changes a tensor that was made from Python or NumPy numbers")
         if reason := self._fault(func, args, kwargs, [*inputs, *outs]):

@@ -97,14 +97,19 @@ class OurRunner(TorchRunner):
         self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
-        self.serial = variant == "serial"
-        self.step = snn.value_and_grad(self.model, self._loss_of) if variant == "whole" else None
+        self.variant, self.step = variant, None
         self.labels = torch.from_numpy(workload.labels).to(device)
         parameters = {name: self.model.parameter(key) for name, key in ids.items()}
         super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
 
+    def capture(self) -> Outcome | None:
+        if self.variant != "whole":
+            return super().capture()
+        self.step = snn.value_and_grad(self.model, self._loss_of)
+        return [self.call() for _ in range(5)][-1]  # the first that is a replay alone
+
     def _launch(self) -> Outcome:
-        if self.serial:
+        if self.variant == "serial":
             with torch.autograd.set_multithreading_enabled(False):
                 return super()._launch()
         if self.step is None:

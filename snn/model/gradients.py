@@ -72,10 +72,10 @@ def _flat(result: Result) -> list[Tensor | None]:
 
 def _agree(a: Tensor | None, b: Tensor | None) -> bool:
     """To within what a GPU's atomic sums vary by."""
-    if a is None or b is None or a.shape != b.shape or not b.numel():
-        return a is b or (a is not None and b is not None and a.shape == b.shape)
-    scale = float(b.nan_to_num(0, 0, 0).abs().max()) if b.is_floating_point() else 0
-    return torch.allclose(a, b, 0, 1e-5 * scale, equal_nan=True)
+    if a is None or b is None:
+        return a is b
+    scale = float(b.nan_to_num(0, 0, 0).abs().max()) if b.is_floating_point() and b.numel() else 0
+    return a.shape == b.shape and torch.allclose(a, b, 0, 1e-5 * scale, equal_nan=True)
 
 
 @contextmanager
