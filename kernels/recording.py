@@ -1,7 +1,7 @@
 """Repeats what a function did to its tensors, without the Python that chose to do it.
 
-A recording reads parameters where they are. It works on its own copies of other arguments, and hands out copies of
-its results, so callers share nothing.
+A recording reads parameters where they are. It works on its own copies of other arguments, or borrows them for the
+length of a replay, and hands out copies of its results, so callers share nothing.
 """
 
 import threading
@@ -65,17 +65,50 @@ class Recording:
         with torch.inference_mode(False), torch.no_grad():
             # With `.data`, a recorded graph does not notice that a parameter has been updated since.
             own = [x.data if type(x) is Parameter else x.clone() for x in tensors]
-            self._copied = [i for i, x in enumerate(tensors) if type(x) is not Parameter]
             self.arguments = [x.requires_grad_(given.requires_grad) for x, given in zip(own, tensors, strict=True)]
-            self._replay = cpu.record(run) if device.type == "cpu" else gpu.record(run, device)
+            self._replay, touched = cpu.record(run) if device.type == "cpu" else (gpu.record(run, device), None)
+        self.copied = [i for i, x in enumerate(tensors) if type(x) is not Parameter]
+        self.borrowed: list[int] = []
+        self._borrowable = [
+            i
+            for i, x in enumerate(own)
+            if touched is not None and i in self.copied and x.nbytes >= cpu.WORTH_BORROWING and not x.requires_grad
+            if cpu.storage(x) not in touched
+        ]
         self._hand_out = cpu.copies if device.type == "cpu" else gpu.copies
+
+    def borrow(self) -> None:
+        """From now on, large inputs that only the CPU's kernels read are read where they are. Those can follow them."""
+        self.borrowed, self.copied = self._borrowable, [i for i in self.copied if i not in self._borrowable]
+
+    def pays(self, results: slice = slice(None)) -> bool:
+        """Whether a replay saves more than it costs to copy the arguments and these results."""
+        copied = [*(self.arguments[i] for i in self.copied), *self._results[results]]
+        return sum(x.nbytes for x in copied if x is not None and x.is_cpu) <= cpu.MOST_COPIED
+
+    def lent(self, tensors: Sequence[Tensor], function: Callable[[], T]) -> T:
+        """Calls `function` while the borrowed arguments are those among `tensors`."""
+        if not self.borrowed:
+            return function()
+        try:
+            self._point_at(
+                [x if x.stride(-1) == 1 else x.contiguous() for x in map(tensors.__getitem__, self.borrowed)]
+            )
+            return function()
+        finally:
+            self._point_at([self.arguments[i].new_empty(0) for i in self.borrowed])
+
+    def _point_at(self, sources: list[Tensor]) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            for i, source in zip(self.borrowed, sources, strict=True):
+                self.arguments[i].set_(source)  # type: ignore[call-overload]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
         # Below autograd, writing is quicker and counts as no change, so a recorded graph can use what it saved.
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            for i in self._copied:
+            for i in self.copied:
                 self.arguments[i].copy_(tensors[i])
-            self._replay()
+            self.lent(tensors, self._replay)
             return self.results()
 
     def results(self) -> list[Any]:

@@ -2,11 +2,10 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from snn.kernels.program import Tensors
 from snn.kernels.recording import Recording, Recurring, context, kind_of
@@ -66,6 +65,8 @@ class _Slot:
         self.forward = Recording(run, tensors, plain.device)
         self.constant = [i for i, x in enumerate(self.forward.originals) if x is not None and not x.requires_grad]
         self.differentiable = len(self.constant) < len(self.forward.originals)
+        if not (self.differentiable and self.constant):  # or a plain call might not need its inputs to stay unchanged
+            self.forward.borrow()
         self.backwards: dict[tuple[bool, ...], Recording | None] = {}
         self.turn = 0
 
@@ -114,18 +115,20 @@ class _Node(torch.autograd.Function):
         plain, find_slot, turn, tensors, versions = ctx.call
         if not [x for x in cotangents if x is not None]:
             return (None,) * (1 + len(tensors))
-        slot, run_again = find_slot(), True
+        slot, copied = find_slot(), []
         if slot is None or torch.is_grad_enabled():
             gradients = plain.gradients(tensors, cotangents)
         else:
             with slot.lock:
-                if run_again := turn != slot.turn:  # another call has taken the tape
+                if turn == slot.turn:
+                    copied = slot.forward.copied
+                else:  # another call has taken the tape
                     slot.results(tensors)
-                gradients = slot.gradients(cotangents)
+                gradients = slot.forward.lent(tensors, lambda: slot.gradients(cotangents))
         if (now := _versions(tensors)) != versions:
-            for x, gradient, new, old in zip(tensors, gradients, now, versions, strict=True):
-                read, unused = run_again or type(x) is Parameter, x.requires_grad and gradient is None
-                if new != old and read and not unused:
+            for i, x in enumerate(tensors):
+                unused = x.requires_grad and gradients[i] is None
+                if now[i] != versions[i] and i not in copied and not unused:
                     raise RuntimeError(
                         "one of the variables needed for gradient computation has been modified by an inplace "
                         "operation: an input, parameter or state of the model changed before the backward pass"
@@ -140,7 +143,7 @@ class Replays:
     """Calls functions, and replays those that recur."""
 
     def __init__(self) -> None:
-        self._slots: Recurring[_Slot] = Recurring(warm_calls=2)  # after which everything is compiled
+        self._slots: Recurring[_Slot | Literal[False]] = Recurring(warm_calls=2)  # after which everything is compiled
 
     def __call__(
         self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable
@@ -150,8 +153,13 @@ class Replays:
         if [x for x in tensors if x._backward_hooks]:  # one node would run the hooks of unused tensors too
             return function(*arguments)
         kind = function, where, torch.is_grad_enabled(), *names, *map(kind_of, tensors)
+
+        def record() -> _Slot | Literal[False]:
+            slot = _Slot(_Plain(function, names, device), tensors, where, lock)
+            return slot.forward.pays() and slot
+
         with lock:
-            if slot := self._slots.find(kind, lambda: _Slot(_Plain(function, names, device), tensors, where, lock)):
+            if slot := self._slots.find(kind, record):
                 results = _apply(slot, *tensors) if slot.differentiable else slot.results(tensors)
                 return _named(slot.result_names, results)
         return function(*arguments)

@@ -12,7 +12,7 @@ from torch import Tensor
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.machine import JOB
-from snn.kernels.cpu.record import perform, recording
+from snn.kernels.cpu.record import WORTH_BORROWING, perform, recording
 from snn.kernels.cpu.rows import BOOLEANS
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import job_functions, run_job
@@ -33,6 +33,28 @@ _assemblies: WeakKeyDictionary[Pass, Assembly] = WeakKeyDictionary()
 @cache
 def _zeros(cells: int) -> Tensor:
     return torch.zeros(cells, dtype=torch.float32, device="cpu")
+
+
+def _described(buffer: Buffer, tensor: Tensor) -> tuple[int, ...]:
+    """The machine's record of a buffer that the scan supplies."""
+    item, strides = tensor.itemsize, tensor.stride()
+    if buffer.kind == "carry":
+        strides = strides[0], 0, strides[1]
+    elif buffer.kind == "table":
+        strides = strides[0], 0, 0
+    elif buffer.kind != "tape":
+        strides = 0, strides[0], strides[1]
+    plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
+    return tensor.data_ptr(), BOOLEANS if tensor.dtype == torch.bool else item, plane, time, batch, batch, 0, 0
+
+
+def _launch(
+    job: np.ndarray, address: int, threads: int, described: np.ndarray, inputs: dict[int, tuple[Buffer, Tensor]]
+) -> None:
+    for place, (buffer, tensor) in inputs.items():  # a replay may have pointed an input at other memory
+        record = _described(buffer, tensor)
+        described[place : place + len(record)] = record
+    run_job(job, address, threads)
 
 
 def _total(planes: Tensor) -> Tensor:
@@ -90,27 +112,12 @@ class CpuEngine(Engine):
         arena = self.empty(layout.arena, dtype=torch.uint8)
         base = arena.data_ptr()
         table: list[int] = []
+        inputs: dict[int, tuple[Buffer, Tensor]] = {}
         for buffer in assembly.buffers:
             if (tensor := buffers.get(buffer)) is not None:
-                strides = tensor.stride()
-                if buffer.kind == "carry":
-                    strides = strides[0], 0, strides[1]
-                elif buffer.kind == "table":
-                    strides = strides[0], 0, 0
-                elif buffer.kind != "tape":
-                    strides = 0, strides[0], strides[1]
-                item = tensor.itemsize
-                plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
-                table += (
-                    tensor.data_ptr(),
-                    BOOLEANS if tensor.dtype == torch.bool else item,
-                    plane,
-                    time,
-                    batch,
-                    batch,
-                    0,
-                    0,
-                )
+                if buffer.kind == "signal" and buffer.name in self.program.inputs and tensor.nbytes >= WORTH_BORROWING:
+                    inputs[len(table)] = buffer, tensor
+                table += _described(buffer, tensor)
             elif row := layout.private.get(buffer):
                 table += base + row[0], *row[1:]
             else:
@@ -125,7 +132,7 @@ class CpuEngine(Engine):
         fields |= {"slices": self._slices, "batch": self.batch, **assembly.fields, **layout.fields, **job_functions()}
         job[:] = [fields.get(name, 0) for name in JOB.names or ()]
         uses = described, offers, arena, assembly, {**buffers}, {**self._own}
-        perform(partial(run_job, job, job.ctypes.data, self._threads), uses)
+        perform(partial(_launch, job, fields["address"], self._threads, described, inputs), uses)
 
     def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
         """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""

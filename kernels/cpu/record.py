@@ -12,7 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from snn.kernels.trace import Interceptor
 
 aten = torch.ops.aten
-_LARGEST = 16 << 20  # past this, copying the input costs more than the Python that a replay saves
+_LARGEST = 64 << 20  # past this, Python is a small part of the time, and a recording would hold much memory
+MOST_COPIED = 4 << 20
+"""The bytes past which copying takes longer than the Python that a replay saves."""
+WORTH_BORROWING = 1 << 17
+"""The bytes from which a replay reads an input where it is, and does not copy it."""
 _FILLS = {aten.zero_.default: 0, aten.zeros_like.default: 0, aten.ones_like.default: 1}
 _COPIES = frozenset({aten.copy_.default, aten._to_copy.default, aten.clone.default})
 _ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor})
@@ -87,9 +91,11 @@ class _Recorder(Interceptor):
         super().__init__()
         self.actions: list[Callable[[], Any]] = []
         self.held: list[Any] = []
+        self.touched: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
+        self.touched.update(map(storage, tensors_in(args, kwargs)))
         # Aliases keep the shapes that the tensors have now, and no autograd graph.
         if action := _action(func, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, out))):
             self.actions.append(action)
@@ -108,8 +114,8 @@ def perform(action: Callable[[], None], uses: Any) -> None:
         recorder.held.append(uses)
 
 
-def record(function: Callable[[], None]) -> Callable[[], None]:
-    """Runs `function`, and returns a function that repeats what it did, on the same memory."""
+def record(function: Callable[[], None]) -> tuple[Callable[[], None], set[int]]:
+    """Runs `function`. Returns what repeats it on the same memory, and the storages that PyTorch's operations read."""
     with _Recorder() as recorder:
         function()
 
@@ -117,4 +123,4 @@ def record(function: Callable[[], None]) -> Callable[[], None]:
         for action in recorder.actions:
             action()
 
-    return replay
+    return replay, recorder.touched

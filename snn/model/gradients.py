@@ -131,9 +131,11 @@ class _Step:
             return _flat((value, [a if b is None else b if a is None else a + b for a, b in pairs]))
 
         self.next = _Step._as_written  # should recording raise
-        self.recording = Recording(run, call.tensors, self.rehearsal.device)
-        self.next = _Step._check
-        return self._split(self.recording.results(), call)
+        recording = Recording(run, call.tensors, self.rehearsal.device)
+        recording.borrow()
+        if recording.pays(slice(len(call.parameters), None)):
+            self.recording, self.next = recording, _Step._check
+        return self._split(recording.results(), call)
 
     def _check(self, call: _Call) -> Result:
         with self.rehearsal.undone():

@@ -65,6 +65,53 @@ def test_sparse_connections(p, build, device):
     as_first_calls(model, lambda m, turn: observed(m, {"x": spikes(12, 2, 40, 0.5, turn).to(device)}))
 
 
+LAYOUTS = {
+    "plain": lambda x: x,
+    "batch first": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    "sliced": lambda x: torch.cat([x, ~x], 1)[:, : x.shape[1]],
+    "strided": lambda x: x.repeat_interleave(2, 2)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("first", LAYOUTS)
+@pytest.mark.parametrize("delay", [0, 2])
+def test_large_inputs_in_any_layout(first, delay, build, device):
+    def call(model, turn):
+        arrange = LAYOUTS[first] if turn < 4 else list(LAYOUTS.values())[turn % 4]
+        inputs = [{"x": arrange(spikes(20, 10, 700, 0.03, 2 * turn + i).to(device))} for i in range(1 + turn // 8)]
+        outputs = [model(x).outputs["y"] for x in inputs]
+        return outputs, gradients(sum(outputs).square().sum(), model)
+
+    as_first_calls(build(layer(width=700, delay=delay * snn.ms)), call, 11)
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_a_call_with_much_to_copy_is_not_replayed(build, replays):
+    model, x = build(layer(size=500, recurrent=False)), {"x": spikes(100, 30)}
+    as_first_calls(model, lambda m, turn: observed(m, x, record="h.voltage"))
+    assert not replays
+    as_first_calls(model, lambda m, turn: observed(m, x))
+
+
+def test_a_large_input_is_not_kept_and_may_not_change_early(build, device):
+    model = build(layer(width=700))
+    for _ in range(6):
+        x = spikes(20, 10, 700).to(device)
+        model({"x": x}).outputs["y"].sum().backward()
+        held = weakref.ref(x.untyped_storage())
+        del x
+        gc.collect()
+        assert held() is None
+    loss = model({"x": (x := spikes(20, 10, 700).to(device))}).outputs["y"].sum()
+    expected = gradients(loss, model, retain_graph=True)
+    x.zero_()
+    if device.type == "cpu":
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    else:  # it was copied
+        assert_same(gradients(loss, model), expected)
+
+
 def test_interventions_follow_their_arguments(build, draw):
     def call(model, turn):
         changes = [snn.ScaleProjection("x_h", 1 + turn // 4), snn.DropSpikes("h", 0.3, seed=turn)]

@@ -160,6 +160,14 @@ def test_it_follows_changes_to_the_module(backend, device, batch, replays):
     assert replays
 
 
+@pytest.mark.filterwarnings("error")
+def test_large_inputs(backend, device, replays):
+    model = snn.Model(snn.compile(layer(width=700)), backend=backend).to(device)
+    data = spikes(20, 80, 700, 0.03).to(device)
+    assert_trains_as_backward(model, lambda m, x: logits(m, x).square().mean(), [(x,) for x in data.split(10, 1)])
+    assert replays
+
+
 def test_a_large_dataset_does_not_make_a_step_large(model, device, replays):
     data = spikes(12, 1, density=0.3).to(device).repeat(1, 300_000, 1)
     step = snn.value_and_grad(model, lambda rows: logits(model, data[:, rows]).square().sum())
@@ -170,7 +178,7 @@ def test_a_large_dataset_does_not_make_a_step_large(model, device, replays):
 
 @pytest.mark.parametrize("backend", ["cpu"])
 def test_a_large_step_is_not_recorded(model, replays):
-    x, step = spikes(4000, 64), snn.value_and_grad(model, lambda x: logits(model, x).sum())
+    x, step = spikes(16_000, 64), snn.value_and_grad(model, lambda x: logits(model, x).sum())
     values = [step(x)[0] for _ in range(5)]
     assert values == values[:1] * 5 and not replays
 
