@@ -42,6 +42,10 @@ class Engine(ABC):
         """An aligned, contiguous buffer."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def sequence(self, steps: int, batch: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A buffer of that shape, whose rows are aligned and in the order that suits the engine."""
+        return self.empty(steps, batch, width, dtype=dtype)
+
     @abstractmethod
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         """Run steps `[start, stop)`, which are the rows of `buffers`. Backward chunks come last first."""

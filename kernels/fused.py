@@ -98,7 +98,8 @@ class FusedScan:
             old = spare.get(buffer)
             if old is None and self.spare is not None:
                 old = self.spare.pop(buffer, None)
-            buffers[buffer] = old if old is not None and old.shape == shape else engine.empty(*shape, dtype=dtype)
+            make: Any = engine.sequence if buffer.kind == "signal" else engine.empty
+            buffers[buffer] = old if old is not None and old.shape == shape else make(*shape, dtype=dtype)
             return buffers[buffer]
 
         program, engine, steps = self.program, self.engine, chunk.stop - chunk.start
@@ -144,7 +145,7 @@ class FusedScan:
                 values[start : chunk.stop] = _cut(buffers[Buffer("signal", signal)][lags[signal] :], widths[signal])
             state = {name: buffers.pop(Buffer("carry", name)) for name in program.groups}
             history = {s: _cut(buffers[Buffer("signal", s)][-lags[s] :], widths[s]) for s in program.delayed}
-            history = {s: x.to(torch.float32 if last else x.dtype, copy=True) for s, x in history.items()}
+            history = {s: _copy(x, torch.float32 if last else x.dtype) for s, x in history.items()}
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
@@ -219,6 +220,10 @@ class FusedScan:
 def _cut(x: Tensor, width: int) -> Tensor:
     """`x` without its padding."""
     return x if x.shape[-1] == width else x[..., :width]
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _fill(target: Tensor, values: Tensor | None) -> None:

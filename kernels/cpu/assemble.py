@@ -1,18 +1,20 @@
 """Turns a pass into the machine's tables, and works out the memory it needs for a batch size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from snn.kernels.cpu import machine
 from snn.kernels.cpu.emit import compile_update, emit
-from snn.kernels.cpu.lowlevel import VECTOR
-from snn.kernels.padding import LANES
+from snn.kernels.padding import LANES, padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
 _FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 128, 512, 4 << 20
+
+_GAP = 4096  # bytes between the memory of two threads, which is further than a prefetcher looks
 
 _ZERO = Buffer("zero", "")
 
@@ -28,8 +30,8 @@ class Layout:
 
     block: int
     fields: dict[str, int]
-    """Its part of a job. The threads' workspaces are at the start of the arena."""
-    private: dict[Buffer, tuple[int, ...]]
+    """Its part of a job."""
+    private: Mapping[Buffer, tuple[int, ...]]
     """The machine's row for each buffer in the arena, with an offset in place of the address."""
     arena: int
 
@@ -41,26 +43,39 @@ class Assembly:
         self.buffers: dict[Buffer, int] = {}
         self._ports: list[tuple[int, int, int]] = []
         self._operations: list[tuple[int, ...]] = []
-        phases: list[tuple[int, int, bool]] = []
+        phases: list[tuple[int, int, int]] = []
 
-        def end_phase(stepwise: bool) -> None:
+        def end_phase(when: int) -> None:
             first = phases[-1][1] if phases else 0
             if first < len(self._operations):
-                phases.append((first, len(self._operations), stepwise))
+                phases.append((first, len(self._operations), when))
 
+        def move_carries(target: str, source: str) -> None:
+            for group, planes in self._planes.items():
+                cells = padded(self.widths[Buffer("carry", group)])
+                for i in range(planes):
+                    ports = Port(Buffer(target, group), plane=i), Port(Buffer(source, group), plane=i), Port(_ZERO)
+                    self._add(machine.COPY, ports, 0, cells, cells, False)
+
+        # A tile works on a copy of its carry, in its thread's own memory.
+        self._planes = {u.group: len(u.rule.carry) for stage in work.stages for u in stage.updates}
+        move_carries("working", "carry")
+        end_phase(machine.ENTRY)
         for stage in work.stages:
             for product in stage.before:
                 self._product(product)
-            end_phase(False)
+            end_phase(machine.EACH_BLOCK)
             for update in stage.updates:
                 for product in update.products:
                     self._product(product)
                 self._update(update)
-            end_phase(True)
+            end_phase(machine.EACH_STEP)
             for link, source, push in stage.after:
                 ports = Port(push), source, Port(Buffer("gradient", link))
                 self._add(machine.OUTER, ports, 0, self.widths[source.buffer], self.widths[push], True)
-            end_phase(False)
+            end_phase(machine.EACH_BLOCK)
+        move_carries("carry", "working")
+        end_phase(machine.EXIT)
         self.ports = np.array(self._ports, machine.PORT)
         self.operations = np.array(self._operations, machine.OPERATION)
         self.phases = np.array(phases, machine.PHASE)
@@ -95,7 +110,7 @@ class Assembly:
         rule, carry, table = update.rule, Buffer("carry", update.group), Buffer("table", update.group)
         function = compile_update(emit(rule, [port.buffer in self.binary for port in update.emits]))
         ports = (
-            *(Port(carry, plane=i) for i in range(len(rule.carry))),
+            *(Port(Buffer("working", update.group), plane=i) for i in range(len(rule.carry))),
             *(port or Port(_ZERO) for port in update.feeds),
             *(Port(table, plane=i) for i in range(len(rule.rows))),
             *update.emits,
@@ -114,17 +129,25 @@ class Assembly:
         row_bytes = sum(4 * odd_pitch(self.widths[buffer]) for buffer in self.scratch)
         block = min(max(_BLOCK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS) // tile
         block = min(block, longest)
-        products = self.operations[self.operations["code"] != machine.UPDATE]
+        products = self.operations[~np.isin(self.operations["code"], (machine.UPDATE, machine.COPY))]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1)
         events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
         dense = 4 * (block * tile + 1) * (odd_pitch(sources) + odd_pitch(cells))
         workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
-        size = threads * workspace
-        private: dict[Buffer, tuple[int, ...]] = {}
+        # A thread's part of the arena is its workspace, then its own buffers.
+        size, places = workspace, {}
         for buffer in (buffer for buffer, lead in self.scratch.items() if not lead):
             pitch = 4 * odd_pitch(self.widths[buffer])
-            private[buffer] = (size, 4, 0, tile * pitch, pitch, 0, block * tile * pitch, block)
-            size += threads * block * tile * pitch
-        fields = {"tile": tile, "block": block, "workspace_size": workspace, "rows": rows, "events": events}
-        return Layout(block, fields, private, size + VECTOR)
+            places[buffer] = size, 0, tile * pitch, pitch, block
+            size += block * tile * pitch
+        for group, planes in self._planes.items():
+            pitch = 4 * padded(self.widths[Buffer("carry", group)])
+            places[Buffer("working", group)] = size, tile * pitch, 0, pitch, 0
+            size += planes * tile * pitch
+        size += _GAP
+        private = {
+            k: (at, 4, plane, time, pitch, 0, size, ring) for k, (at, plane, time, pitch, ring) in places.items()
+        }
+        fields = {"tile": tile, "block": block, "workspace_size": size, "rows": rows, "events": events}
+        return Layout(block, fields, private, threads * size)

@@ -38,11 +38,14 @@ def _zeros(cells: int) -> Tensor:
 def _described(buffer: Buffer, tensor: Tensor) -> tuple[int, ...]:
     """The machine's record of a buffer that the scan supplies."""
     item, strides = tensor.itemsize, tensor.stride()
+    if buffer.kind == "tape":  # only the machine reads it, so each tile has its own stretch
+        row = item * tensor.shape[3]
+        return tensor.data_ptr(), item, item * strides[0], -1, row, tensor.shape[1] * row, 0, 0
     if buffer.kind == "carry":
         strides = strides[0], 0, strides[1]
     elif buffer.kind == "table":
         strides = strides[0], 0, 0
-    elif buffer.kind != "tape":
+    else:
         strides = 0, strides[0], strides[1]
     plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
     return tensor.data_ptr(), BOOLEANS if tensor.dtype == torch.bool else item, plane, time, batch, batch, 0, 0
@@ -100,6 +103,11 @@ class CpuEngine(Engine):
         skip = -raw.ctypes.data % VECTOR
         return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
 
+    def sequence(self, steps: int, batch: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._slices == 1:
+            return super().sequence(steps, batch, width, dtype=dtype)
+        return self.empty(batch, steps, width, dtype=dtype).transpose(0, 1)  # which keeps the slices apart
+
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         with torch._C.DisableTorchFunction():  # a rehearsal distrusts any other code that takes addresses
             self._run(work, buffers, start, stop)
@@ -140,12 +148,12 @@ class CpuEngine(Engine):
             return _zeros(padded(max(work.widths.values()))), (0, 0, 0, 0, 0, 0)
         if buffer.kind == "push":
             ring, pitch = block + work.scratch[buffer], odd_pitch(work.widths[buffer])
-            rows, end = self.empty(ring, self.batch, pitch), self.steps % ring
+            rows, end = self.sequence(ring, self.batch, pitch), self.steps % ring
             # Nothing comes back from after the last step.
             for after in rows[end : end + work.scratch[buffer]], rows[: max(end - block, 0)]:
                 if len(after):
                     after.zero_()
-            return rows, (0, 4 * self.batch * pitch, 4 * pitch, 4 * pitch, 0, ring)
+            return rows, (0, 4 * rows.stride(0), 4 * rows.stride(1), 4 * rows.stride(1), 0, ring)
         weight, mask = self.weights[buffer.name].detach(), self.connectivity.get(buffer.name)
         if buffer.kind == "wiring" and mask:
             return mask.compress(weight), (0, 0, 0, 0, 0, 0)

@@ -1,6 +1,7 @@
 """The CPU time loop. It is compiled once, and runs any pass from tables that describe it.
 
 Each thread takes a slice of the batch, a tile of samples at a time, through blocks of steps that fit the cache.
+Threads write far apart, since a core that prefetches past its own rows takes them from the core that is using them.
 Only the updates are generated for a network; they are called by address.
 """
 
@@ -17,16 +18,19 @@ from snn.kernels.cpu.rows import FLOATS, copy_rows, find_events, sort_by_source
 UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 """Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
 
+EACH_BLOCK, EACH_STEP, ENTRY, EXIT = range(4)
+"""When a phase runs. The last two are once for a tile."""
+
 DENSE_SHARE = 0.3
 """With more than this share of nonzero sources, GEMM is faster than adding rows."""
 
 BUFFER = record_type("address item plane time batch sample thread ring")
 """Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps
-step `t` in row `t % ring`."""
+step `t` in row `t % ring`. With a negative `time`, a tile's steps follow each other without a gap."""
 PORT = record_type("buffer shift plane")
 OPERATION = record_type("code port function sources cells add")
 """Ports, from `port` on: an update's own, or a product's target, source and weight (for OUTER, gradient)."""
-PHASE = record_type("first last stepwise")
+PHASE = record_type("first last when")
 JOB = record_type(
     "ticket finished idle address slices batch tile block start stop backward unwritten buffers ports port_count "
     "operations phases phase_count workspace workspace_size rows events offers multiply give_way"
@@ -172,14 +176,17 @@ def work(address: int) -> None:
                     origin = buffer.address + port.plane * buffer.plane
                     origin += sample * buffer.sample + thread * buffer.thread
                     row = (t + port.shift) % buffer.ring if buffer.ring else t - job.start + port.shift
+                    time = buffer.time if buffer.time >= 0 else samples * buffer.batch
                     for step in range(steps):
-                        at[step, p] = origin + row * buffer.time
+                        at[step, p] = origin + row * time
                         row = 0 if row + 1 == buffer.ring else row + 1
                     at[job.block, p] = buffer.batch
 
                 for phase in phases:
-                    span = 1 if phase.stepwise else steps
-                    for turn in range(0, steps, span):
+                    span, turns = steps if phase.when == EACH_BLOCK else 1, steps
+                    if phase.when >= ENTRY:
+                        turns = int(done == 0 if phase.when == ENTRY else done + steps == job.stop - job.start)
+                    for turn in range(0, turns, span):
                         first = steps - span - turn if job.backward else turn
                         for o in range(phase.first, phase.last):
                             op = operations[o]
