@@ -66,6 +66,17 @@ def _custom_ms(settings: Settings) -> list[float]:
     return [1000 * statistics.median(t for times in own for t in times) for own in zip(*rounds, strict=True)]
 
 
+def _threads_ms(settings: Settings, workload: Workload) -> list[float]:
+    import torch
+
+    runner = SYSTEMS[OURS].build(workload, "train", "cpu")
+    times: dict[int, list[float]] = {1: [], 2: []}
+    for count in [*times] * 6:  # in turns, against drift
+        torch.set_num_threads(count)
+        times[count] += repeat(runner, settings.seconds / 2)
+    return [1000 * statistics.median(own) for own in times.values()]
+
+
 def memory(settings: Settings) -> Iterator[str]:
     """Peak training memory of ping at T = 10,000, beyond its input and weights."""
     ours, loop = (_fresh(settings, _peak_mb, s, replace(PING, steps=10_000), "train") for s in (OURS, "pytorch"))
@@ -90,10 +101,9 @@ def linearity(settings: Settings) -> Iterator[str]:
 
 def threads(settings: Settings) -> Iterator[str]:
     """Training on two CPU threads against one, at batch 32."""
-    workloads = [replace(WORKLOADS[name], batch=32) for name in ("ping", "rlif", "lif", "wide")]
-    times = (_fresh(replace(settings, device="cpu", threads=n), _train_ms, workloads) for n in (1, 2))
-    for workload, one, two in zip(workloads, *times, strict=True):
-        yield f"{workload.name}: {figure(one)} ms on one, {figure(two)} ms on two: {figure(one / two)}x"
+    for name in ("ping", "rlif", "lif", "wide"):
+        one, two = _fresh(replace(settings, device="cpu", threads=2), _threads_ms, replace(WORKLOADS[name], batch=32))
+        yield f"{name}: {figure(one)} ms on one, {figure(two)} ms on two: {figure(one / two)}x"
 
 
 def startup(settings: Settings) -> Iterator[str]:
