@@ -24,6 +24,8 @@ _PEERS = {
     "snnlab": ("P", "#59636e"),
     "brian2": ("X", "#4aa8d8"),
 }
+_REPLAYED = {"whole": "with value_\nand_grad", "graph": "as a CUDA\ngraph"}
+"""Our variants that replay a whole step. A panel shows the first that it has."""
 
 
 def _cases(panels: Sequence[Results], mode: str) -> list[tuple[str, str]]:
@@ -35,20 +37,21 @@ def _cases(panels: Sequence[Results], mode: str) -> list[tuple[str, str]]:
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:.0f}\N{MULTIPLICATION SIGN}" if ratio >= 9.95 else f"{ratio:.1f}\N{MULTIPLICATION SIGN}"
+    return f"{ratio:.{0 if ratio >= 9.95 else 1 if ratio >= 1 else 2}f}\N{MULTIPLICATION SIGN}"
 
 
 def _panel(ax: Axes, results: Results, cases: Sequence[tuple[str, str]]) -> None:
     side = {"transform": ax.get_yaxis_transform(), "va": "center", "ha": "center"}
     columns = {"": (1.08, "vs fastest\npeer")}
-    if any(results.ours(*case, "whole") for case in cases):
-        columns["whole"] = 1.24, "with value_\nand_grad"
+    second = next((variant for variant in _REPLAYED if any(results.ours(*case, variant) for case in cases)), "whole")
+    if any(results.ours(*case, second) for case in cases):
+        columns[second] = 1.24, _REPLAYED[second]
     for x, heading in columns.values():
         ax.text(x, -0.9, heading, size=8.5, color=_FAINT, **side)
     for y, case in enumerate(cases):
         if y % 2 == 0:
             ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
-        ours, whole, peer = results.ours(*case), results.ours(*case, "whole"), results.fastest_peer(*case)
+        ours, whole, peer = results.ours(*case), results.ours(*case, second), results.fastest_peer(*case)
         if ours and peer:
             ax.plot([ours.median_ms, peer.median_ms], [y, y], color=_ACCENT, alpha=0.25, linewidth=3, zorder=2)
         best = {row.system: row for row in reversed(results.timed(*case))}
