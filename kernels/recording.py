@@ -44,9 +44,19 @@ def context(device: torch.device, size: int = 0) -> Hashable | None:
 
 def kind_of(x: Tensor) -> Hashable:
     """What must recur of an argument."""
-    if type(x) is Parameter:
-        return x.data_ptr(), x.stride(), x.shape, x.dtype, x.requires_grad
-    return x.device, x.shape, x.dtype, x.requires_grad
+    if (kind := type(x)) is Parameter and x.layout is torch.strided:
+        return x.data_ptr(), x.stride(), x.shape, x.dtype, x.requires_grad, not x._backward_hooks
+    return kind, x.device, x.layout, x.shape, x.dtype, x.requires_grad, not x._backward_hooks
+
+
+def gradients_of(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor] | None, arguments: Sequence[Tensor], **options: bool
+) -> list[Tensor | None]:
+    """One for each argument, or None where it is unused or requires none. The pass runs on this thread."""
+    wanted = [x for x in arguments if x.requires_grad]
+    with torch.autograd.set_multithreading_enabled(False):
+        found = iter(torch.autograd.grad(outputs, wanted, cotangents, allow_unused=True, **options))
+    return [next(found) if x.requires_grad else None for x in arguments]
 
 
 class Recording:
@@ -86,15 +96,15 @@ class Recording:
         copied = [*(self.arguments[i] for i in self.copied), *self._results[results]]
         return sum(x.nbytes for x in copied if x is not None and x.is_cpu) <= cpu.MOST_COPIED
 
-    def lent(self, tensors: Sequence[Tensor], function: Callable[[], T]) -> T:
+    def lent(self, tensors: Sequence[Tensor], function: Callable[..., T], *arguments: Any) -> T:
         """Calls `function` while the borrowed arguments are those among `tensors`."""
         if not self.borrowed:
-            return function()
+            return function(*arguments)
         try:
             self._point_at(
                 [x if x.stride(-1) == 1 else x.contiguous() for x in map(tensors.__getitem__, self.borrowed)]
             )
-            return function()
+            return function(*arguments)
         finally:
             self._point_at([self.arguments[i].new_empty(0) for i in self.borrowed])
 
@@ -109,7 +119,7 @@ class Recording:
             for i in self.copied:
                 self.arguments[i].copy_(tensors[i])
             self.lent(tensors, self._replay)
-            return self.results()
+            return self._hand_out(self._results)
 
     def results(self) -> list[Any]:
         return self._hand_out(self._results)
@@ -124,6 +134,8 @@ class Recurring(Generic[T]):
         self._warm_calls = warm_calls
         self._made: dict[Hashable, T] = {}
         self._seen: dict[Hashable, int] = {}
+        self.latest: tuple[Hashable, T] | tuple[None, None] = None, None
+        """What `find` last found, with its kind. Comparing with that is quicker than looking it up."""
 
     def find(self, kind: Hashable, make: Callable[[], T]) -> T | None:
         if (made := self._made.pop(kind, None)) is None:
@@ -134,6 +146,7 @@ class Recurring(Generic[T]):
             if len(self._made) == _KEPT:  # or kinds that take turns would push each other out for ever
                 self._warm_calls = min(2 * self._warm_calls, _MOST_WARM_CALLS)
         _add(self._made, kind, made, _KEPT)
+        self.latest = kind, made
         return made
 
 

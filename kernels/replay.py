@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.program import Tensors
-from snn.kernels.recording import Recording, Recurring, context, kind_of
+from snn.kernels.recording import Recording, Recurring, context, gradients_of, kind_of
 
 Function = Callable[..., Sequence[Tensors]]
 """Takes some dicts of tensors, and returns some."""
@@ -20,19 +20,15 @@ def _flat(parts: Sequence[Tensors]) -> list[Tensor]:
 
 def _named(names: Sequence[tuple[str, ...]], tensors: Sequence[Tensor]) -> list[Tensors]:
     rest = iter(tensors)
-    return [dict(zip(part, rest)) for part in names]  # noqa: B905  (each part takes its share)
+    return [dict(zip(part, rest)) if part else {} for part in names]  # noqa: B905  (each part takes its share)
 
 
 def _gradients(
     results: Sequence[Any], cotangents: Sequence[Tensor | None], arguments: Sequence[Tensor], create_graph: bool = False
 ) -> list[Tensor | None]:
-    """One for each argument."""
-    used = [i for i, cotangent in enumerate(cotangents) if cotangent is not None]
-    outputs, given = [results[i] for i in used], [x for x in cotangents if x is not None]
-    wanted = [x for x in arguments if x.requires_grad]
-    with torch.autograd.set_multithreading_enabled(False):
-        found = iter(torch.autograd.grad(outputs, wanted, given, True, create_graph, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in arguments]
+    outputs = [x for x, cotangent in zip(results, cotangents, strict=True) if cotangent is not None]
+    given = [x for x in cotangents if x is not None]
+    return gradients_of(outputs, given, arguments, retain_graph=True, create_graph=create_graph)
 
 
 class _Plain(NamedTuple):
@@ -51,7 +47,7 @@ class _Plain(NamedTuple):
             return _gradients(results, cotangents, arguments, create_graph)
 
 
-class _Slot:
+class Slot:
     """One kind of call, recorded with its autograd graph. What that graph saved is from the latest turn."""
 
     def __init__(self, plain: _Plain, tensors: list[Tensor], where: Hashable, lock: Any) -> None:
@@ -69,6 +65,11 @@ class _Slot:
             self.forward.borrow()
         self.backwards: dict[tuple[bool, ...], Recording | None] = {}
         self.turn = 0
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensors]:
+        with self.lock:
+            results = _apply(self, *tensors) if self.differentiable else self.results(tensors)
+        return _named(self.result_names, results)
 
     def results(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.turn += 1
@@ -102,7 +103,7 @@ class _Node(torch.autograd.Function):
     """It frees nothing after a backward pass, since the caller may have another for results that share no work."""
 
     @staticmethod
-    def forward(ctx: Any, slot: _Slot, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, slot: Slot, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = slot.results(tensors)
         ctx.call = slot.plain, weakref.ref(slot), slot.turn, tensors, _versions(tensors)
         ctx.set_materialize_grads(False)
@@ -124,7 +125,7 @@ class _Node(torch.autograd.Function):
                     copied = slot.forward.copied
                 else:  # another call has taken the tape
                     slot.results(tensors)
-                gradients = slot.forward.lent(tensors, lambda: slot.gradients(cotangents))
+                gradients = slot.forward.lent(tensors, slot.gradients, cotangents)
         if (now := _versions(tensors)) != versions:
             for i, x in enumerate(tensors):
                 unused = x.requires_grad and gradients[i] is None
@@ -139,27 +140,33 @@ class _Node(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]  # without the slow checks for functorch
 
 
+class Replay(NamedTuple):
+    slot: Slot
+    tensors: list[Tensor]
+
+
 class Replays:
-    """Calls functions, and replays those that recur."""
+    """Records the calls that recur."""
 
     def __init__(self) -> None:
-        self._slots: Recurring[_Slot | Literal[False]] = Recurring(warm_calls=2)  # after which everything is compiled
+        self._slots: Recurring[Slot | Literal[False]] = Recurring(warm_calls=2)  # after which everything is compiled
 
-    def __call__(
+    def find(
         self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable
-    ) -> Sequence[Tensors]:
-        """`function(*arguments)`. Equal functions must do the same operations. `where` is the device's `context`."""
+    ) -> Replay | None:
+        """What stands for `function(*arguments)`, if anything does yet.
+
+        Equal functions must do the same operations. `where` is the device's `context`.
+        """
         tensors, names, lock = _flat(arguments), [*map(tuple, arguments)], self._slots.lock
         if [x for x in tensors if x._backward_hooks]:  # one node would run the hooks of unused tensors too
-            return function(*arguments)
+            return None
         kind = function, where, torch.is_grad_enabled(), *names, *map(kind_of, tensors)
 
-        def record() -> _Slot | Literal[False]:
-            slot = _Slot(_Plain(function, names, device), tensors, where, lock)
+        def record() -> Slot | Literal[False]:
+            slot = Slot(_Plain(function, names, device), tensors, where, lock)
             return slot.forward.pays() and slot
 
         with lock:
-            if slot := self._slots.find(kind, record):
-                results = _apply(slot, *tensors) if slot.differentiable else slot.results(tensors)
-                return _named(slot.result_names, results)
-        return function(*arguments)
+            slot = self._slots.find(kind, record)
+        return Replay(slot, tensors) if slot else None

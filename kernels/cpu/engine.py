@@ -15,7 +15,7 @@ from snn.kernels.cpu.machine import JOB
 from snn.kernels.cpu.record import WORTH_BORROWING, perform, recording
 from snn.kernels.cpu.rows import BOOLEANS
 from snn.kernels.cpu.sharing import OFFER_BYTES
-from snn.kernels.cpu.threads import job_functions, run_job
+from snn.kernels.cpu.threads import job_functions, launcher
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
@@ -51,13 +51,11 @@ def _described(buffer: Buffer, tensor: Tensor) -> tuple[int, ...]:
     return tensor.data_ptr(), BOOLEANS if tensor.dtype == torch.bool else item, plane, time, batch, batch, 0, 0
 
 
-def _launch(
-    job: np.ndarray, address: int, threads: int, described: np.ndarray, inputs: dict[int, tuple[Buffer, Tensor]]
-) -> None:
-    for place, (buffer, tensor) in inputs.items():  # a replay may have pointed an input at other memory
+def _follow(described: np.ndarray, inputs: dict[int, tuple[Buffer, Tensor]]) -> None:
+    """Describes inputs anew, since a replay may have pointed them at other memory."""
+    for place, (buffer, tensor) in inputs.items():
         record = _described(buffer, tensor)
         described[place : place + len(record)] = record
-    run_job(job, address, threads)
 
 
 def _total(planes: Tensor) -> Tensor:
@@ -138,9 +136,10 @@ class CpuEngine(Engine):
         fields = {"address": job.ctypes.data, "buffers": described.ctypes.data, "offers": offers.ctypes.data}
         fields |= {"start": start, "stop": stop, "unwritten": stop == self.steps, "workspace": base}
         fields |= {"slices": self._slices, "batch": self.batch, **assembly.fields, **layout.fields, **job_functions()}
-        job[:] = [fields.get(name, 0) for name in JOB.names or ()]
-        uses = described, offers, arena, assembly, {**buffers}, {**self._own}
-        perform(partial(_launch, job, fields["address"], self._threads, described, inputs), uses)
+        job[3:] = [fields[name] for name in (JOB.names or ())[3:]]  # after the counts
+        if inputs:
+            perform(partial(_follow, described, inputs))
+        perform(launcher(job, self._threads), (described, offers, arena, assembly, {**buffers}, {**self._own}))
 
     def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
         """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""

@@ -21,10 +21,9 @@ _FILLS = {aten.zero_.default: 0, aten.zeros_like.default: 0, aten.ones_like.defa
 _COPIES = frozenset({aten.copy_.default, aten._to_copy.default, aten.clone.default})
 _ARITHMETIC = frozenset({aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor})
 # Besides elementwise ones, these may be given their result's memory. Some others misuse it, such as the losses.
-_WRITING = frozenset(
-    {aten.mm, aten.addmm, aten.sum, aten.stack}
-    | {aten._log_softmax, aten._log_softmax_backward_data, aten.nll_loss_forward, aten.nll_loss_backward}
-)
+_WRITING = frozenset({aten.addmm, aten.sum, aten.stack, aten.nll_loss_forward, aten.nll_loss_backward})
+# These start twice as fast from their function in `torch`.
+_BOUND = _ARITHMETIC | {aten.mm.default, aten._log_softmax.default, aten._log_softmax_backward_data.default}
 _NUMPY_TYPES = frozenset({torch.float32, torch.bool})
 _SMALL = 1 << 18
 
@@ -80,6 +79,8 @@ def _action(func: Any, args: Any, kwargs: Any, out: Any) -> Callable[[], Any] | 
         return partial(func._op, *args, **kwargs) if func._schema.is_mutable or not outs else None
     if func in _ARITHMETIC and not isinstance(args[1], Tensor) and args[0].dtype == out.dtype == torch.float32:
         args = args[0], out.new_full((), args[1])  # PyTorch would convert the number at every call
+    if func in _BOUND:
+        return partial(getattr(torch, func.overloadpacket.__name__), *args, **kwargs, out=out)
     writing, names = _writing(func)
     if writing and len(names) == len(outs) and not isinstance(out, list):
         return partial(writing._op, *args, **kwargs, **dict(zip(names, outs, strict=True)))
@@ -106,7 +107,7 @@ def recording() -> bool:
     return isinstance(_get_current_dispatch_mode(), _Recorder)
 
 
-def perform(action: Callable[[], None], uses: Any) -> None:
+def perform(action: Callable[[], None], uses: Any = None) -> None:
     """Do work that PyTorch cannot see. A recording repeats it, and so keeps alive the memory that it `uses`."""
     action()
     if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):

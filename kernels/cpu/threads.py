@@ -6,7 +6,7 @@ They spin for milliseconds after each PyTorch operation, so a second pool would 
 import ctypes
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,20 +41,29 @@ def job_functions() -> dict[str, int]:
     return {"multiply": _compiled(products.multiply, 3).address, "give_way": give_way or 0}
 
 
-def _spawn(function: Any, argument: int, threads: int) -> None:
-    """Call a C function on `threads` threads at once, or on as many as there are to be had."""
+def _on_pool(function: Any, argument: int, threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(function, [argument] * threads))
+
+
+def _spawning(function: Any, argument: int, threads: int) -> Callable[[], None]:
+    """What calls a C function on `threads` threads at once, or on as many as there are to be had."""
     if threads == 1:
-        function(argument)
-    elif spawn := _openmp():
-        spawn(function, argument, threads, 0)
-    else:  # a PyTorch build without that interface
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(function, [argument] * threads))
+        return partial(function, argument)
+    if spawn := _openmp():
+        return partial(spawn, function, argument, threads, 0)
+    return partial(_on_pool, function, argument, threads)  # a PyTorch build without that interface
 
 
-def run_job(job: np.ndarray, address: int, threads: int) -> None:
-    job[0] = job[1] = 0  # its counts of slices taken and finished
-    _spawn(_compiled(machine.work, 1).ctypes, address, threads)
+def launcher(job: np.ndarray, threads: int) -> Callable[[], None]:
+    """What runs a job, as often as it is called."""
+    spawn, counts = _spawning(_compiled(machine.work, 1).ctypes, job.ctypes.data, threads), job.data
+
+    def launch() -> None:
+        counts[0] = counts[1] = 0  # of slices taken and finished
+        spawn()
+
+    return launch
 
 
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
@@ -69,5 +78,5 @@ def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
             except BaseException as error:  # it cannot cross C, so it is raised again below
                 futures[i].set_exception(error)
 
-    _spawn(ctypes.CFUNCTYPE(None, ctypes.c_int64)(serve), 0, len(items))
+    _spawning(ctypes.CFUNCTYPE(None, ctypes.c_int64)(serve), 0, len(items))()
     return [future.result() for future in futures]

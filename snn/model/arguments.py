@@ -79,8 +79,10 @@ def listed(given: Any) -> tuple[Any, ...]:
 
 def ids(given: Any, what: str) -> tuple[str, ...]:
     """The ids of one or several elements, each given as itself or by its id."""
+    if type(given) is tuple and not given:  # the usual case, for which the rest would take microseconds
+        return ()
     names = tuple([getattr(item, "id", item) for item in listed(given)])
-    if names and not all(isinstance(name, str) for name in names):
+    if not all(isinstance(name, str) for name in names):
         raise SnnError(f"{what}: expected a name or a list of names, got {given!r}")
     return names
 

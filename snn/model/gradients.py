@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import SnnError
-from snn.kernels.recording import Recording, Recurring, context, kind_of
+from snn.kernels.recording import Recording, Recurring, context, gradients_of, kind_of
 from snn.kernels.rehearsal import Rehearsal
 
 Value = Tensor | tuple[Tensor, ...]
@@ -42,17 +42,29 @@ class _Call(NamedTuple):
 
     def run(self) -> Result:
         """As it is written."""
-        wanted = [p for p in self.parameters if p.requires_grad]
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             value = self.function(*self.arguments)
-            found = iter(torch.autograd.grad(_loss_in(value), wanted, allow_unused=True))
-        value = tuple(x.detach() for x in value) if isinstance(value, tuple) else value.detach()
-        return value, [next(found) if p.requires_grad else None for p in self.parameters]
+            gradients = gradients_of([_loss_in(value)], None, self.parameters)
+        return tuple(x.detach() for x in value) if isinstance(value, tuple) else value.detach(), gradients
 
-    def module_state(self) -> list[Any]:
-        """What a recording takes for granted about the modules, besides their parameters."""
-        buffers = [x.data_ptr() for module in self.modules for x in module._buffers.values() if x is not None]
-        return [module.training for module in self.modules] + buffers
+
+def _contents(module: nn.Module) -> tuple[list[nn.Module], list[Any], list[Any]]:
+    """Its modules, their parameters, and what else a recording takes for granted about them.
+
+    `modules()` and `parameters()` would take as long as a small step.
+    """
+    modules, parameters, state = [module], [], list[Any]()
+    for module in modules:
+        state.append(module.training)
+        for child in module._modules.values():
+            if child is not None:
+                modules.append(child)
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                parameters.append(parameter)
+        for buffer in module._buffers.values():
+            state.append(buffer is not None and buffer.data_ptr())
+    return modules, parameters, state
 
 
 def _loss_in(value: Any) -> Tensor:
@@ -107,7 +119,7 @@ class _Step:
 
     def _rehearse(self, call: _Call) -> Result:
         def untouched() -> tuple[list[Any], list[int]]:
-            return call.module_state(), [x._version for x in call.tensors if not x.is_inference()]
+            return _contents(call.modules[0])[2], [x._version for x in call.tensors if not x.is_inference()]
 
         self.rehearsal, before = Rehearsal(call.parameters[0].device), untouched()
         result = self.rehearsal.run(call.run)
@@ -135,7 +147,7 @@ class _Step:
         recording.borrow()
         if recording.pays(slice(len(call.parameters), None)):
             self.recording, self.next = recording, _Step._check
-        return self._split(recording.results(), call)
+        return self._split(recording.results(), len(call.parameters))
 
     def _check(self, call: _Call) -> Result:
         with self.rehearsal.undone():
@@ -149,11 +161,16 @@ class _Step:
         return result
 
     def _replay(self, call: _Call) -> Result:
-        return self._split(self.recording(call.tensors), call)
+        return self._split(self.recording(call.tensors), len(call.parameters))
 
-    def _split(self, results: list[Any], call: _Call) -> Result:
-        count = len(call.parameters)
-        return tuple(results[count:]) if self.several else results[-1], results[:count]
+    def _split(self, results: list[Any], parameters: int) -> Result:
+        return tuple(results[parameters:]) if self.several else results[-1], results[:parameters]
+
+
+def _unusual(call: _Call) -> bool:
+    """Whether autograd has more to do than to find the parameters' gradients."""
+    hooked = [p for p in call.parameters if type(p) is not nn.Parameter or p._backward_hooks]
+    return bool(hooked or [x for x in call.tensors if x.requires_grad])
 
 
 def _kind_of_argument(x: Any) -> Any:
@@ -172,19 +189,16 @@ class ValueAndGrad:
         self._steps: Recurring[_Step] = Recurring(warm_calls=1)
 
     def __call__(self, *arguments: Tensor | float | str | None) -> tuple[Any, dict[nn.Parameter, Tensor | None]]:
-        modules = [self._module]
-        for module in modules:  # `modules()` and `parameters()` would take as long as a small step
-            modules += [child for child in module._modules.values() if child is not None]
-        parameters: list[Any] = [p for module in modules for p in module._parameters.values() if p is not None]
+        modules, parameters, state = _contents(self._module)
         if not parameters:
             raise SnnError("value_and_grad: the module has no parameters")
-        kinds, tensors = [*map(_kind_of_argument, arguments)], [x for x in arguments if isinstance(x, Tensor)]
-        call, where = _Call(self._function, arguments, tensors, modules, parameters), context(parameters[0].device)
-        unusual = [p for p in parameters if type(p) is not nn.Parameter or p._backward_hooks]
-        if where is None or unusual or [x for x in tensors if x.requires_grad]:
+        where, tensors = context(parameters[0].device), [x for x in arguments if isinstance(x, Tensor)]
+        kind = where, *map(_kind_of_argument, arguments), *map(kind_of, parameters), *state
+        call, (latest, step) = _Call(self._function, arguments, tensors, modules, parameters), self._steps.latest
+        if kind != latest and (where is None or _unusual(call)):
             value, gradients = call.run()
         else:
             with self._steps.lock:
-                step = self._steps.find((where, *kinds, *map(kind_of, parameters), *call.module_state()), _Step)
+                step = step if kind == latest else self._steps.find(kind, _Step)
                 value, gradients = step.next(step, call) if step else call.run()
         return value, dict(zip(parameters, gradients, strict=True))

@@ -13,13 +13,15 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.graph.settings import checked_seed, whole_number
-from snn.kernels.replay import Replays
+from snn.kernels.program import Tensors
+from snn.kernels.replay import Replay, Replays
 from snn.model.arguments import check_state, checked_inputs, ids, listed, recorded_signals, valid_steps
 from snn.model.draws import Draws
 from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
 from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import CLOCK, Plan, make_plan
+from snn.model.repeat import Repeat, outline, repeat_of
 from snn.model.state import State, signature
 
 
@@ -74,6 +76,7 @@ class Model(nn.Module):
         self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
         self._plans: dict[tuple, tuple[Plan, Replays]] = {}
+        self._repeat: Repeat | None = None
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
@@ -82,10 +85,11 @@ class Model(nn.Module):
                 self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}}
+        return super().__getstate__() | {"_plans": {}, "_repeat": None}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         self._plans = {key: (plan, Replays()) for key, (plan, _) in self._plans.items()}  # they hold the old weights
+        self._repeat = None
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
@@ -167,7 +171,7 @@ class Model(nn.Module):
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         try:
-            return run(inputs, state, record, count, seed, listed(interventions), steps, batch)
+            return run(inputs, state, record, count, seed, interventions, steps, batch)
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
@@ -177,7 +181,6 @@ class Model(nn.Module):
         return like if like.itemsize >= 4 else like.float()
 
     def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> tuple[Plan, Replays]:
-        count, record = ids(count, "count"), record if isinstance(record, str) else ids(record, "record")
         key, graph = (record, count, edits), self.bundle.graph
         if key not in self._plans:
             for population in count:
@@ -188,18 +191,39 @@ class Model(nn.Module):
         return self._plans[key]
 
     def _run(
+        self, inputs: Any, state: Any, record: Any, count: Any, seed: Any, interventions: Any, steps: Any, batch: Any
+    ) -> Run:
+        count, interventions = ids(count, "count"), listed(interventions)
+        record = record if isinstance(record, str) else ids(record, "record")
+        seed = self.seed if seed is None else checked_seed(seed, "seed")
+        kind = tensors = None
+        if steps is None and batch is None and not interventions:
+            like: Any = self._buffers["_like"]
+            options = record, count, self.memory_budget, like.dtype
+            kind, tensors = outline(inputs, self._parameters, state, like.device, options)
+        results: Sequence[Tensors]
+        if tensors is not None and (repeat := self._repeat) and repeat.kind == kind:
+            results, steps = repeat.slot(tensors), repeat.steps
+        else:
+            results, replay, steps = self._evaluate(inputs, state, record, count, seed, interventions, steps, batch)
+            vars(self)["_repeat"] = repeat_of(kind, tensors, replay, steps)  # a module's own setattr is slow
+        outputs, recordings, counts, variables, history = results
+        completed = steps if state is None else state.completed_steps + steps
+        return Run(outputs, recordings, State(variables, history, completed, self._signature), counts)
+
+    def _evaluate(
         self,
         inputs: Any,
         state: State | None,
-        record: Any,
-        count: Any,
-        seed: int | None,
+        record: str | tuple[str, ...],
+        count: tuple[str, ...],
+        seed: int,
         interventions: Sequence[Intervention],
         steps: int | None,
         batch: int | None,
-    ) -> Run:
+    ) -> tuple[Sequence[Tensors], Replay | None, int]:
+        """Checks a call and runs it. Returns its results, its replay and its length."""
         graph, like = self.bundle.graph, self._working()
-        seed = self.seed if seed is None else checked_seed(seed, "seed")
         given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
             check_intervention(graph, change)
@@ -229,5 +253,4 @@ class Model(nn.Module):
         own: Any = self._parameters  # quicker than getattr, which a parametrisation needs
         parameters = {name: own[key] if key in own else getattr(self, key) for name, key in self._keys.items()}
         past = ({}, {}) if state is None else (dict(state.values), dict(state.history))
-        outputs, recordings, counts, variables, history = evaluation.run(replays, given, kept, parameters, *past)
-        return Run(outputs, recordings, State(variables, history, first + steps, self._signature), counts)
+        return *evaluation.run(replays, given, kept, parameters, *past), steps

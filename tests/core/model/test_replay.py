@@ -1,6 +1,7 @@
 """A call that recurs is recorded and replayed, which must change nothing that a caller can see."""
 
 import copy
+import dataclasses
 import gc
 import weakref
 
@@ -302,3 +303,41 @@ def test_recordings_go_with_their_model_at_once(build, draw):
         assert held() is None
     finally:
         gc.enable()
+
+
+def test_a_repeated_call_still_checks_what_differs(build, draw):
+    model, inputs = build(), draw()
+    state = model(inputs).state.detach()
+    other = build(layer(size=9))(inputs).state
+    faults = [
+        ({"y": inputs["x"]}, state, {}, "expected the inputs"),
+        ({"x": inputs["x"].double()}, state, {}, "float64"),
+        ({"x": inputs["x"].cpu().numpy()}, state, {}, "expected a torch tensor"),
+        (inputs, dataclasses.replace(state, signature=other.signature), {}, "another network"),
+        (inputs, dict(state.values), {}, "earlier run's .state"),
+        (inputs, state, {"steps": 5}, "expected 5 steps"),
+        (inputs, state, {"seed": "one"}, "seed"),
+        (inputs, state, {"record": "all"}, "record"),
+    ]
+    for given, past, options, message in faults:
+        for _ in range(4):
+            model(inputs, state)
+        with pytest.raises(snn.SnnError, match=message):
+            model(given, past, **options)
+
+
+def test_a_repeated_call_follows_its_options_and_its_state(build, draw):
+    options = [{}, {"record": "full"}, {"count": "h"}, {"interventions": [snn.ScaleProjection("x_h", 0.5)]}]
+
+    def walk(model):
+        state, found = None, []
+        for step in range(16):
+            run = model(draw(step, steps=3), state, **options[step // 4])
+            state = run.state.detach()
+            found += run.outputs, run.recordings, run.counts, dict(state.values), state.completed_steps
+        return found
+
+    model = build()
+    with torch.no_grad():
+        expected = walk(lambda *args, **kwargs: copy.deepcopy(model)(*args, **kwargs))
+        assert_same(walk(model), expected)
