@@ -54,7 +54,7 @@ class Evaluation(NamedTuple):
         if where is None or kernels.choose_backend(requested, device, dtype) != _REPLAYED[device.type]:
             return self(inputs, *others), None
         whole = {name: self._whole(name, x) for name, x in inputs.items()}
-        replay = replays.find(self, (whole, *others), device, where)
+        replay = replays.find(self, (whole, *others), device, where)  # type: ignore[arg-type]
         return replay.slot(replay.tensors) if replay else self(whole, *others), replay
 
     def _whole(self, name: str, x: Tensor | kernels.Stream) -> Tensor:
