@@ -13,7 +13,7 @@ from numba import carray, njit
 from snn.kernels.cpu import sharing, simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
 from snn.kernels.cpu.products import TASK, scatter
-from snn.kernels.cpu.rows import FLOATS, copy_rows, find_events, sort_by_source
+from snn.kernels.cpu.rows import BOOLEANS, FLOATS, copy_rows, find_events, sort_by_source
 
 UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 """Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
@@ -21,8 +21,9 @@ UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 EACH_BLOCK, EACH_STEP, ENTRY, EXIT = range(4)
 """When a phase runs. The last two are once for a tile."""
 
-DENSE_SHARE = 0.3
-"""With more than this share of nonzero sources, GEMM is faster than adding rows."""
+DENSE_SHARE = 0.38
+"""With more than this share of nonzero sources, GEMM is faster than adding rows, if those are long."""
+_FINDING = 5 * VECTOR  # finding an event takes as long as adding a row of this many bytes
 
 BUFFER = record_type("address item plane time batch sample thread ring")
 """Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps
@@ -107,23 +108,23 @@ def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int,
     """A product or outer product of the listed rows."""
     targets, rows, ends, spare, index, terms, firsts, value, sorted_value, tasks, dense, _ = lists
     sources, width, task = op.sources, (op.cells + 15) // 16 * VECTOR, tasks[0]
-    task.width, task.add = width, add
+    task.width, task.add, valued = width, add, np.int64(item != BOOLEANS)
     if op.code == WIRED:
         for r in range(count):
             spare[0] = rows[r]
             find_events(spare, np.int64(1), sources, item, sources, index, value, ends, terms, firsts)
-            scatter(targets[r], width, matrix, sources, index, value, ends[0])
+            scatter(targets[r], width, matrix, sources, index, valued * value.ctypes.data, ends[0])
         return
 
     # One row has no weights to reuse, so GEMM would gain nothing.
-    limit = sources if count == 1 else int(count * sources * DENSE_SHARE)
+    limit = sources if count == 1 else int(count * sources * DENSE_SHARE * width / (width + _FINDING))
     if (op.code != DENSE or count == 1) and find_events(
         rows, count, sources, item, limit, index, value, ends, terms, firsts
     ):
-        events, task.depth, task.value, task.ends = ends[count - 1], 0, value.ctypes.data, ends.ctypes.data
+        events, task.depth, task.value, task.ends = ends[count - 1], 0, valued * value.ctypes.data, ends.ctypes.data
         if op.code == OUTER:
-            sort_by_source(targets, count, sources, index, value, ends, terms, sorted_value, spare)
-            count, task.value = 0, sorted_value.ctypes.data
+            sort_by_source(targets, count, sources, item, index, value, ends, terms, sorted_value, spare)
+            count, task.value = 0, valued * sorted_value.ctypes.data
             for k in range(sources):
                 targets[count], ends[count] = matrix + k * pitch, spare[k]
                 count += spare[k] > (spare[k - 1] if k else 0) or not add

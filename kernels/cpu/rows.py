@@ -53,8 +53,8 @@ def find_events(
 ) -> bool:
     """List the nonzero entries of `count` rows. Row `r` has those before `ends[r]`. Gives up past `limit`.
 
-    Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first keeps the nonzero words
-    of bits, and the second takes one bit from them at each turn.
+    Booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first
+    keeps the nonzero words of bits, and the second takes one bit from them at each turn.
     """
     total, n = 0, uint64(0)
     for r in range(count):
@@ -73,10 +73,7 @@ def find_events(
         bits &= bits - 1
         n += uint64(bits == 0)
         bits = simd.or_else(bits, following)
-    if item == BOOLEANS:
-        for e in range(uint64(total)):
-            value[e] = 1
-    else:
+    if item != BOOLEANS:
         for r in range(count):
             for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):
                 value[e] = _read(rows[r], index[e], item)
@@ -85,7 +82,16 @@ def find_events(
 
 @internal
 def sort_by_source(
-    rows: Any, count: int, sources: int, index: Any, value: Any, ends: Any, terms: Any, weights: Any, starts: Any
+    rows: Any,
+    count: int,
+    sources: int,
+    item: int,
+    index: Any,
+    value: Any,
+    ends: Any,
+    terms: Any,
+    weights: Any,
+    starts: Any,
 ) -> None:
     """Regroup events by source, as (row address, value) pairs. Source `k` has those before `starts[k]`."""
     for k in range(sources):
@@ -97,11 +103,13 @@ def sort_by_source(
         starts[k], total = total, total + starts[k]
     first = 0
     for r in range(count):
+        row = rows[r]
         for e in range(uint64(first), uint64(ends[r])):
             k = uint64(index[e])
             slot = uint64(starts[k])
-            terms[slot], weights[slot] = rows[r], value[e]
-            starts[k] += 1
+            terms[slot], starts[k] = row, slot + uint64(1)
+            if item != BOOLEANS:
+                weights[slot] = value[e]
         first = ends[r]
 
 
