@@ -13,9 +13,9 @@ from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.machine import JOB
 from snn.kernels.cpu.record import WORTH_BORROWING, perform, recording
-from snn.kernels.cpu.rows import BOOLEANS
+from snn.kernels.cpu.rows import BOOLEANS, transpose
 from snn.kernels.cpu.sharing import OFFER_BYTES
-from snn.kernels.cpu.threads import job_functions, launcher
+from snn.kernels.cpu.threads import compiled, job_functions, launcher
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
@@ -164,7 +164,12 @@ class CpuEngine(Engine):
         if transposed or mask or not self._reads_in_place(weight):
             packed = self.empty(sources, odd_pitch(cells))
             view = packed[:, :cells].T if transposed else packed[:, :cells]
-            view.copy_(weight)
+            if transposed and min(sources, cells) >= 8:  # several times as fast as PyTorch's copy
+                source = weight.contiguous()
+                sizes = packed.data_ptr(), 4 * packed.stride(0), source.data_ptr(), cells, sources
+                perform(partial(compiled(transpose, 5).ctypes, *sizes), (packed, source))
+            else:
+                view.copy_(weight)
             if mask:
                 mask.clear_(view)
             weight = packed

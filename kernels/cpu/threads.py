@@ -23,7 +23,8 @@ U = TypeVar("U")
 
 
 @cache
-def _compiled(function: Any, arguments: int) -> Any:
+def compiled(function: Any, arguments: int) -> Any:
+    """One of this folder's functions of integers, as C."""
     return c_function(function, types.void(*[types.int64] * arguments), Path(__file__).parent)
 
 
@@ -38,7 +39,7 @@ def _openmp() -> Any:
 @cache
 def job_functions() -> dict[str, int]:
     give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if _openmp() else None
-    return {"multiply": _compiled(products.multiply, 3).address, "give_way": give_way or 0}
+    return {"multiply": compiled(products.multiply, 3).address, "give_way": give_way or 0}
 
 
 def _on_pool(function: Any, argument: int, threads: int) -> None:
@@ -57,7 +58,7 @@ def _spawning(function: Any, argument: int, threads: int) -> Callable[[], None]:
 
 def launcher(job: np.ndarray, threads: int) -> Callable[[], None]:
     """What runs a job, as often as it is called."""
-    spawn, counts = _spawning(_compiled(machine.work, 1).ctypes, job.ctypes.data, threads), job.data
+    spawn, counts = _spawning(compiled(machine.work, 1).ctypes, job.ctypes.data, threads), job.data
 
     def launch() -> None:
         counts[0] = counts[1] = 0  # of slices taken and finished
