@@ -21,9 +21,9 @@ UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
 EACH_BLOCK, EACH_STEP, ENTRY, EXIT = range(4)
 """When a phase runs. The last two are once for a tile."""
 
-DENSE_SHARE = 0.38
+DENSE_SHARE = 0.42
 """With more than this share of nonzero sources, GEMM is faster than adding rows, if those are long."""
-_FINDING = 5 * VECTOR  # finding an event takes as long as adding a row of this many bytes
+_FINDING = 3 * VECTOR  # finding an event takes as long as adding a row of this many bytes
 
 BUFFER = record_type("address item plane time batch sample thread ring")
 """Strides in bytes. `batch` steps within a tile, and `sample` and `thread` find a tile's start. A ring keeps

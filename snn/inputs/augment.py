@@ -48,12 +48,12 @@ class Augmentation:
         return cls(shift, dropout, seed) if shift or dropout else None
 
     def apply(self, value: Value, samples: np.ndarray, epoch: int) -> Value:
+        if isinstance(value, PoissonStream):  # it draws only for the channels that could fire
+            return replace(value, dropout=(self.seed, self.channel_dropout))
         steps, _, width = value.shape
         kept = uniforms(self.seed, epoch, DROPOUT, samples, width) >= self.channel_dropout
         draws = uniforms(self.seed, epoch, TIME_SHIFT, samples, 1)[:, 0]
         shifts = (draws * (2 * self.max_shift_steps + 1)).astype(np.int64) - self.max_shift_steps
-        if isinstance(value, PoissonStream):
-            return replace(value, chance=value.chance * kept)
         if isinstance(value, EventStream):
             return replace(value, events=_moved(value.events, shifts, kept, steps))
         origin = np.arange(steps)[:, None] - shifts

@@ -61,6 +61,11 @@ def _gap_scale(p: np.float32) -> np.float32:
     return np.float32(0) if q <= 0 else np.float32(-1) / p if q == 1 else scale
 
 
+@_helper
+def _uniform(key: np.uint64, column: int) -> float:
+    return np.int64(_child(key, column) >> np.uint64(11)) * 2.0**-53
+
+
 @jit
 def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: int) -> np.ndarray:
     """(samples, width) numbers in [0, 1)."""
@@ -68,7 +73,7 @@ def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: in
     for row in range(len(samples)):
         key = _sample_key(seed, epoch, purpose, samples[row])
         for column in range(np.uint64(width)):
-            out[row, column] = np.int64(_child(key, column) >> np.uint64(11)) * 2.0**-53
+            out[row, column] = _uniform(key, column)
     return out
 
 
@@ -91,6 +96,7 @@ def bernoulli_events(
     rows: tuple[int, int],
     seed: int,
     epoch: int,
+    dropout: tuple[int, float],
     start: int,
     stop: int,
     room: int,
@@ -99,6 +105,7 @@ def bernoulli_events(
 
     The cost follows the spikes, not the cells: each round draws one gap for every channel still inside the block.
     It draws the samples in the range `rows`. `room` is a guess at the number of events; it affects only speed.
+    `dropout` is a seed, and the chance that a channel stays silent.
     """
     batch, width = chance.shape
     events, count = np.empty(room + width, np.int64), np.uint64(0)
@@ -110,6 +117,11 @@ def bernoulli_events(
         for c in range(width):
             active[total], scales[total] = c, chance[b, c]
             total += np.uint64(chance[b, c] > 1e-30)
+        if dropout[1]:
+            dropout_key, lit, total = _sample_key(dropout[0], epoch, DROPOUT, samples[b]), total, np.uint64(0)
+            for i in range(lit):
+                active[total], scales[total] = active[i], scales[i]
+                total += np.uint64(_uniform(dropout_key, active[i]) >= dropout[1])
         for i in range(total):
             scales[i] = _gap_scale(scales[i])
         for first in range(start - start % BLOCK, stop, BLOCK):

@@ -57,6 +57,8 @@ class PoissonStream:
     seed: int
     epoch: int
     first_step: int = 0
+    dropout: tuple[int, float] = (0, 0.0)
+    """A seed, and the chance that a channel is silent for a whole sample."""
     _held: tuple[int, EventStream] | None = field(default=None, init=False, repr=False)
 
     @property
@@ -70,7 +72,7 @@ class PoissonStream:
         room = int(1.1 * float(self.chance.sum()) * (stop - start) / threads)
 
         def draw(rows: tuple[int, int]) -> np.ndarray:
-            return bernoulli_events(self.chance, self.samples, rows, self.seed, self.epoch, *window, room)
+            return bernoulli_events(self.chance, self.samples, rows, self.seed, self.epoch, self.dropout, *window, room)
 
         events = np.concatenate(parallel_map(draw, shares)) if threads > 1 else draw(shares[0])
         return EventStream(events, (stop - start, *self.shape[1:]))
