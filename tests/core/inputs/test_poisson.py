@@ -161,7 +161,7 @@ def test_a_channel_does_not_depend_on_the_others():
 
 
 def test_the_event_buffer_grows():
-    arguments = (np.full((2, 3), 0.9, "f4"), np.arange(2), (0, 2), 0, 0, 0, 500)
+    arguments = (np.full((2, 3), 0.9, "f4"), np.arange(2), (0, 2), 0, 0, (0, 0.0), 0, 500)
     np.testing.assert_array_equal(bernoulli_events(*arguments, 0), bernoulli_events(*arguments, 10**4))
 
 
