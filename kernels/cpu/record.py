@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from snn.kernels.trace import Interceptor
 
 aten = torch.ops.aten
-_LARGEST = 64 << 20  # past this, Python is a small part of the time, and a recording would hold much memory
+_LARGEST = 128 << 20  # past this, Python is a small part of the time, and a recording would hold much memory
 MOST_COPIED = 4 << 20
 """The bytes past which copying takes longer than the Python that a replay saves."""
 WORTH_BORROWING = 1 << 17
