@@ -1,5 +1,8 @@
 """Which connections of a link exist, in the forms that make the absent ones cheap."""
 
+from functools import cached_property
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +17,6 @@ class Connectivity:
         self.mask = mask.to("cpu", torch.bool, copy=True)
         self.density = int(self.mask.count_nonzero()) / self.mask.numel()
         self._absent = (~self.mask).nonzero(as_tuple=True) if self.density > 1 - _FEW else ()
-        if self.sparse:
-            self._positions = self.mask.flatten().nonzero()[:, 0]
-            starts = torch.nn.functional.pad(self.mask.sum(1).cumsum(0), (1, 0))
-            self._structure = torch.cat([starts, self._positions % self.mask.shape[1]]).int()
         self._masks: dict[torch.device, Tensor] = {}
 
     @property
@@ -37,6 +36,8 @@ class Connectivity:
             return weight.index_put_(self._absent, _ZERO)
         return torch.where(self.mask, weight, _ZERO, out=weight)
 
-    def compress(self, weight: Tensor) -> Tensor:
-        """A CPU matrix as int32 words: where each row starts and the last ends, the columns, then the values."""
-        return torch.cat([self._structure, weight.take(self._positions).view(torch.int32)])
+    @cached_property
+    def places(self) -> Tensor:
+        """Of the connections, in a contiguous matrix."""
+        with torch.inference_mode(False):
+            return torch.from_numpy(np.flatnonzero(self.mask.numpy()))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from snn.kernels.cpu.record import storage, tensors_in
 from snn.kernels.trace import Interceptor
@@ -98,6 +99,13 @@ class Rehearsal(Interceptor):
         if any(x.device != self.device and (copied or storage(x) not in self._literals) for x in tensors):
             return f"uses a tensor that is not on {self.device}"
         return None
+
+
+def cannot_repeat(reason: str) -> None:
+    """Tells a rehearsal, if one is running, of something that it cannot see."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, Rehearsal):
+            mode.note(reason)
 
 
 class _Methods(TorchFunctionMode):

@@ -7,6 +7,7 @@ import numpy as np
 
 from snn.kernels.cpu import machine
 from snn.kernels.cpu.emit import compile_update, emit
+from snn.kernels.cpu.transposes import TURNED_ROWS
 from snn.kernels.padding import LANES, padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Update
 
@@ -37,9 +38,11 @@ class Layout:
 
 
 class Assembly:
-    def __init__(self, work: Pass) -> None:
+    """`turned` holds the links whose backward products skip absent connections."""
+
+    def __init__(self, work: Pass, turned: frozenset[str]) -> None:
         self.backward, self.widths, self.scratch, self.binary = work.backward, work.widths, work.scratch, work.binary
-        self.links = work.links
+        self.links, self._turned = work.links, turned
         self.buffers: dict[Buffer, int] = {}
         self._ports: list[tuple[int, int, int]] = []
         self._operations: list[tuple[int, ...]] = []
@@ -98,6 +101,8 @@ class Assembly:
         target, source, link, add = product
         if link is None:
             code, matrix = machine.COPY, _ZERO
+        elif link in self._turned:
+            code, matrix = machine.TURNED, Buffer("turned", link)
         elif self.backward:
             code, matrix = machine.DENSE, Buffer("transposed", link)
         elif (connectivity := self.links[link].connectivity) and connectivity.sparse:
@@ -131,9 +136,9 @@ class Assembly:
         block = min(block, longest)
         products = self.operations[~np.isin(self.operations["code"], (machine.UPDATE, machine.COPY))]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
-        rows = max(block * tile, sources + 1)
+        rows = max(block * tile, sources + 1, cells)
         events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
-        dense = 4 * (block * tile + 1) * (odd_pitch(sources) + odd_pitch(cells))
+        dense = 4 * (max(block * tile, 2 * TURNED_ROWS) + 1) * (odd_pitch(sources) + odd_pitch(cells))
         workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
         # A thread's part of the arena is its workspace, then its own buffers.
         size, places = workspace, {}

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn.kernels.cpu import wiring
 from snn.kernels.cpu.assemble import Assembly, odd_pitch
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.machine import JOB
 from snn.kernels.cpu.record import WORTH_BORROWING, perform, recording
-from snn.kernels.cpu.rows import BOOLEANS, transpose
+from snn.kernels.cpu.rows import BOOLEANS
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import compiled, job_functions, launcher
+from snn.kernels.cpu.transposes import TURNED_ROWS, transpose
 from snn.kernels.engine import Engine
 from snn.kernels.padding import LANES, padded
 from snn.kernels.program import Program
@@ -24,10 +26,11 @@ from snn.kernels.schedule import Buffer, Pass
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
 _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
 _FEW_ROWS = 64
+_CONNECTION = 100  # multiply-adds of a GEMM that take as long as one connection of a turned product
 _PAGE = 4096
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
 
-_assemblies: WeakKeyDictionary[Pass, Assembly] = WeakKeyDictionary()
+_assemblies: WeakKeyDictionary[Pass, dict[frozenset[str], Assembly]] = WeakKeyDictionary()
 
 
 @cache
@@ -111,9 +114,10 @@ class CpuEngine(Engine):
             self._run(work, buffers, start, stop)
 
     def _run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
-        if work not in _assemblies:
-            _assemblies[work] = Assembly(work)
-        assembly = _assemblies[work]
+        turned = frozenset(filter(self._turns, self.connectivity) if work.backward else ())
+        if turned not in (known := _assemblies.setdefault(work, {})):
+            known[turned] = Assembly(work, turned)
+        assembly = known[turned]
         layout = assembly.layout(self.steps, self.batch, self._slices)
         arena = self.empty(layout.arena, dtype=torch.uint8)
         base = arena.data_ptr()
@@ -141,6 +145,11 @@ class CpuEngine(Engine):
             perform(partial(_follow, described, inputs))
         perform(launcher(job, self._threads), (described, offers, arena, assembly, {**buffers}, {**self._own}))
 
+    def _turns(self, link: str) -> bool:
+        """Whether a link's backward product is faster connection by connection than as a GEMM."""
+        rows = -(-self.batch // self._slices) * (1 if link in self.program.recurrent else self.steps)
+        return self.connectivity[link].density * _CONNECTION < min(max(rows, 3), TURNED_ROWS)
+
     def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
         """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""
         if buffer.kind == "zero":
@@ -154,8 +163,8 @@ class CpuEngine(Engine):
                     after.zero_()
             return rows, (0, 4 * rows.stride(0), 4 * rows.stride(1), 4 * rows.stride(1), 0, ring)
         weight, mask = self.weights[buffer.name].detach(), self.connectivity.get(buffer.name)
-        if buffer.kind == "wiring" and mask:
-            return mask.compress(weight), (0, 0, 0, 0, 0, 0)
+        if buffer.kind in ("wiring", "turned") and mask:
+            return wiring.packed(mask, weight, buffer.kind == "turned"), (0, 0, 0, 0, 0, 0)
         transposed = buffer.kind == "transposed"
         sources, cells = weight.shape[:: -1 if transposed else 1]
         if buffer.kind == "gradient":  # each slice sums its own

@@ -12,11 +12,13 @@ from numba import carray, njit
 
 from snn.kernels.cpu import sharing, simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
-from snn.kernels.cpu.products import TASK, scatter
+from snn.kernels.cpu.products import TASK
 from snn.kernels.cpu.rows import BOOLEANS, FLOATS, copy_rows, find_events, sort_by_source
+from snn.kernels.cpu.transposes import COLUMN, TURNED_ROWS, turn
+from snn.kernels.cpu.wiring import scatter
 
-UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER = range(6)
-"""Products are SPARSE if their sources may be mostly zero, and WIRED if their weights are."""
+UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER, TURNED = range(7)
+"""Products are SPARSE if their sources may be mostly zero, TURNED if their weights are, and WIRED if both are."""
 
 EACH_BLOCK, EACH_STEP, ENTRY, EXIT = range(4)
 """When a phase runs. The last two are once for a tile."""
@@ -96,11 +98,29 @@ def _pack(rows: Any, count: int, sources: int, item: int, address: int, pitch: i
 
 
 @inlined
-def _submit(job: Any, lists: Lists, count: int, a: Any, terms: int) -> None:
+def _submit(job: Any, lists: Lists, targets: Any, count: int, a: int, terms: int) -> None:
     """Run a product that adds `terms` rows in all."""
     task = lists.task[0]
-    task.targets, task.count, task.a = lists.targets.ctypes.data, count, a.ctypes.data
+    task.targets, task.count, task.a = targets.ctypes.data, count, a
     sharing.multiply(job, lists.offer, lists.task.ctypes.data, terms * task.width, max(count, task.width // 4))
+
+
+@internal
+def _multiply_turned(job: Any, op: Any, count: int, wiring: int, add: bool, lists: Lists) -> None:
+    """A product with packed weights. The rows become columns, whose sums are events."""
+    task, connections = lists.task[0], simd.read_word(wiring + 8 * op.cells - 8)
+    terms, sums = wiring + 8 * op.cells, lists.dense + (op.sources + 8) * COLUMN
+    task.depth, task.add, task.ends, task.b, task.value = 0, add, wiring, lists.dense, terms + 8 * connections
+    for k in range(op.cells):
+        lists.spare[k] = sums + k * COLUMN
+    for first in range(0, count, TURNED_ROWS):
+        end = min(first + TURNED_ROWS, count)
+        task.width = (end - first + 15) // 16 * VECTOR
+        turn(lists.rows, first, end, op.sources, lists.dense, np.bool_(False))
+        if add:
+            turn(lists.targets, first, end, op.cells, sums, np.bool_(False))
+        _submit(job, lists, lists.spare, op.cells, terms, connections)
+        turn(lists.targets, first, end, op.cells, sums, np.bool_(True))
 
 
 @internal
@@ -124,14 +144,15 @@ def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int,
         events, task.depth, task.value, task.ends = ends[count - 1], 0, valued * value.ctypes.data, ends.ctypes.data
         if op.code == OUTER:
             sort_by_source(targets, count, sources, item, index, value, ends, terms, sorted_value, spare)
-            count, task.value = 0, valued * sorted_value.ctypes.data
+            count, task.b, task.value = 0, 0, valued * sorted_value.ctypes.data
             for k in range(sources):
                 targets[count], ends[count] = matrix + k * pitch, spare[k]
                 count += spare[k] > (spare[k - 1] if k else 0) or not add
         else:
+            task.b = matrix
             for e in range(np.uint64(events)):
-                terms[e] = matrix + index[e] * pitch
-        _submit(job, lists, count, terms, events)
+                terms[e] = index[e] * pitch
+        _submit(job, lists, targets, count, terms.ctypes.data, events)
     elif op.code == OUTER:
         # Both operands are read down a strip of columns, so each strip is made contiguous.
         strip, row = (count | 1) * VECTOR, np.int64(VECTOR)
@@ -141,12 +162,12 @@ def _multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int,
         _pack(targets, count, width // 4, np.int64(FLOATS), task.b, row, strip, spare)
         for k in range(sources):
             targets[k], rows[k] = matrix + k * pitch, dense + k // 16 * strip + k % 16 * 4
-        _submit(job, lists, sources, rows, count * sources)
+        _submit(job, lists, targets, sources, rows.ctypes.data, count * sources)
     else:
         task.depth, task.a_step, task.b, task.b_row, task.b_strip = sources, 4, matrix, pitch, VECTOR
         if item != FLOATS:
             _pack(rows, count, sources, item, dense, ((sources + 15) // 16 | 1) * VECTOR, np.int64(VECTOR), spare)
-        _submit(job, lists, count, rows if item == FLOATS else spare, count * sources)
+        _submit(job, lists, targets, count, (rows if item == FLOATS else spare).ctypes.data, count * sources)
 
 
 def work(address: int) -> None:
@@ -184,11 +205,11 @@ def work(address: int) -> None:
                     at[job.block, p] = buffer.batch
 
                 for phase in phases:
-                    span, turns = steps if phase.when == EACH_BLOCK else 1, steps
+                    span, last = steps if phase.when == EACH_BLOCK else 1, steps
                     if phase.when >= ENTRY:
-                        turns = int(done == 0 if phase.when == ENTRY else done + steps == job.stop - job.start)
-                    for turn in range(0, turns, span):
-                        first = steps - span - turn if job.backward else turn
+                        last = int(done == 0 if phase.when == ENTRY else done + steps == job.stop - job.start)
+                    for i in range(0, last, span):
+                        first = steps - span - i if job.backward else i
                         for o in range(phase.first, phase.last):
                             op = operations[o]
                             p = op.port
@@ -206,6 +227,8 @@ def work(address: int) -> None:
                             if op.code == COPY:
                                 gap = np.int64(VECTOR)
                                 copy_rows(lists.targets, lists.rows, count, op.sources, item, op.cells, add, gap)
+                            elif op.code == TURNED:
+                                _multiply_turned(job, op, count, at[0, p + 2], add, lists)
                             else:
                                 _multiply(job, op, count, item, at[0, p + 2], at[job.block, p + 2], add, lists)
                 unwritten = False

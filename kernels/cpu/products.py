@@ -11,44 +11,30 @@ from numba import carray
 
 from snn.kernels.cpu import simd, tiles
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
-from snn.kernels.cpu.simd import read_word, splat, store
+from snn.kernels.cpu.simd import read_word
 
 _DEPTH = 1024  # sources per GEMM block
 _ROWS = 120  # rows per GEMM block: that many stay in the L2 cache
 
 TASK = record_type("targets count width add a value ends depth a_step b b_row b_strip")
-"""With a `depth`, a GEMM, and `a` lists the left rows. Without, a sum of events, and `a` lists their rows.
-Events without a `value` are ones."""
-
-
-@internal
-def scatter(target: int, width: int, wiring: int, sources: int, index: Any, values: int, events: int) -> None:
-    """One row's product with weights that `Connectivity.compress` packed."""
-    for j in range(0, width, VECTOR):
-        store(target + j, splat(0.0))
-    columns = wiring + 4 * (sources + 1)
-    weights = columns + 4 * simd.read_int(columns - 4)
-    for e in range(events):
-        value = simd.read_float(values + 4 * e) if values else np.float32(1)
-        for s in range(simd.read_int(wiring + 4 * index[e]), simd.read_int(wiring + 4 * index[e] + 4)):
-            out = target + 4 * simd.read_int(columns + 4 * s)
-            simd.write_float(out, simd.read_float(out) + value * simd.read_float(weights + 4 * s))
+"""With a `depth`, a GEMM, and `a` lists the left rows. Without, a sum of events, and `a` lists their rows'
+offsets from `b`. Events without a `value` are ones."""
 
 
 @internal
 def _gather(top: int, bottom: int, left: int, right: int, task: Any) -> None:
-    """`targets[r] (+)= sum of value[e] * the row at a[e]`, over row `r`'s events.
+    """`targets[r] (+)= sum of value[e] * the row at b + a[e]`, over row `r`'s events.
 
     All targets take one strip of columns before the next, so that the strip of weights stays in the cache.
     """
     targets, ends, terms, values, add = task.targets, task.ends, task.a, task.value, task.add
     for j in range(left, right, 4 * VECTOR):
         case = 2 * min((right - j) // VECTOR, 4) + (values != 0)
-        first = read_word(ends + 8 * top - 8) if top else 0
+        origin, first = task.b + j, read_word(ends + 8 * top - 8) if top else 0
         for r in range(top, bottom):
             target, later = read_word(targets + 8 * r), read_word(targets + 8 * min(r + 3, bottom - 1))
             end = read_word(ends + 8 * r)
-            tiles.sparse(case, (target, later, j, terms, values, first, end, add))
+            tiles.sparse(case, (target + j, later + j, origin, terms, values, first, end, add))
             first = end
 
 

@@ -132,13 +132,3 @@ def copy_rows(targets: Any, rows: Any, count: int, sources: int, item: int, cell
             x = splat(simd.read_float(targets[r]))
             for k in range((cells + 15) // 16):
                 store(targets[r] + k * gap, x)
-
-
-def transpose(target: int, pitch: int, source: int, rows: int, columns: int) -> None:
-    """Copy a contiguous matrix of at least 8 x 8 floats, with its columns as rows that lie `pitch` bytes apart."""
-    for left in range(0, columns, 64):
-        for top in range(0, rows, 8):
-            r = min(top, rows - 8)
-            for k in range(left, min(left + 64, columns), 8):
-                c = min(k, columns - 8)
-                simd.transpose((target + c * pitch + 4 * r, pitch, source + 4 * (r * columns + c), 4 * columns))

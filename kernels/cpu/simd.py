@@ -73,16 +73,14 @@ def _nonzero(element: Any, count: int) -> Any:
     return define(types.int64, (types.int64,), build)
 
 
-def _transpose(builder: Any, arguments: Any) -> None:
-    """8 x 8 floats, by three perfect shuffles of the rows."""
-    target, target_pitch, source, source_pitch = cgutils.unpack_tuple(builder, arguments)
-    eight, places = ir.VectorType(ir.FloatType(), 8), [I64(i) for i in range(8)]
-    rows = [write.load(builder, builder.add(source, builder.mul(i, source_pitch)), eight) for i in places]
+def _transpose(builder: Any, targets: Any, sources: Any) -> None:
+    """8 x 8 floats, given the addresses of their rows, by three perfect shuffles."""
+    rows = [write.load(builder, at, ir.VectorType(ir.FloatType(), 8)) for at in cgutils.unpack_tuple(builder, sources)]
     halves = [ir.Constant(ir.VectorType(I32, 8), [half + i // 2 + i % 2 * 8 for i in range(8)]) for half in (0, 4)]
     for _ in range(3):
         rows = [builder.shuffle_vector(rows[i], rows[i + 4], half) for i in range(4) for half in halves]
-    for i, row in zip(places, rows, strict=True):
-        write.store(builder, builder.add(target, builder.mul(i, target_pitch)), row)
+    for at, row in zip(cgutils.unpack_tuple(builder, targets), rows, strict=True):
+        write.store(builder, at, row)
 
 
 def _or_else(builder: Any, a: Any, b: Any) -> Any:
@@ -145,8 +143,9 @@ port = define(
     _ADDRESS, (_ADDRESS,) * 3, lambda b, at, by, n: b.add(write.load(b, at, I64), b.mul(write.load(b, by, I64), n))
 )
 write_float = define(types.void, (_ADDRESS, types.float32), write.store)
+fma_float = define(types.float32, (types.float32,) * 3, lambda b, *x: llvm(b, "fmuladd.f32", ir.FloatType(), *x))
 pointer = define(types.voidptr, (_ADDRESS,), lambda builder, at: builder.inttoptr(at, I8.as_pointer()))
-transpose = define(types.void, (types.UniTuple(types.int64, 4),), _transpose)
+transpose = define(types.void, (types.UniTuple(_ADDRESS, 8),) * 2, _transpose)
 fetch_add = define(
     types.int64, (_ADDRESS, types.int64), lambda b, at, n: b.atomic_rmw("add", _word(b, at), n, "acq_rel")
 )

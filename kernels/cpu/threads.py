@@ -69,6 +69,8 @@ def launcher(job: np.ndarray, threads: int) -> Callable[[], None]:
 
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`map` with a thread for each item. It pays only if `function` releases the GIL."""
+    if len(items) == 1:
+        return [function(items[0])]
     futures: list[Future[U]] = [Future() for _ in items]
     tickets = count()
 

@@ -71,11 +71,11 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
 
 
 def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None:
-    target, later_target, column, terms, values, first, end, add = arguments
-    columns = [_at(builder, column, v, VECTOR) for v in range(vectors)]
-    for j in columns:
-        write.prefetch(builder, builder.add(later_target, j))
-    sums = _Sums(builder, [builder.add(target, j) for j in columns], add)
+    target, later_target, origin, terms, values, first, end, add = arguments
+    columns = [_at(builder, origin, v, VECTOR) for v in range(vectors)]
+    for v in range(vectors):
+        write.prefetch(builder, _at(builder, later_target, v, VECTOR))
+    sums = _Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
     with cgutils.for_range(builder, end, first) as loop:
         term = _at(builder, terms, loop.index, 8)
         row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
