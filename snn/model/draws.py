@@ -2,19 +2,24 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from snn.graph.settings import derive_seed
+from snn.inputs.noise import fill_chance, fill_normal
+from snn.kernels.cpu.threads import parallel_map
+from snn.kernels.rehearsal import cannot_repeat
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
+_VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
 
 
 @dataclass(frozen=True)
 class Draws:
     """A stream of standard normal values, or of booleans that are true with `probability`.
 
-    Steps are drawn in blocks that are seeded by their place in the whole run, so a split run reads the same values.
+    Values are keyed by their step in the whole run, so a split run reads the same ones.
     """
 
     shape: tuple[int, int, int]
@@ -23,6 +28,26 @@ class Draws:
     probability: float | None = None
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
+        cannot_repeat("the model draws noise or spike edits, which a replay would not draw anew")
+        return self._hashed(start, stop) if device.type == "cpu" else self._generated(start, stop, device)
+
+    def _hashed(self, start: int, stop: int) -> Tensor:
+        """PyTorch's CPU generator is serial, and would take several times as long as the network."""
+        out = np.empty((stop - start, *self.shape[1:]), np.float32 if self.probability is None else bool)
+        key, threads = derive_seed(self.key), min(torch.get_num_threads(), len(out), 1 + out.size // _VALUES_A_THREAD)
+
+        def fill(thread: int) -> None:
+            first, end = len(out) * thread // threads, len(out) * (thread + 1) // threads
+            if self.probability is None:
+                fill_normal(out[first:end], key, self.first_step + start + first)
+            else:
+                fill_chance(out[first:end], key, self.first_step + start + first, self.probability)
+
+        parallel_map(fill, range(threads))
+        return torch.from_numpy(out)
+
+    def _generated(self, start: int, stop: int, device: torch.device) -> Tensor:
+        """In blocks of steps, each seeded by its place."""
         _, batch, width = self.shape
         length = max(1, _BLOCK_VALUES // (batch * width))
         first, skipped = divmod(self.first_step + start, length)

@@ -232,7 +232,7 @@ def test_what_cannot_be_replayed_runs_as_written(case, model, batch, replays):
 
 def test_noise_runs_as_written(backend, device, batch, replays):
     model = snn.Model(snn.compile(layer(snn.LIF(noise_mv=2.0))), backend=backend).to(device)
-    with pytest.warns(UserWarning, match="generator"):
+    with pytest.warns(UserWarning, match="draws noise"):
         assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(6))])
 
 
