@@ -31,15 +31,20 @@ class _Aim:
 _DRIVE = _Aim(mean=0.4, spread=1.0, one_signed=1.6)
 _RECURRENCE = _Aim(mean=0.0, spread=0.2, one_signed=0.1)
 _INHIBITION = _Aim(mean=0.0, spread=0.0, one_signed=0.3)
+# An output need not fire, and larger random weights add spike noise that training is slow to remove.
+_OUTPUT = _Aim(mean=0.0, spread=0.1, one_signed=0.1)
 
 
 def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initializer]:
     """An initialiser for every parameter that was given none."""
     depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, list(graph.inputs))) for name in layer}
+    feeding = {graph.origin(projection.source) for projection in graph.projections.values()}
 
     def aim(projection: Projection) -> _Aim:
         if projection.port == "inhibitory":
             return _INHIBITION
+        if not graph.populations[projection.target].spiking and projection.target not in feeding:
+            return _OUTPUT
         source = graph.origin(projection.source)
         onward = depth.get(source, math.inf) < depth.get(projection.target, math.inf)
         return _DRIVE if onward or projection.connection == "feedforward" else _RECURRENCE

@@ -55,6 +55,21 @@ def test_a_first_network_learns_with_every_default(kind):
     assert (scores.argmax(1) == labels).float().mean() >= 0.9
 
 
+@pytest.mark.parametrize(("feeds", "low", "high"), [(False, 0.03, 0.3), (True, 0.5, 3)])
+def test_a_leaky_integrator_starts_quiet_unless_it_drives_other_cells(feeds, low, high):
+    net, x = start(200)
+    filters = net.population("filters", size=20, neuron=snn.LeakyIntegrator())
+    net.connect(x, filters.excitatory, name="x_filters", synapse=snn.Delta())
+    net.output("y", filters.voltage)
+    if feeds:
+        h = net.population("h", size=3, neuron=snn.LIF())
+        net.connect(filters.voltage, h.excitatory, name="filters_h", synapse=snn.Direct())
+        net.expose(h.spikes)
+    with torch.no_grad():
+        voltage = reference(net)({"x": spikes(100, 4, 200, 0.025)}).outputs["y"][50:]
+    assert low < voltage.square().mean().sqrt() < high
+
+
 def test_ping_fires_in_a_gamma_rhythm_at_its_defaults():
     net, x = start(400, dt=0.25)
     cell = snn.components.ping(net, name="cell", n_e=80, n_i=20, source=x)
