@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snn.kernels.cpu import machine
+from snn.kernels.cpu import machine, operands
 from snn.kernels.cpu.emit import compile_update, emit
 from snn.kernels.cpu.transposes import TURNED_ROWS
 from snn.kernels.padding import LANES, padded
@@ -58,7 +58,7 @@ class Assembly:
                 cells = padded(self.widths[Buffer("carry", group)])
                 for i in range(planes):
                     ports = Port(Buffer(target, group), plane=i), Port(Buffer(source, group), plane=i), Port(_ZERO)
-                    self._add(machine.COPY, ports, 0, cells, cells, False)
+                    self._add(operands.COPY, ports, 0, cells, cells, False)
 
         # A tile works on a copy of its carry, in its thread's own memory.
         self._planes = {u.group: len(u.rule.carry) for stage in work.stages for u in stage.updates}
@@ -75,7 +75,7 @@ class Assembly:
             end_phase(machine.EACH_STEP)
             for link, source, push in stage.after:
                 ports = Port(push), source, Port(Buffer("gradient", link))
-                self._add(machine.OUTER, ports, 0, self.widths[source.buffer], self.widths[push], True)
+                self._add(operands.OUTER, ports, 0, self.widths[source.buffer], self.widths[push], True)
             end_phase(machine.EACH_BLOCK)
         move_carries("carry", "working")
         end_phase(machine.EXIT)
@@ -100,15 +100,15 @@ class Assembly:
     def _product(self, product: Product) -> None:
         target, source, link, add = product
         if link is None:
-            code, matrix = machine.COPY, _ZERO
+            code, matrix = operands.COPY, _ZERO
         elif link in self._turned:
-            code, matrix = machine.TURNED, Buffer("turned", link)
+            code, matrix = operands.TURNED, Buffer("turned", link)
         elif self.backward:
-            code, matrix = machine.DENSE, Buffer("transposed", link)
+            code, matrix = operands.DENSE, Buffer("transposed", link)
         elif (connectivity := self.links[link].connectivity) and connectivity.sparse:
-            code, matrix = machine.WIRED, Buffer("wiring", link)
+            code, matrix = operands.WIRED, Buffer("wiring", link)
         else:
-            code, matrix = machine.SPARSE, Buffer("weight", link)
+            code, matrix = operands.SPARSE, Buffer("weight", link)
         self._add(code, (Port(target), source, Port(matrix)), 0, self.widths[source.buffer], self.widths[target], add)
 
     def _update(self, update: Update) -> None:
@@ -120,7 +120,7 @@ class Assembly:
             *(Port(table, plane=i) for i in range(len(rule.rows))),
             *update.emits,
         )
-        self._add(machine.UPDATE, ports, function.address, 0, self.widths[carry], False)
+        self._add(operands.UPDATE, ports, function.address, 0, self.widths[carry], False)
 
     def layout(self, steps: int, batch: int, threads: int) -> Layout:
         key = min(1 << (steps - 1).bit_length(), _MOST_ROWS), batch, threads
@@ -134,12 +134,12 @@ class Assembly:
         row_bytes = sum(4 * odd_pitch(self.widths[buffer]) for buffer in self.scratch)
         block = min(max(_BLOCK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS) // tile
         block = min(block, longest)
-        products = self.operations[~np.isin(self.operations["code"], (machine.UPDATE, machine.COPY))]
+        products = self.operations[~np.isin(self.operations["code"], (operands.UPDATE, operands.COPY))]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         rows = max(block * tile, sources + 1, cells)
-        events = int(block * tile * sources * machine.DENSE_SHARE) + 2 * sources + 64
+        events = int(block * tile * sources * operands.DENSE_SHARE) + 2 * sources + 64
         dense = 4 * (max(block * tile, 2 * TURNED_ROWS) + 1) * (odd_pitch(sources) + odd_pitch(cells))
-        workspace = machine.workspace_bytes(block, len(self.ports), rows, events, dense)
+        workspace = operands.workspace_bytes(block, len(self.ports), rows, events, dense)
         # A thread's part of the arena is its workspace, then its own buffers.
         size, places = workspace, {}
         for buffer in (buffer for buffer, lead in self.scratch.items() if not lead):
