@@ -142,7 +142,9 @@ class FusedScan:
             last = chunk.stop == self.steps
             buffers = self._advance(chunk, self.needs if last else Needs(), buffers)
             for signal, values in zip(program.recorded, recorded, strict=True):
-                values[start : chunk.stop] = _cut(buffers[Buffer("signal", signal)][lags[signal] :], widths[signal])
+                rows = _cut(buffers[Buffer("signal", signal)][lags[signal] :], widths[signal])
+                # PyTorch converts bytes several times as fast as booleans.
+                values[start : chunk.stop] = rows.view(torch.uint8) if rows.dtype == torch.bool else rows
             state = {name: buffers.pop(Buffer("carry", name)) for name in program.groups}
             history = {s: _cut(buffers[Buffer("signal", s)][-lags[s] :], widths[s]) for s in program.delayed}
             history = {s: _copy(x, torch.float32 if last else x.dtype) for s, x in history.items()}

@@ -1,6 +1,7 @@
 """Splits a traced step into a forward and a backward update, with the least tape between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import networkx as nx
 
@@ -19,49 +20,48 @@ class Pointwise:
     emits: tuple[Node, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class Rules:
-    """The updates of one group."""
+    """The updates of one group. Those for gradients are worked out when they are first wanted."""
 
-    forward: Pointwise
-    """Carries the state, is fed the drives, and emits the signals."""
-    taping: Pointwise
-    """The same, emitting the tape after the signals."""
-    backward: Pointwise
-    """Carries the state's cotangent, then running gradients of the first rows. Is fed the signals' cotangents,
-    then the tape. Emits each distinct drive cotangent."""
-    pushes: tuple[int, ...]
-    """Which emit of `backward` is each drive's cotangent."""
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._totals = trace, _leaves(trace, "d_row", len(trace.d_rows))
+        summed = (total + gradient for total, gradient in zip(self._totals, trace.d_rows.values(), strict=True))
+        self._d_carry, self._pushed = (*trace.d_states, *summed), tuple(dict.fromkeys(trace.d_drives))
+        needed = ancestors((*trace.states, *trace.signals, *self._d_carry, *self._pushed))
+        rows = tuple(dict.fromkeys((*trace.d_rows, *(node for node in needed if node.op == "row"))))
+        state, drives = _leaves(trace, "state", len(trace.states)), _leaves(trace, "drive", len(trace.d_drives))
+        self.forward = Pointwise(state, drives, rows, trace.states, trace.signals)
+        """Carries the state, is fed the drives, and emits the signals."""
+        self.pushes = tuple(self._pushed.index(node) for node in trace.d_drives)
+        """Which emit of `backward` is each drive's cotangent."""
+
+    @cached_property
+    def taping(self) -> Pointwise:
+        """`forward`, emitting the tape after the signals."""
+        return replace(self.forward, emits=(*self.forward.emits, *(node.as_float() for node in self._kept)))
+
+    @cached_property
+    def backward(self) -> Pointwise:
+        """Carries the state's cotangent, then running gradients of the first rows.
+
+        It is fed the signals' cotangents, then the tape, and emits each distinct drive cotangent.
+        """
+        trace = self._trace
+        carry = *_leaves(trace, "d_state", len(trace.states)), *self._totals
+        feeds = *_leaves(trace, "d_signal", len(trace.signals)), *self._kept
+        return Pointwise(carry, feeds, self.forward.rows, self._d_carry, self._pushed)
 
     @property
     def tape(self) -> int:
-        return len(self.taping.emits) - len(self.forward.emits)
+        return len(self._kept)
+
+    @cached_property
+    def _kept(self) -> tuple[Node, ...]:
+        return _tape((*self._d_carry, *self._pushed))
 
 
-def derive(trace: Trace) -> Rules:
-    def leaves(kind: str, count: int) -> tuple[Node, ...]:
-        return tuple(trace.pool.leaf(kind, i) for i in range(count))
-
-    state, drives = leaves("state", len(trace.states)), leaves("drive", len(trace.d_drives))
-    totals = leaves("d_row", len(trace.d_rows))
-    summed = tuple(total + gradient for total, gradient in zip(totals, trace.d_rows.values(), strict=True))
-    pushed = tuple(dict.fromkeys(trace.d_drives))
-    adjoint = (*trace.d_states, *summed, *pushed)
-    tape = _tape(adjoint)
-    used = (node for node in ancestors((*trace.states, *trace.signals, *adjoint)) if node.op == "row")
-    rows = tuple(dict.fromkeys((*trace.d_rows, *used)))
-    return Rules(
-        Pointwise(state, drives, rows, trace.states, trace.signals),
-        Pointwise(state, drives, rows, trace.states, (*trace.signals, *(node.as_float() for node in tape))),
-        Pointwise(
-            (*leaves("d_state", len(state)), *totals),
-            (*leaves("d_signal", len(trace.signals)), *tape),
-            rows,
-            (*trace.d_states, *summed),
-            pushed,
-        ),
-        tuple(pushed.index(node) for node in trace.d_drives),
-    )
+def _leaves(trace: Trace, kind: str, count: int) -> tuple[Node, ...]:
+    return tuple(trace.pool.leaf(kind, i) for i in range(count))
 
 
 def _tape(adjoint: tuple[Node, ...]) -> tuple[Node, ...]:

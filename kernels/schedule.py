@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snn.kernels.pointwise import Pointwise, Rules, derive
+from snn.kernels.pointwise import Pointwise, Rules
 from snn.kernels.program import Link, Program
 from snn.kernels.tables import Table
 from snn.kernels.trace import trace
@@ -98,7 +98,7 @@ class Schedule:
         self.program = program = Program(program.inputs, program.groups, program.links, program.recorded)
         self.signals = {name: tuple(s for s, g in program.owners.items() if g == name) for name in program.groups}
         self.rules: dict[str, Rules] = {
-            name: derive(trace(name, group, program.incoming[name], self.signals[name]))
+            name: Rules(trace(name, group, program.incoming[name], self.signals[name]))
             for name, group in program.groups.items()
         }
         self.pushes = {

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from snn.kernels.aten import FACTORIES, OPERATIONS
 from snn.kernels.expression import Node, Pool
@@ -101,7 +100,7 @@ class _Tracer(Interceptor):
                 raise self.refuse("a tensor that is not one of its constants")
             self.numbers += [repr(out.item())] if name == "lift_fresh" else []
             return self.bind(out, self.pool.wrap(0.0 if name == "empty_like" else out.flatten()[0].item()))
-        values = [self.lookup(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        values = [self.lookup(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         fixed = all(isinstance(x, Invariant) or x.op == "literal" for x in values)
         if fixed and OPERATIONS.get(name) is OPERATIONS["view"] and isinstance(values[0], Invariant):
             return self.bind(out, Invariant(torch.ops.aten.alias, values[:1]))
@@ -111,12 +110,15 @@ class _Tracer(Interceptor):
                 return self.bind(out, Invariant(func, operands, kwargs))
         if name.removesuffix("_") not in OPERATIONS:
             raise self.refuse(f"the operation {name}")
-        args, kwargs = tree_map_only((Tensor, int, float), self.node, (args, kwargs))
+        args, kwargs = [*map(self._argument, args)], {key: self._argument(x) for key, x in kwargs.items()}
         try:
             value = OPERATIONS[name.removesuffix("_")](*args, **kwargs)
         except NotImplementedError as error:
             raise self.refuse(str(error)) from None
         return self.bind(out, value.as_bool() if out.dtype == torch.bool else value)
+
+    def _argument(self, x: Any) -> Any:
+        return self.node(x) if isinstance(x, Tensor | int | float) else x
 
     def _operand(self, x: Tensor) -> Invariant | Tensor:
         value = self.lookup(x)

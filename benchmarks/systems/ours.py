@@ -127,7 +127,7 @@ class OurRunner(TorchRunner):
         return self._loss_of(self.inputs["x"], self.labels)
 
     def peak_bytes(self) -> int | None:
-        self.model._plans, self.model._repeat = {}, None  # or the buffers kept between calls would go uncounted
+        vars(self.model).update(self.model.__getstate__())  # or the buffers kept between calls would go uncounted
         return super().peak_bytes()
 
     @torch.no_grad()

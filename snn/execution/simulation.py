@@ -24,6 +24,7 @@ from snn.inputs.streams import whole_tensor
 from snn.model import Model, Run, ScaleProjection, State
 from snn.model.arguments import recorded_signals
 from snn.model.interventions import Intervention
+from snn.model.reuse import model_of
 from snn.storage import check_size
 
 PROGRESS_DELAY_S = 2.0
@@ -51,7 +52,7 @@ def simulate(
     recording = spec.recording if isinstance(spec.recording, str) else [getattr(s, "id", s) for s in spec.recording]
     recorded = recorded_signals(graph, recording)
     _check_sizes(graph, recorded, feed, state)
-    model = Model(bundle, seed=feed.protocol["seeds"]["execution"], backend=spec.backend).to(device)
+    model = model_of(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
     if weights is not None:
         model.load_weights(weights)
     request = {

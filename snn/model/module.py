@@ -1,5 +1,6 @@
 """A bundle as a `torch.nn.Module`."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +76,8 @@ class Model(nn.Module):
         self._surrogate = surrogate or (recipe.surrogate if recipe else None)
         self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
-        self._plans: dict[tuple, tuple[Plan, Replays]] = {}
+        self._plans: dict[tuple, Plan] = {}
+        self._replays: dict[Plan, Replays] = defaultdict(Replays)
         self._repeat: Repeat | None = None
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
@@ -85,11 +87,10 @@ class Model(nn.Module):
                 self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_repeat": None}
+        return super().__getstate__() | {"_plans": {}, "_replays": defaultdict(Replays), "_repeat": None}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._plans = {key: (plan, Replays()) for key, (plan, _) in self._plans.items()}  # they hold the old weights
-        self._repeat = None
+        self._replays, self._repeat = defaultdict(Replays), None  # they hold the old weights
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
@@ -180,14 +181,14 @@ class Model(nn.Module):
         like: Any = self._buffers["_like"]
         return like if like.itemsize >= 4 else like.float()
 
-    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> tuple[Plan, Replays]:
+    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:
         key, graph = (record, count, edits), self.bundle.graph
         if key not in self._plans:
             for population in count:
                 check_spiking(graph, population, "count")
             with torch.inference_mode(False), torch.device("cpu"):
                 signals = recorded_signals(graph, record)
-                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits), Replays()
+                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits)
         return self._plans[key]
 
     def _run(
@@ -229,7 +230,7 @@ class Model(nn.Module):
             check_intervention(graph, change)
         edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
         added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
-        plan, replays = self._plan(record, count, added)
+        plan = self._plan(record, count, added)
         program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
         if state is not None:
             check_state(state, self._signature, program, batch, like)
@@ -253,4 +254,4 @@ class Model(nn.Module):
         own: Any = self._parameters  # quicker than getattr, which a parametrisation needs
         parameters = {name: own[key] if key in own else getattr(self, key) for name, key in self._keys.items()}
         past = ({}, {}) if state is None else (dict(state.values), dict(state.history))
-        return *evaluation.run(replays, given, kept, parameters, *past), steps
+        return *evaluation.run(self._replays[plan], given, kept, parameters, *past), steps

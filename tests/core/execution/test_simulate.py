@@ -1,5 +1,7 @@
+import gc
 import json
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +15,7 @@ from snn.inputs.protocol import RESERVED
 from snn.inputs.streams import PoissonStream
 from tests.core.execution.support import checkpoint, noisy_bundle
 from tests.core.inputs.support import bundle, event_arrays, snapshot, spikes, timestamped
+from tests.core.networks import layer
 
 X = spikes(20, 9)
 LABELS = np.arange(9)
@@ -215,3 +218,36 @@ def test_a_bad_request_is_refused_before_any_step(monkeypatch, fields, message):
 def test_a_state_of_another_batch_size_is_refused():
     with pytest.raises(snn.SnnError, match="batch size is 2"):
         run(inputs={"x": X[:, :2]}, runtime_state=run(inputs={"x": X}).runtime_state)
+
+
+def test_a_users_step_is_traced_again_for_each_simulation():
+    gain = [1.0]
+
+    class Scaled(snn.Neuron, name="scaled_by_a_variable"):
+        def step(self, state, drive, c, spike):
+            return {"voltage": state.voltage + gain[0] * drive.jump}
+
+    net = snn.Network("scaled", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 1), signal_type="spikes")
+    cell = net.population("cell", size=1, neuron=Scaled())
+    net.connect(x, cell.excitatory, name="x_cell", synapse=snn.Delta(), weight=snn.Constant(1.0))
+    net.output("v", cell.voltage)
+    spec = snn.ExecutionSpec(bundle=snn.compile(net), inputs={"x": torch.ones(3, 1, 1)})
+    for gain[0] in (1.0, 2.0):
+        assert snn.simulate(spec).outputs["v"][-1].item() == 3 * gain[0]
+
+
+def test_simulations_of_one_bundle_share_no_result_and_do_not_keep_it_alive():
+    def run(bundle, seed):
+        drive = snn.PoissonInputBinding("x", steps_count=30, batch_size=2, rates_hz=(200,), seed=seed)
+        return snn.simulate(snn.ExecutionSpec(bundle=bundle, poisson_bindings=[drive], seed=seed, recording="full"))
+
+    bundle = snn.compile(layer())
+    for seed in range(4):
+        torch.testing.assert_close(
+            run(bundle, seed).recordings, run(snn.compile(layer()), seed).recordings, rtol=0, atol=0
+        )
+    graph = weakref.ref(bundle.graph)
+    del bundle
+    gc.collect()
+    assert graph() is None
