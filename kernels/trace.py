@@ -91,7 +91,10 @@ class _Tracer(Interceptor):
             raise self.refuse("a tensor as a Python number or condition (use torch.where)")
         if func._schema.is_mutable and not self.in_adjoint:
             raise self.refuse(f"the in-place operation {name}")
-        out = func(*args, **kwargs)
+        try:
+            out = func(*args, **kwargs)
+        except IndexError:  # it named an axis that a stand-in lacks
+            raise self.refuse(f"the operation {name}") from None
         self.numbers += [repr(x) for x in (*args, *kwargs.values()) if isinstance(x, int | float)]
         if not isinstance(out, Tensor) or torch.Tag.nondeterministic_seeded in func.tags:
             raise self.refuse(f"the operation {name}")

@@ -136,6 +136,7 @@ class Assembly:
         block = min(block, longest)
         products = self.operations[~np.isin(self.operations["code"], (operands.UPDATE, operands.COPY))]
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
+        # A turned product lists a row for each cell, and has a column for each source and each cell.
         rows = max(block * tile, sources + 1, cells)
         events = int(block * tile * sources * operands.DENSE_SHARE) + 2 * sources + 64
         dense = 4 * (max(block * tile, 2 * TURNED_ROWS) + 1) * (odd_pitch(sources) + odd_pitch(cells))

@@ -87,7 +87,7 @@ def _submit(job: Any, lists: Lists, targets: Any, count: int, a: int, terms: int
 def multiply_turned(job: Any, op: Any, count: int, wiring: int, add: bool, lists: Lists) -> None:
     """A product with packed weights. The rows become columns, whose sums are events."""
     task, connections = lists.task[0], simd.read_word(wiring + 8 * op.cells - 8)
-    terms, sums = wiring + 8 * op.cells, lists.dense + (op.sources + 8) * COLUMN
+    terms, sums = wiring + 8 * op.cells, lists.dense + (op.sources + 7) // 8 * 8 * COLUMN
     task.depth, task.add, task.ends, task.b, task.value = 0, add, wiring, lists.dense, terms + 8 * connections
     for k in range(op.cells):
         lists.spare[k] = sums + k * COLUMN

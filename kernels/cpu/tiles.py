@@ -13,7 +13,7 @@ from numba.core import cgutils
 from snn.kernels.cpu import instructions as write
 from snn.kernels.cpu.lowlevel import VECTOR
 
-_AHEAD_ROWS, _AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
+_AHEAD_ROWS, AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
 
 
 class _Sums:
@@ -47,6 +47,7 @@ def _least(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
+    """`targets` and `a` are the addresses of lists of rows. A strip is one vector of columns."""
     targets, a, last_row, strip, last_strip, a_offset, a_step, b, b_row, b_strip, steps, add = arguments
     # Rows and strips past the end repeat the last.
     lines = [_least(builder, write.I64(i), last_row) for i in range(rows)]
@@ -71,6 +72,7 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
 
 
 def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None:
+    """Events `first` to `end`, whose `terms` are offsets from `origin`. It reads `AHEAD_EVENTS` terms past the end."""
     target, later_target, origin, terms, values, first, end, add = arguments
     columns = [_at(builder, origin, v, VECTOR) for v in range(vectors)]
     for v in range(vectors):
@@ -78,7 +80,7 @@ def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None
     sums = _Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
     with cgutils.for_range(builder, end, first) as loop:
         term = _at(builder, terms, loop.index, 8)
-        row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
+        row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, AHEAD_EVENTS))
         factor = write.broadcast(builder, _at(builder, values, loop.index, 4)) if weighted else None
         for v, j in enumerate(columns):
             write.prefetch(builder, builder.add(later, j))

@@ -10,10 +10,11 @@ from torch import Tensor
 from snn.kernels.connectivity import Connectivity
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR, internal
+from snn.kernels.cpu.tiles import AHEAD_EVENTS
 from snn.kernels.cpu.transposes import COLUMN
 
 _structures: WeakKeyDictionary[Connectivity, dict[bool, Tensor]] = WeakKeyDictionary()
-_SLACK = torch.zeros(16, dtype=torch.int32, device="cpu")  # the sum of rows looks ahead in its list
+_SLACK = torch.zeros(AHEAD_EVENTS, dtype=torch.int64, device="cpu").view(torch.int32)
 
 
 def packed(connectivity: Connectivity, weight: Tensor, turned: bool) -> Tensor:

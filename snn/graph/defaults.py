@@ -38,12 +38,13 @@ _OUTPUT = _Aim(mean=0.0, spread=0.1, one_signed=0.1)
 def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initializer]:
     """An initialiser for every parameter that was given none."""
     depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, list(graph.inputs))) for name in layer}
-    feeding = {graph.origin(projection.source) for projection in graph.projections.values()}
+    silent = (name for name, population in graph.populations.items() if not population.spiking)
+    outputs = {name for name in silent if nx.descendants(wiring, name).isdisjoint(graph.populations)}
 
     def aim(projection: Projection) -> _Aim:
         if projection.port == "inhibitory":
             return _INHIBITION
-        if not graph.populations[projection.target].spiking and projection.target not in feeding:
+        if projection.target in outputs:
             return _OUTPUT
         source = graph.origin(projection.source)
         onward = depth.get(source, math.inf) < depth.get(projection.target, math.inf)

@@ -28,7 +28,7 @@ class Draws:
     probability: float | None = None
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        cannot_repeat("the model draws noise or spike edits, which a replay would not draw anew")
+        cannot_repeat("the model draws noise or spike edits, whose seed and step a replay would fix")
         return self._hashed(start, stop) if device.type == "cpu" else self._generated(start, stop, device)
 
     def _hashed(self, start: int, stop: int) -> Tensor:

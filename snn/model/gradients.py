@@ -48,12 +48,16 @@ class _Call(NamedTuple):
         return tuple(x.detach() for x in value) if isinstance(value, tuple) else value.detach(), gradients
 
 
-def _contents(module: nn.Module) -> tuple[list[nn.Module], list[Any], list[Any]]:
-    """Its modules, their parameters, and what else a recording takes for granted about them.
+class _Contents(NamedTuple):
+    modules: list[nn.Module]
+    parameters: list[Any]
+    state: list[Any] | None
+    """What else a recording takes for granted about the modules. None if a tensor is lazy, sparse or the like."""
 
-    `modules()` and `parameters()` would take as long as a small step.
-    """
-    modules, parameters, state = [module], [], list[Any]()
+
+def _contents(module: nn.Module) -> _Contents:
+    """`modules()` and `parameters()` would take as long as a small step."""
+    modules, parameters, state, plain = [module], [], list[Any](), True
     for module in modules:
         state.append(module.training)
         for child in module._modules.values():
@@ -62,9 +66,12 @@ def _contents(module: nn.Module) -> tuple[list[nn.Module], list[Any], list[Any]]
         for parameter in module._parameters.values():
             if parameter is not None:
                 parameters.append(parameter)
+                plain = plain and type(parameter) is nn.Parameter
         for buffer in module._buffers.values():
-            state.append(buffer is not None and buffer.data_ptr())
-    return modules, parameters, state
+            if buffer is not None:
+                plain = plain and type(buffer) is Tensor and buffer.layout is torch.strided
+                state.append(plain and buffer.data_ptr())
+    return _Contents(modules, parameters, state if plain else None)
 
 
 def _loss_in(value: Any) -> Tensor:
@@ -118,8 +125,8 @@ class _Step:
         return call.run()
 
     def _rehearse(self, call: _Call) -> Result:
-        def untouched() -> tuple[list[Any], list[int]]:
-            return _contents(call.modules[0])[2], [x._version for x in call.tensors if not x.is_inference()]
+        def untouched() -> tuple[Any, list[int]]:
+            return _contents(call.modules[0]).state, [x._version for x in call.tensors if not x.is_inference()]
 
         self.rehearsal, before = Rehearsal(call.parameters[0].device), untouched()
         result = self.rehearsal.run(call.run)
@@ -169,8 +176,7 @@ class _Step:
 
 def _unusual(call: _Call) -> bool:
     """Whether autograd has more to do than to find the parameters' gradients."""
-    hooked = [p for p in call.parameters if type(p) is not nn.Parameter or p._backward_hooks]
-    return bool(hooked or [x for x in call.tensors if x.requires_grad])
+    return any(p._backward_hooks for p in call.parameters) or any(x.requires_grad for x in call.tensors)
 
 
 def _kind_of_argument(x: Any) -> Any:
@@ -193,9 +199,10 @@ class ValueAndGrad:
         if not parameters:
             raise SnnError("value_and_grad: the module has no parameters")
         where, tensors = context(parameters[0].device), [x for x in arguments if isinstance(x, Tensor)]
-        kind = where, *map(_kind_of_argument, arguments), *map(kind_of, parameters), *state
+        kinds = where, *map(_kind_of_argument, arguments)
+        kind = None if where is None or state is None else (*kinds, *map(kind_of, parameters), *state)
         call, (latest, step) = _Call(self._function, arguments, tensors, modules, parameters), self._steps.latest
-        if kind != latest and (where is None or _unusual(call)):
+        if kind is None or (kind != latest and _unusual(call)):
             value, gradients = call.run()
         else:
             with self._steps.lock:

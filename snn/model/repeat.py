@@ -39,7 +39,10 @@ def outline(
 
 
 def repeat_of(kind: Hashable, tensors: list[Tensor] | None, replay: Replay | None, steps: int) -> Repeat | None:
-    """None unless the replay got those very tensors, so that nothing had to be converted, drawn or read."""
-    if tensors is None or replay is None or len(tensors) != len(replay.tensors):
+    """None unless the replay got those very tensors in that order: nothing was converted, drawn, read or sorted.
+
+    A tensor that is given twice would hide a change of order.
+    """
+    if tensors is None or replay is None or not len({*map(id, tensors)}) == len(tensors) == len(replay.tensors):
         return None
     return Repeat(kind, replay.slot, steps) if all(map(is_, tensors, replay.tensors)) else None

@@ -6,7 +6,7 @@ from snn.graph.bundle import Bundle
 from snn.model.module import Model
 from snn.model.plan import Plan
 
-_plans: dict[int, dict[tuple, Plan]] = {}
+_shared: dict[int, dict[tuple, Plan]] = {}
 """By the identity of a bundle that is alive."""
 
 
@@ -20,8 +20,8 @@ def _built_in(bundle: Bundle) -> bool:
 
 def model_of(bundle: Bundle, seed: int, backend: str) -> Model:
     model = Model(bundle, seed, backend)
-    if id(bundle) not in _plans and _built_in(bundle):
-        _plans[id(bundle)] = {}
-        weakref.finalize(bundle, _plans.pop, id(bundle), None)
-    model._plans = _plans.get(id(bundle), model._plans)
+    if id(bundle) not in _shared and _built_in(bundle):
+        _shared[id(bundle)] = {}
+        weakref.finalize(bundle, _shared.pop, id(bundle), None)
+    model._plans = _shared.get(id(bundle), model._plans)
     return model

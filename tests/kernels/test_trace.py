@@ -61,6 +61,7 @@ def test_the_cpu_exponential_is_within_two_ulp_and_keeps_special_values():
     [
         (lambda x, c: torch.erf(x), "operation erf"),
         (lambda x, c: x - x.mean(), "operation mean"),
+        (lambda x, c: x.flip(1), "operation flip"),
         (lambda x, c: x * c.sum(), "operation sum"),
         (lambda x, c: x + torch.randn_like(x), "operation randn_like"),
         (lambda x, c: x if x[0] > 0 else -x, "operation select"),

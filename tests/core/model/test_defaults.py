@@ -55,7 +55,7 @@ def test_a_first_network_learns_with_every_default(kind):
     assert (scores.argmax(1) == labels).float().mean() >= 0.9
 
 
-@pytest.mark.parametrize(("feeds", "low", "high"), [(False, 0.03, 0.3), (True, 0.5, 3)])
+@pytest.mark.parametrize(("feeds", "low", "high"), [(None, 0.03, 0.3), ("cells", 0.5, 3), ("a map", 0.5, 3)])
 def test_a_leaky_integrator_starts_quiet_unless_it_drives_other_cells(feeds, low, high):
     net, x = start(200)
     filters = net.population("filters", size=20, neuron=snn.LeakyIntegrator())
@@ -63,7 +63,8 @@ def test_a_leaky_integrator_starts_quiet_unless_it_drives_other_cells(feeds, low
     net.output("y", filters.voltage)
     if feeds:
         h = net.population("h", size=3, neuron=snn.LIF())
-        net.connect(filters.voltage, h.excitatory, name="filters_h", synapse=snn.Direct())
+        source = filters.voltage if feeds == "cells" else snn.ops.linear(filters.voltage, size=4, name="map")
+        net.connect(source, h.excitatory, name="filters_h", synapse=snn.Direct())
         net.expose(h.spikes)
     with torch.no_grad():
         voltage = reference(net)({"x": spikes(100, 4, 200, 0.025)}).outputs["y"][50:]

@@ -341,3 +341,16 @@ def test_a_repeated_call_follows_its_options_and_its_state(build, draw):
     with torch.no_grad():
         expected = walk(lambda *args, **kwargs: copy.deepcopy(model)(*args, **kwargs))
         assert_same(walk(model), expected)
+
+
+def test_inputs_in_another_order_keep_their_names_after_one_tensor_served_for_both(build, device):
+    net = snn.Network("two", dt=1 * snn.ms)
+    cell = net.population("cell", size=1, neuron=snn.LeakyIntegrator())
+    for name, weight in (("a", 1.0), ("b", 100.0)):
+        x = net.input(name, shape=("time", "batch", 1), signal_type="spikes")
+        net.connect(x, cell.excitatory, name=f"{name}_cell", synapse=snn.Delta(), weight=snn.Constant(weight))
+    net.output("v", cell.voltage)
+    model, zero = build(net), torch.zeros(1, 1, 1, device=device)
+    for _ in range(4):
+        model({"b": zero, "a": zero})
+    assert model({"b": zero, "a": zero + 1}).outputs["v"].item() == 1

@@ -253,3 +253,12 @@ def test_mistakes_are_named():
             snn.value_and_grad(model, function)(*arguments)
     with pytest.raises(snn.SnnError, match="Module and a function"):
         snn.value_and_grad(logits, model)
+
+
+def test_lazy_parameters_and_sparse_buffers_are_accepted():
+    module, x = torch.nn.LazyLinear(2), torch.ones(1, 3)
+    step = snn.value_and_grad(module, lambda x: module(x).sum())
+    for turn in range(12):
+        if turn == 6:
+            module.register_buffer("sparse", torch.eye(3).to_sparse())
+        assert torch.equal(step(x)[1][module.weight], torch.ones(2, 3))
