@@ -38,6 +38,10 @@ class Engine(ABC):
             self._masked[link] = self.connectivity[link].masked(self.weights[link])
         return self._masked.get(link, self.weights[link])
 
+    def untaped_bytes(self, copied: int) -> int:
+        """About what a step of one sample takes in a run without gradients, which copies so many input channels."""
+        return self.program.step_bytes
+
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """An aligned, contiguous buffer."""
         return torch.empty(shape, dtype=dtype, device=self.device)

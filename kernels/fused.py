@@ -18,6 +18,8 @@ Key = tuple[str, Any]
 """A tensor that autograd sees: its role (input, weight, learned, state, history or recorded) and its name.
 A state goes in by group, and comes out by (group, index)."""
 
+_READ_TYPES = (torch.bool, torch.uint8, torch.float32)
+
 
 @dataclass
 class _Chunk:
@@ -68,12 +70,16 @@ class FusedScan:
         return keys + [("history", signal) for signal in program.delayed]
 
     def chunk_steps(self, keep: bool) -> int:
-        step = self.engine.batch * self.program.step_bytes
-        if keep and step * self.steps <= self.budget:
+        engine, step = self.engine, self.engine.batch * self.program.step_bytes
+        if not keep:
+            inputs, lags = self.program.inputs, self.program.lags
+            copied = sum(n for name, n in inputs.items() if lags.get(name) or not _readable(self.given["input", name]))
+            fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied))
+            return max(min(fitting, self.budget // step), 1)
+        if step * self.steps <= self.budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
-        size = self.engine.recompute_bytes if keep else self.engine.chunk_bytes
-        return max(min(size, self.budget) // step, int(self.steps**0.5) if keep else 1)
+        return max(min(engine.recompute_bytes, self.budget) // step, int(self.steps**0.5))
 
     def _learned(self, group: str) -> Tensors:
         return {name: self.given["learned", name] for name in self.program.groups[group].learned}
@@ -84,9 +90,7 @@ class FusedScan:
             x = read_stream(name, source, start, stop, self.engine.device)
         else:
             x = source if stop - start == self.steps else source[start:stop]
-        if x.dtype not in (torch.bool, torch.uint8, torch.float32):
-            x = x.float()
-        return x if x.stride(2) == 1 else x.contiguous()
+        return x if _readable(x) else (x if x.dtype in _READ_TYPES else x.float()).contiguous()
 
     def _carry(self, planes: int, size: int) -> Tensor:
         return self.engine.empty(planes, self.engine.batch, padded(size) if self.engine.pads_cells else size)
@@ -217,6 +221,11 @@ class FusedScan:
                 push = _cut(self.engine.first_steps(self.schedule.pushes[name], link.delay), size)
                 total[-link.delay :] += push @ self.engine.weight(name).T if link.weighted else push
         return total
+
+
+def _readable(x: Tensor | Stream) -> bool:
+    """Whether the kernels can read an input where it is."""
+    return isinstance(x, Tensor) and x.dtype in _READ_TYPES and x.stride(2) == 1
 
 
 def _cut(x: Tensor, width: int) -> Tensor:
