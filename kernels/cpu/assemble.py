@@ -138,7 +138,8 @@ class Assembly:
         sources, cells = (int(products[field].max(initial=1)) for field in ("sources", "cells"))
         # A turned product lists a row for each cell, and has a column for each source and each cell.
         rows = max(block * tile, sources + 1, cells)
-        events = int(block * tile * sources * operands.DENSE_SHARE) + 2 * sources + 64
+        limits = (operands.most_events(block * tile, int(op["sources"]), int(op["cells"])) for op in products)
+        events = max(limits, default=0) + 2 * sources + 64
         dense = 4 * (max(block * tile, 2 * TURNED_ROWS) + 1) * (odd_pitch(sources) + odd_pitch(cells))
         workspace = operands.workspace_bytes(block, len(self.ports), rows, events, dense)
         # A thread's part of the arena is its workspace, then its own buffers.

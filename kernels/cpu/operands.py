@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray, njit
+from numba.extending import register_jitable
 
 from snn.kernels.cpu import sharing, simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
@@ -15,13 +16,12 @@ from snn.kernels.cpu.wiring import scatter
 UPDATE, SPARSE, DENSE, WIRED, COPY, OUTER, TURNED = range(7)
 """Products are SPARSE if their sources may be mostly zero, TURNED if their weights are, and WIRED if both are."""
 
-DENSE_SHARE = 0.42
-"""With more than this share of nonzero sources, GEMM is faster than adding rows, if those are long."""
-_FINDING = 3 * VECTOR  # finding an event takes as long as adding a row of this many bytes
+_DENSE_SHARE = 0.42  # with more nonzero sources than this, GEMM is faster than adding rows, if those are long
+_FINDING = 3  # finding an event takes as long as adding this many vectors
 
 
 class Lists(NamedTuple):
-    """A thread's working lists for one product."""
+    """A thread's working lists for one product. `firsts` lies over the values, and `dense` over all lists of events."""
 
     targets: Any
     rows: Any
@@ -38,33 +38,28 @@ class Lists(NamedTuple):
     offer: int
 
 
+@register_jitable
+def most_events(rows: int, sources: int, cells: int) -> int:
+    """Past this many, a product is a GEMM. One row has no weights to reuse, so it would gain nothing."""
+    vectors = (cells + 15) // 16
+    return sources if rows == 1 else int(rows * sources * _DENSE_SHARE * vectors / (vectors + _FINDING))
+
+
 def workspace_bytes(block: int, ports: int, rows: int, events: int, dense: int) -> int:
     """A thread's port addresses, then its `Lists`."""
-    return (8 * (block + 1) * ports + 32 * rows + 32 * events) // VECTOR * VECTOR + 3 * VECTOR + dense
+    return ((8 * (block + 1) * ports + 32 * rows + max(24 * events, dense)) // VECTOR + 4) * VECTOR
 
 
 @njit(inline="always")
 def lists_at(address: int, rows: int, events: int, offer: int) -> Lists:
     by_row = carray(simd.pointer(address), (4, rows), np.int64)
-    integers = carray(simd.pointer(address + 32 * rows), (3, events), np.int64)
-    floats = carray(simd.pointer(address + 32 * rows + 24 * events), (2, events), np.float32)
-    end = (address + 32 * rows + 32 * events + VECTOR - 1) // VECTOR * VECTOR
-    task = carray(simd.pointer(end), 1, TASK)
+    end = (address + 32 * rows + VECTOR - 1) // VECTOR * VECTOR
+    task, room = carray(simd.pointer(end), 1, TASK), end + 2 * VECTOR
+    integers = carray(simd.pointer(room), (3, events), np.int64)
+    floats = carray(simd.pointer(room + 16 * events), (2, events), np.float32)
     targets, sources, ends, spare = by_row[0], by_row[1], by_row[2], by_row[3]
-    return Lists(
-        targets,
-        sources,
-        ends,
-        spare,
-        integers[0],
-        integers[1],
-        integers[2],
-        floats[0],
-        floats[1],
-        task,
-        end + 2 * VECTOR,
-        offer,
-    )
+    index, terms, firsts = integers[0], integers[1], integers[2]
+    return Lists(targets, sources, ends, spare, index, terms, firsts, floats[0], floats[1], task, room, offer)
 
 
 @internal
@@ -114,8 +109,7 @@ def multiply(job: Any, op: Any, count: int, item: int, matrix: int, pitch: int, 
             scatter(targets[r], width, matrix, sources, index, valued * value.ctypes.data, ends[0])
         return
 
-    # One row has no weights to reuse, so GEMM would gain nothing.
-    limit = sources if count == 1 else int(count * sources * DENSE_SHARE * width / (width + _FINDING))
+    limit = most_events(count, sources, op.cells)
     if (op.code != DENSE or count == 1) and find_events(
         rows, count, sources, item, limit, index, value, ends, terms, firsts
     ):
