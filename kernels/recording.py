@@ -119,7 +119,7 @@ class Recording:
             for i in self.copied:
                 self.arguments[i].copy_(tensors[i])
             self.lent(tensors, self._replay)
-            return self._hand_out(self._results)
+            return self.results()
 
     def results(self) -> list[Any]:
         return self._hand_out(self._results)

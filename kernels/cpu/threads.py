@@ -67,6 +67,12 @@ def launcher(job: np.ndarray, threads: int) -> Callable[[], None]:
     return launch
 
 
+def thread_shares(count: int, most: int) -> list[tuple[int, int]]:
+    """Even ranges of `count` things, one for each of up to `most` threads."""
+    threads = min(torch.get_num_threads(), count, most)
+    return [(count * i // threads, count * (i + 1) // threads) for i in range(threads)]
+
+
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """`map` with a thread for each item. It pays only if `function` releases the GIL."""
     if len(items) == 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn.inputs.draws import BLOCK, bernoulli_events
-from snn.kernels.cpu.threads import parallel_map
+from snn.kernels.cpu.threads import parallel_map, thread_shares
 
 _CELLS_A_THREAD = 1 << 21  # some 200 microseconds of drawing
 
@@ -66,15 +66,14 @@ class PoissonStream:
         return self.steps, self.chance.shape[0], self.chance.shape[1]
 
     def draw(self, start: int, stop: int) -> EventStream:
-        window, batch = (self.first_step + start, self.first_step + stop), len(self.samples)
-        threads = min(torch.get_num_threads(), batch, 1 + self.chance.size * (stop - start) // _CELLS_A_THREAD)
-        shares = [(batch * i // threads, batch * (i + 1) // threads) for i in range(threads)]
-        room = int(1.1 * float(self.chance.sum()) * (stop - start) / threads)
+        window = self.first_step + start, self.first_step + stop
+        shares = thread_shares(len(self.samples), 1 + self.chance.size * (stop - start) // _CELLS_A_THREAD)
+        room = int(1.1 * float(self.chance.sum()) * (stop - start) / len(shares))
 
         def draw(rows: tuple[int, int]) -> np.ndarray:
             return bernoulli_events(self.chance, self.samples, rows, self.seed, self.epoch, self.dropout, *window, room)
 
-        events = np.concatenate(parallel_map(draw, shares)) if threads > 1 else draw(shares[0])
+        events = np.concatenate(parallel_map(draw, shares)) if len(shares) > 1 else draw(shares[0])
         return EventStream(events, (stop - start, *self.shape[1:]))
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
-from snn.kernels.cpu.threads import parallel_map
+from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.kernels.rehearsal import cannot_repeat
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
@@ -34,16 +34,16 @@ class Draws:
     def _hashed(self, start: int, stop: int) -> Tensor:
         """PyTorch's CPU generator is serial, and would take several times as long as the network."""
         out = np.empty((stop - start, *self.shape[1:]), np.float32 if self.probability is None else bool)
-        key, threads = derive_seed(self.key), min(torch.get_num_threads(), len(out), 1 + out.size // _VALUES_A_THREAD)
+        key = derive_seed(self.key)
 
-        def fill(thread: int) -> None:
-            first, end = len(out) * thread // threads, len(out) * (thread + 1) // threads
+        def fill(steps: tuple[int, int]) -> None:
+            first, end = steps
             if self.probability is None:
                 fill_normal(out[first:end], key, self.first_step + start + first)
             else:
                 fill_chance(out[first:end], key, self.first_step + start + first, self.probability)
 
-        parallel_map(fill, range(threads))
+        parallel_map(fill, thread_shares(len(out), 1 + out.size // _VALUES_A_THREAD))
         return torch.from_numpy(out)
 
     def _generated(self, start: int, stop: int, device: torch.device) -> Tensor:

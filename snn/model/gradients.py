@@ -154,7 +154,7 @@ class _Step:
         recording.borrow()
         if recording.pays(slice(len(call.parameters), None)):
             self.recording, self.next = recording, _Step._check
-        return self._split(recording.results(), len(call.parameters))
+        return self._split(recording.results(), call)
 
     def _check(self, call: _Call) -> Result:
         with self.rehearsal.undone():
@@ -168,10 +168,11 @@ class _Step:
         return result
 
     def _replay(self, call: _Call) -> Result:
-        return self._split(self.recording(call.tensors), len(call.parameters))
+        return self._split(self.recording(call.tensors), call)
 
-    def _split(self, results: list[Any], parameters: int) -> Result:
-        return tuple(results[parameters:]) if self.several else results[-1], results[:parameters]
+    def _split(self, results: list[Any], call: _Call) -> Result:
+        count = len(call.parameters)
+        return tuple(results[count:]) if self.several else results[-1], results[:count]
 
 
 def _unusual(call: _Call) -> bool:

@@ -181,7 +181,7 @@ class Model(nn.Module):
         like: Any = self._buffers["_like"]
         return like if like.itemsize >= 4 else like.float()
 
-    def _plan(self, record: Any, count: Any, edits: tuple[tuple[str, bool], ...]) -> Plan:
+    def _plan(self, record: str | tuple[str, ...], count: tuple[str, ...], edits: tuple[tuple[str, bool], ...]) -> Plan:
         key, graph = (record, count, edits), self.bundle.graph
         if key not in self._plans:
             for population in count:
