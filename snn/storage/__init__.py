@@ -8,13 +8,16 @@ from snn.storage.files import (
     check_out_dir,
     claim_out_dir,
     file_digest,
+    output_file,
     read_json,
     write_json,
 )
+from snn.storage.folder import OutputFolder
 from snn.storage.limits import check_size
 
 __all__ = [
     "CHECKPOINT_FORMAT",
+    "OutputFolder",
     "array_names",
     "atomic_write",
     "check_format",
@@ -22,6 +25,7 @@ __all__ = [
     "check_size",
     "claim_out_dir",
     "file_digest",
+    "output_file",
     "read_array",
     "read_arrays",
     "read_checkpoint",
