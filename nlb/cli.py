@@ -2,18 +2,19 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.errors import SnnError
-from snn.nlb.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES
+from snn.nlb.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, Group
 from snn.nlb.settings import Settings
-from snn.storage import claim_out_dir, write_json
+from snn.storage import OutputFolder, atomic_write, output_file, write_json
 
 if TYPE_CHECKING:
     from snn.nlb.data import Data
-    from snn.nlb.fitting import Options
+    from snn.nlb.fitting import Options, Run
 
 Arguments = argparse.Namespace
 _DATA = "--data nlb/data.h5 --dataset mc_maze_small"
@@ -102,11 +103,20 @@ def _training_flags(add: Callable[..., object]) -> None:
         add(f"--{each.name.replace('_', '-')}", help=each.metadata["help"], **parsing)
 
 
-def _claim_file(path: Path, overwrite: bool, *inputs: Path) -> None:
-    if path.is_dir() or any(path.exists() and source.exists() and path.samefile(source) for source in inputs):
-        raise SnnError(f"{path} is a folder or one of the inputs; choose another file")
-    if path.exists() and not overwrite:
-        raise SnnError(f"{path} exists; choose another file, or pass --overwrite")
+def _data_files(path: Path) -> list[Path]:
+    """The files that `--data` may read."""
+    return list(path.rglob("*.nwb")) if path.is_dir() else [path]
+
+
+def _prepared(file: Path) -> bool:
+    """Whether a `data.h5` or `target.h5` holds a benchmark dataset as `prepare` wrote it in release 0.1."""
+    from snn.nlb.files import opened
+
+    with opened(file.with_name("data.h5")) as data, opened(file) as tree:
+        group = getattr(data, "attrs", {}).get("group")
+        if group is None or Group.parse(group).dataset not in DATASETS:
+            return False
+        return file.name == "data.h5" or list(tree) == [group]
 
 
 def _prepare(arguments: Arguments) -> None:
@@ -114,15 +124,17 @@ def _prepare(arguments: Arguments) -> None:
     from snn.nlb.files import write_h5
     from snn.nlb.preparation import prepare
 
-    data = prepare(arguments.data, arguments.dataset, arguments.bin_ms, arguments.phase)
-    folder = claim_out_dir(arguments.out_dir, arguments.overwrite)
-    data.write(folder / "data.h5")
+    folder, names, sources = arguments.out_dir, ["target.h5", "data.h5"], _data_files(arguments.data)
+    with OutputFolder(folder, names, overwrite=arguments.overwrite, sources=sources, recognise=_prepared) as claim:
+        data = prepare(arguments.data, arguments.dataset, arguments.bin_ms, arguments.phase)
+        with claim.writing() as draft:
+            data.write(draft / "data.h5")
+            if data.official_target is not None:
+                write_h5(draft / "target.h5", data.target)
     print(f"{folder / 'data.h5'}: {data.group}, {len(data.train or ())} train and {len(data.eval)} evaluation trials")
     if data.official_target is None:
-        (folder / "target.h5").unlink(missing_ok=True)  # An earlier one would score other trials.
         print("There is no target: the files hold no held-out spikes for these trials.")
     else:
-        write_h5(folder / "target.h5", data.target)
         print(f"{folder / 'target.h5'}: their target")
 
 
@@ -145,17 +157,16 @@ def _training_inputs(arguments: Arguments) -> tuple["Data", Settings, "Options"]
 
 def _fit(arguments: Arguments) -> None:
     """train spiking rate models, and score them on the validation trials"""
-    from snn.nlb.files import write_h5
     from snn.nlb.fitting import fit
     from snn.nlb.metrics import bits_per_spike
     from snn.nlb.reaching import generate_reaching
 
-    data, settings, options = _training_inputs(arguments)
-    scores = fit(data, arguments.out_dir, settings, options, refit=arguments.refit, overwrite=arguments.overwrite)
+    folder, overwrite, generated = arguments.out_dir, arguments.overwrite, arguments.data is None
+    with OutputFolder(folder, [], overwrite=overwrite):  # Hold it while the data loads; `fit` names the files.
+        data, settings, options = _training_inputs(arguments)
+        scores = fit(data, folder, settings, options, refit=arguments.refit, overwrite=overwrite, save_data=generated)
     print(scores or "There are no scores: the evaluation trials have no held-out spikes.")
-    if arguments.data is None:
-        data.write(arguments.out_dir / "data.h5")
-        write_h5(arguments.out_dir / "target.h5", data.target)
+    if generated:
         truth = generate_reaching()[1].main[..., data.eval.heldin.shape[2] :]
         spikes = data.target[str(data.group)]["eval_spikes_heldout"]
         print(f"The true rates of these generated reaches score {bits_per_spike(truth, spikes):.4f} co-bps.")
@@ -180,35 +191,42 @@ def _cross_validate(arguments: Arguments) -> None:
 def _predict(arguments: Arguments) -> None:
     """write a submission from a trained model"""
     from snn.execution.flags import import_modules
-    from snn.nlb.bundles import BundleRates
-    from snn.nlb.data import read_data
     from snn.nlb.fitting import Run
-    from snn.nlb.rates import submission
 
     if (arguments.run is None) == (arguments.checkpoint is None):
         raise SnnError("give either --run or --checkpoint")
-    _claim_file(arguments.out, arguments.overwrite, arguments.data, arguments.checkpoint or arguments.run)
-    import_modules(arguments.imports)
-    if arguments.checkpoint:
-        data = read_data(arguments.data, arguments.dataset, arguments.bin_ms, prefer="test")
-        model, width = BundleRates.load_model(arguments.checkpoint), data.group.bin_ms
-        known = data.train.heldin_forward if data.train else None
-        forward_bins = FORWARD_MS // width if known is None else known.shape[1]
-        rates = submission(BundleRates(model, width, arguments.output, arguments.log, forward_bins), data)
-    elif arguments.output or arguments.log is not None:
+    if arguments.run and (arguments.output or arguments.log is not None):
         raise SnnError("--output and --log describe a --checkpoint, not a --run")
-    else:
-        run = Run.load(arguments.run)
-        dataset, width = arguments.dataset or run.group.dataset, arguments.bin_ms or run.group.bin_ms
-        data = read_data(arguments.data, dataset, width, prefer="test")
-        rates = run.predict(data)
-        if run.refit:
-            print(
-                "Using the refitted ensemble."
-                if run.uses_refit(data)
-                else "Using the first ensemble: the refit saw these trials."
-            )
-    _write_submission(arguments.out, rates, data)
+    run = Run.load(arguments.run) if arguments.run else None
+    sources = [*_data_files(arguments.data), *(run.files if run else [arguments.checkpoint])]
+    with output_file(arguments.out, overwrite=arguments.overwrite, sources=sources) as path:
+        import_modules(arguments.imports)
+        _write_submission(path, *(_run_rates(run, arguments) if run else _checkpoint_rates(arguments)))
+
+
+def _checkpoint_rates(arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
+    from snn.nlb.bundles import BundleRates
+    from snn.nlb.data import read_data
+    from snn.nlb.rates import submission
+
+    data = read_data(arguments.data, arguments.dataset, arguments.bin_ms, prefer="test")
+    model, width = BundleRates.load_model(arguments.checkpoint), data.group.bin_ms
+    known = data.train.heldin_forward if data.train else None
+    forward_bins = FORWARD_MS // width if known is None else known.shape[1]
+    return submission(BundleRates(model, width, arguments.output, arguments.log, forward_bins), data), data
+
+
+def _run_rates(run: "Run", arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
+    from snn.nlb.data import read_data
+
+    dataset, width = arguments.dataset or run.group.dataset, arguments.bin_ms or run.group.bin_ms
+    data = read_data(arguments.data, dataset, width, prefer="test")
+    rates = run.predict(data)
+    if run.uses_refit(data):
+        print("Using the refitted ensemble.")
+    elif run.refit:
+        print("Using the first ensemble: the refit saw these trials.")
+    return rates, data
 
 
 def _baseline(arguments: Arguments) -> None:
@@ -217,9 +235,9 @@ def _baseline(arguments: Arguments) -> None:
     from snn.nlb.data import read_data
     from snn.nlb.rates import submission
 
-    _claim_file(arguments.out, arguments.overwrite, arguments.data)
-    data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
-    _write_submission(arguments.out, submission(Smoothing.fit(data), data), data)
+    with output_file(arguments.out, overwrite=arguments.overwrite, sources=_data_files(arguments.data)) as path:
+        data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
+        _write_submission(path, submission(Smoothing.fit(data), data), data)
 
 
 def _write_submission(path: Path, rates: dict[str, Any], data: "Data") -> None:
@@ -235,15 +253,17 @@ def _evaluate(arguments: Arguments) -> None:
     """score a submission from any model"""
     from snn.nlb.evaluation import report
 
-    if arguments.json:
-        _claim_file(arguments.json, arguments.overwrite, arguments.target, arguments.submission)
-    if arguments.plots:
-        claim_out_dir(arguments.plots, arguments.overwrite)
-    scores = report(arguments.target, arguments.submission, resamples=arguments.resamples)
-    print(scores)
-    if arguments.json:
-        write_json(arguments.json, scores.to_json())
-    if arguments.plots:
-        from snn.nlb.plots import plot_submission
+    sources = arguments.target, arguments.submission
+    with ExitStack() as claims:
+        if arguments.json:
+            claims.enter_context(output_file(arguments.json, overwrite=arguments.overwrite, sources=sources))
+        if arguments.plots:
+            claims.enter_context(OutputFolder(arguments.plots, [], overwrite=arguments.overwrite))
+        scores = report(*sources, resamples=arguments.resamples)
+        print(scores)
+        if arguments.json:  # It is written now, and put in place only if the plots succeed too.
+            write_json(claims.enter_context(atomic_write(arguments.json)), scores.to_json())
+        if arguments.plots:
+            from snn.nlb.plots import plot_submission
 
-        print("Plots:", *plot_submission(arguments.target, arguments.submission, arguments.plots), sep="\n  ")
+            print("Plots:", *plot_submission(*sources, arguments.plots), sep="\n  ")

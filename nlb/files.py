@@ -1,5 +1,6 @@
 """Reading and writing the benchmark's HDF5 layouts."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -62,9 +63,13 @@ def ragged(lists: Iterable[np.ndarray]) -> np.ndarray:
 
 def write_h5(path: PathLike, tree: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> None:
     """Write nested mappings of arrays, atomically, with the official types. A list of index arrays is kept ragged."""
-    with atomic_write(path) as temporary, h5py.File(temporary, "w") as file:
+    # The file is built in memory, because HDF5 cannot close a file cleanly once a write to a full disk has failed.
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
         file.attrs.update(attributes or {})
         _write(file, tree)
+    with atomic_write(path) as draft:
+        draft.write_bytes(content.getbuffer())
 
 
 def _write(group: h5py.Group, tree: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from snn.errors import SnnError
-from snn.nlb.data import Data, Trials
+from snn.nlb.data import Data, Trials, read_data
 from snn.nlb.datasets import Group
 from snn.nlb.evaluation import report
 from snn.nlb.examples import DrawnExamples, Examples
@@ -22,9 +22,10 @@ from snn.nlb.models import Ensemble, Layout, RateModel
 from snn.nlb.module import RateModule
 from snn.nlb.networks import forward_network, reverse_network
 from snn.nlb.rates import submission
+from snn.nlb.reaching import generate_reaching
 from snn.nlb.scores import Report
 from snn.nlb.settings import Settings
-from snn.storage import check_format, claim_out_dir, file_digest, read_checkpoint, read_json, write_json
+from snn.storage import OutputFolder, check_format, file_digest, read_checkpoint, read_json, write_json
 from snn.training.trainer import Trainer, device_options
 
 FORMAT = 1
@@ -48,11 +49,13 @@ def fit(
     *,
     refit: bool = False,
     overwrite: bool = False,
+    save_data: bool = False,
 ) -> Report | None:
     """Train on the training trials, then score the evaluation trials if their held-out spikes are known.
 
     The default settings are the dataset's recipe. With `refit`, a second ensemble then trains on both sets of trials,
-    for predicting new ones; the scores stay those of the first.
+    for predicting new ones; the scores stay those of the first. With `save_data`, the folder also gets `data.h5` and
+    `target.h5`. An earlier run in the folder stays whole until the first ensemble is trained and scored.
     """
     settings, train = settings or Settings.recipe(data.group.dataset), data.training_trials()
     scorable = data.eval.heldout is not None
@@ -60,24 +63,43 @@ def fit(
         raise SnnError("refitting needs 'eval_spikes_heldout'; test-phase data trains on the validation trials anyway")
     if not np.nansum(train.heldin):
         raise SnnError("there are no spikes in train_spikes_heldin")
-    device_options(options.device)
-    folder = claim_out_dir(out_dir, overwrite)
-    for stale in ("run.json", "metrics.json") if overwrite else ():
-        (folder / stale).unlink(missing_ok=True)
+    device_options(options.device, options.backend)
     run: dict[str, Any] = {"format": FORMAT, "group": str(data.group), "settings": asdict(settings)}
+    bin_ms, prefixes = data.group.bin_ms, ("member", "refit") if refit else ("member",)
+    members = range(settings.members + settings.template_members)
+    names = ["member-*/*", "refit-*/*", *(f"{prefix}-{index}/last.ckpt" for prefix in prefixes for index in members)]
+    names += [*(("data.h5", "target.h5") if save_data else ()), "submission.h5", "metrics.json", "run.json"]
 
-    ensemble, run["members"] = _train(train, data.group.bin_ms, folder, "member", settings, options)
-    write_json(folder / "run.json", run)
-    rates = submission(ensemble, data)
-    write_h5(folder / "submission.h5", rates)
-    scores = report(data.target, rates) if scorable else None
-    if scores is not None:
-        values = {name: score["value"] for name, score in scores.to_json()["scores"][str(data.group)].items()}
-        write_json(folder / "metrics.json", values | scores.to_json())
-    if refit:
-        _, run["refit"] = _train(train.join(data.eval), data.group.bin_ms, folder, "refit", settings, options)
-        write_json(folder / "run.json", run | {"refit_trials": sorted(_fingerprints(train.join(data.eval).heldin))})
+    with OutputFolder(out_dir, names, overwrite=overwrite, recognise=_part_of_a_fit) as folder:
+        with folder.writing() as draft:
+            if save_data:
+                data.write(draft / "data.h5")
+                write_h5(draft / "target.h5", data.target)
+            ensemble, run["members"] = _train(train, bin_ms, draft, "member", settings, options)
+            write_json(draft / "run.json", run)
+            rates = submission(ensemble, data)
+            write_h5(draft / "submission.h5", rates)
+            scores = report(data.target, rates) if scorable else None
+            if scores is not None:
+                values = {name: score["value"] for name, score in scores.to_json()["scores"][str(data.group)].items()}
+                write_json(draft / "metrics.json", values | scores.to_json())
+        if refit:
+            with folder.writing() as draft:
+                both = train.join(data.eval)
+                _, run["refit"] = _train(both, bin_ms, draft, "refit", settings, options)
+                write_json(draft / "run.json", run | {"refit_trials": sorted(_fingerprints(both.heldin))})
     return scores
+
+
+def _part_of_a_fit(file: Path) -> bool:
+    """Whether `fit` wrote a file, judging by its folder, for the runs of release 0.1."""
+    if (checkpoint := file.with_name("last.ckpt")).exists():
+        trained = file.name in ("best.ckpt", "last.ckpt", "metrics.csv", "metrics.json")
+        return trained and "nlb" in read_checkpoint(checkpoint)
+    Run.load(file.parent)  # This refuses any folder but that of a finished run.
+    if file.name in ("data.h5", "target.h5"):  # They are the user's own, unless they hold the generated reaches.
+        return np.array_equal(read_data(file.with_name("data.h5")).eval.heldin, generate_reaching()[0].eval.heldin)
+    return True
 
 
 def cross_validate(
@@ -156,6 +178,11 @@ class Run:
             raise SnnError(f"{path} is altered: it lacks 'group' or 'members'")
         seen = frozenset(stored.get("refit_trials", ()))
         return cls(Path(folder), Group.parse(stored["group"]), stored["members"], stored.get("refit", {}), seen)
+
+    @property
+    def files(self) -> list[Path]:
+        """What predicting reads."""
+        return [self.folder / name for name in ("run.json", *self.members, *self.refit)]
 
     def uses_refit(self, data: Data) -> bool:
         """Whether there is a refitted ensemble that has not seen the held-out spikes of these evaluation trials."""

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from snn.nlb.evaluation import Pair, pairs
 from snn.nlb.files import PathLike, Source, load, naming, opened
-from snn.storage import atomic_write
+from snn.plot.files import made_by_matplotlib, save_figures
+from snn.storage import OutputFolder
 
 _TRIALS = 60  # More lines than this hide each other.
 _EXAMPLES = 4
@@ -16,17 +17,15 @@ _EXAMPLES = 4
 
 def plot_submission(target: Source, submission: Source, folder: PathLike) -> list[Path]:
     """Write `<group>_rates.png`, `<group>_latents.png` and, given behaviour, `<group>_behavior.png`."""
-    written = []
+    figures: dict[str, Figure | None] = {}
     with opened(target) as targets, opened(submission) as submissions:
         for pair in pairs(targets, submissions, notes=[]):
             with naming(pair.group):
-                figures = {"rates": _rates(pair), "latents": _latents(pair), "behavior": _behavior(pair)}
-            for name, figure in figures.items():
-                if figure is not None:
-                    written.append(Path(folder, f"{pair.group}_{name}.png"))
-                    with atomic_write(written[-1]) as draft:
-                        figure.savefig(draft, dpi=130)
-    return written
+                for name, draw in ("rates", _rates), ("latents", _latents), ("behavior", _behavior):
+                    figures[f"{pair.group}_{name}.png"] = draw(pair)
+    # Only these groups' pictures are claimed, so the folder may also hold those of other datasets.
+    with OutputFolder(folder, list(figures), overwrite=True, recognise=made_by_matplotlib) as claim:
+        return save_figures(claim, {name: figure for name, figure in figures.items() if figure is not None}, dpi=130)
 
 
 def _figure(title: str, pair: Pair, size: tuple[float, float]) -> Figure:

@@ -7,7 +7,11 @@ from typing import TYPE_CHECKING
 from snn.execution.flags import command_parser
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from snn.training import SnapshotFolder, SpikingModule
+
+_PICTURES = ("raster.png", "learning_curves.png")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,32 +28,51 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--backend", default="auto", choices=("auto", "cpu", "triton", "reference"))
     args = parser.parse_args(argv)
 
-    from snn.recipes.digits import network
-    from snn.recipes.runner import run_recipe
-    from snn.storage import claim_out_dir
-    from snn.training.convert import read_digits, write_splits
+    from lightning.pytorch.callbacks import LambdaCallback
 
-    folder = claim_out_dir(args.out_dir, args.overwrite)
-    counts = write_splits(read_digits(), folder / "data", overwrite=True)
-    print("digits:", ", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
-    print("training; the first batch compiles the kernels, which later runs reuse", flush=True)
-    options = {key: getattr(args, key) for key in ("seed", "epochs", "device", "backend")}
-    module, data, metrics = run_recipe(
-        "digits", network, folder / "data", folder, overwrite=True, tensorboard=False, **options
-    )
-    _draw(module, data, folder)
+    from snn.plot.files import save_figures
+    from snn.recipes.digits import network
+    from snn.recipes.runner import Recipe
+    from snn.storage import OutputFolder
+    from snn.training.convert import read_digits, write_splits
+    from snn.training.convert.splits import splits_folder
+
+    folder, data_dir = args.out_dir, args.out_dir / "data"
+    recipe = Recipe("digits", network, args.device, args.backend, args.epochs)
+    pictures = OutputFolder(folder, _PICTURES, overwrite=args.overwrite, recognise=_drawn_by_a_demo)
+
+    def remove_earlier_pictures(*_: object) -> None:
+        """They show the earlier run, so they leave just before its checkpoints are replaced."""
+        if any((folder / name).exists() for name in _PICTURES):
+            save_figures(pictures, {}, dpi=120)
+
+    with pictures, splits_folder(data_dir, overwrite=True):
+        counts = write_splits(read_digits(), data_dir, overwrite=True, check=lambda new: recipe.check(new, [args.seed]))
+        print("digits:", ", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
+        print("training; the first batch compiles the kernels, which later runs reuse", flush=True)
+        callbacks = [LambdaCallback(on_train_epoch_end=remove_earlier_pictures)]
+        module, data, metrics = recipe.run(data_dir, folder, args.seed, tensorboard=False, callbacks=callbacks)
+        save_figures(pictures, dict(zip(_PICTURES, _draw(module, data, folder), strict=True)), dpi=120)
     print(f"test accuracy: {metrics['test_accuracy']:.2%}")
     print(f"backend: {metrics['backend']} (device {metrics['device']})")
     print(f"results in {folder}: best.ckpt, metrics.json, raster.png, learning_curves.png")
 
 
-def _draw(module: "SpikingModule", data: "SnapshotFolder", folder: Path) -> None:
+def _drawn_by_a_demo(file: Path) -> bool:
+    """Whether a picture lies among the other files that the demo of release 0.1 left."""
+    from snn.plot.files import made_by_matplotlib
+
+    others = (*_PICTURES, "best.ckpt", "data/train.npz")
+    return made_by_matplotlib(file) and all((file.parent / name).exists() for name in others)
+
+
+def _draw(module: "SpikingModule", data: "SnapshotFolder", folder: Path) -> tuple["Figure", "Figure"]:
+    """A raster of one test digit, and the learning curves."""
     import numpy as np
     import torch
     from matplotlib.figure import Figure
 
     from snn import plot
-    from snn.storage import atomic_write
 
     device = module.trainer.strategy.root_device
     batch = data.samples["test"].batch(np.array([0])).to(device)
@@ -59,6 +82,4 @@ def _draw(module: "SpikingModule", data: "SnapshotFolder", folder: Path) -> None
     title = f"A test digit {batch.targets['label'].item()}, read as {run.outputs['logits'].argmax().item()}"
     plot.raster(run.recordings, dt_ms=module.graph.dt_ms, ax=raster.subplots()).set_title(title, loc="left")
     plot.learning_curves(folder, ax=curves.subplots())
-    for figure, name in ((raster, "raster.png"), (curves, "learning_curves.png")):
-        with atomic_write(folder / name) as draft:
-            figure.savefig(draft, dpi=120)
+    return raster, curves

@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 
 import snn
-from snn.recipes.simulation_flags import simulation_arguments
+from snn.recipes.simulation_flags import run_simulation
 
 DT_MS, CHANNELS, INPUT_HZ, SETTLE_MS = 0.1, 256, 25, 100
 DECAYS_MS = (4.5, 6, 9, 13.5, 18)
@@ -30,13 +30,11 @@ def spikes(tau_gaba_ms: float, duration_ms: float = 1000, seed: int = 0) -> dict
     return {name: value[round(SETTLE_MS / DT_MS) :].bool() for name, value in run.recordings.items()}
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = simulation_arguments("gamma", __doc__, argv)
-    picture = args.out_dir / "gamma.png"
-
+def draw(duration_ms: float, seed: int) -> Figure:
+    """Run the experiment, print its results, and draw them."""
     runs, peaks = {}, []
     for tau in DECAYS_MS:
-        runs[tau] = spikes(tau, args.t_ms, args.seed)
+        runs[tau] = spikes(tau, duration_ms, seed)
         peaks.append(snn.plot.peak_frequency(runs[tau]["E"], dt_ms=DT_MS))
         print(f"GABA decay {tau:4.1f} ms: rhythm at {peaks[-1]:.1f} Hz")
 
@@ -47,8 +45,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         snn.plot.raster(shown, dt_ms=DT_MS, ax=ax[panel]).set_title(f"GABA decay {tau:g} ms", loc="left")
     ax["C"].plot(DECAYS_MS, peaks, "o-")
     ax["C"].set(xlabel="GABA decay (ms)", ylabel="Frequency of the rhythm (Hz)", ylim=(0, None))
-    figure.savefig(picture, dpi=120)
-    print(f"wrote {picture}")
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_simulation("gamma", __doc__, argv, draw, "gamma.png")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,42 +14,64 @@ import yaml
 
 from snn.errors import SnnError
 from snn.graph import Bundle
-from snn.storage import claim_out_dir, read_json, write_json
+from snn.storage import OutputFolder, read_json, write_json
 from snn.training.convert import write_splits
 from snn.training.convert.command import read_dataset
+from snn.training.convert.splits import SPLITS, snapshot_path, splits_folder
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
 from snn.training.trainer import Trainer, device_options, quiet
 
 
-def run_recipe(
-    name: str,
-    network: Callable[..., Bundle],
-    data_dir: Path,
-    out_dir: Path,
-    *,
-    seed: int = 0,
-    device: str = "auto",
-    backend: str = "auto",
-    epochs: int | None = None,
-    **trainer_options: Any,
-) -> tuple[SpikingModule, SnapshotFolder, dict[str, Any]]:
-    """Train with the settings of `NAME.yaml`, then test the best checkpoint, whose weights the module is left with.
+@dataclass(frozen=True)
+class Recipe:
+    """The settings in `NAME.yaml`, the function that builds their network, and how to run them."""
 
-    Returns the module, its data, and `metrics.json`, which gains the test scores.
-    """
-    config = yaml.safe_load((files("snn.recipes") / f"{name}.yaml").read_text(encoding="utf-8"))
-    module = SpikingModule(network(**config["model"].get("arguments", {})), seed, backend)
-    data = SnapshotFolder(**config["data"] | {"folder": data_dir, "seed": seed})
-    options = {"out_dir": out_dir, "max_epochs": epochs, **device_options(device, backend), **trainer_options}
-    trainer = Trainer(**config["trainer"] | options)
-    trainer.fit(module, datamodule=data)
-    with quiet():
-        trainer.test(module, datamodule=data, ckpt_path=trainer.run.best_path, verbose=False)
-    tested = read_json(out_dir / "test.json")
-    scores = {key: value for key, value in tested.items() if key.startswith(("test_", "confusion"))}
-    write_json(out_dir / "metrics.json", metrics := scores | read_json(out_dir / "metrics.json") | scores)
-    return module, data, metrics
+    name: str
+    network: Callable[..., Bundle]
+    device: str = "auto"
+    backend: str = "auto"
+    epochs: int | None = None
+
+    def check(self, data_dir: Path, seeds: Sequence[int]) -> None:
+        """Refuse settings or snapshots that could not be trained and tested. Nothing is written."""
+        if self.epochs is not None and self.epochs < 1:
+            raise SnnError(f"--epochs must be at least 1; got {self.epochs}")
+        for seed in seeds:
+            module, data, trainer = self._build(data_dir, data_dir, seed)
+        module.model.to(trainer.strategy.root_device).backend  # noqa: B018  It raises if the backend cannot run there.
+        for split in SPLITS:
+            if not snapshot_path(data_dir, split).exists():
+                raise SnnError(f"the sources hold no {split} split")
+            data.open(module.model.bundle, split)
+
+    def run(
+        self, data_dir: Path, out_dir: Path, seed: int, **trainer_options: Any
+    ) -> tuple[SpikingModule, SnapshotFolder, dict[str, Any]]:
+        """Train, then test the best checkpoint, whose weights the module is left with.
+
+        The caller has claimed `out_dir`. Returns the module, its data, and `metrics.json`, which gains the test scores.
+        """
+        module, data, trainer = self._build(data_dir, out_dir, seed, overwrite=True, **trainer_options)
+        trainer.fit(module, datamodule=data)
+        with quiet():
+            trainer.test(module, datamodule=data, ckpt_path=trainer.run.best_path, verbose=False)
+        tested = read_json(out_dir / "test.json")
+        scores = {key: value for key, value in tested.items() if key.startswith(("test_", "confusion"))}
+        metrics = scores | read_json(out_dir / "metrics.json") | scores
+        claim = OutputFolder(out_dir, ["metrics.json"], resume=True, recognise=lambda _: True)
+        with claim as folder, folder.writing() as draft:
+            write_json(draft / "metrics.json", metrics)
+        return module, data, metrics
+
+    def _build(
+        self, data_dir: Path, out_dir: Path, seed: int, **trainer_options: Any
+    ) -> tuple[SpikingModule, SnapshotFolder, Trainer]:
+        config = yaml.safe_load((files("snn.recipes") / f"{self.name}.yaml").read_text(encoding="utf-8"))
+        module = SpikingModule(self.network(**config["model"].get("arguments", {})), seed, self.backend)
+        data = SnapshotFolder(**config["data"] | {"folder": data_dir, "seed": seed})
+        options = {"out_dir": out_dir, "max_epochs": self.epochs, **device_options(self.device, self.backend)}
+        return module, data, Trainer(**config["trainer"] | options | trainer_options)
 
 
 def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None = None) -> None:
@@ -66,18 +90,28 @@ def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None =
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
     args = parser.parse_args(argv)
-    options = {key: getattr(args, key) for key in ("epochs", "device", "backend", "overwrite")}
-    accuracies = []
     try:
-        data_dir = claim_out_dir(args.out_dir, args.overwrite) / "data"
-        counts = write_splits(read_dataset(name, args.sources), data_dir, overwrite=args.overwrite)
-        print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
-        if missing := {"train", "test"} - counts.keys():
-            raise SnnError(f"the sources hold no {missing.pop()} split")
-        for seed in args.seeds:
-            *_, metrics = run_recipe(name, network, data_dir, args.out_dir / f"seed-{seed}", seed=seed, **options)
-            accuracies.append(metrics["test_accuracy"])
-            print(f"seed {seed}: validation {metrics['best']['val_accuracy']:.2%}, test {accuracies[-1]:.2%}")
+        accuracies = _run_seeds(Recipe(name, network, args.device, args.backend, args.epochs), args)
     except (SnnError, OSError) as error:
         sys.exit(f"{program}: error: {error}")
     print(f"mean test accuracy: {statistics.fmean(accuracies):.2%}")
+
+
+def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
+    """Claim every folder, convert the dataset, and return the test accuracy of each seed's run."""
+    data_dir, run_dirs = args.out_dir / "data", {seed: args.out_dir / f"seed-{seed}" for seed in args.seeds}
+    with ExitStack() as claims:
+        claims.enter_context(OutputFolder(args.out_dir, [], overwrite=args.overwrite))
+        claims.enter_context(splits_folder(data_dir, overwrite=True, sources=args.sources))
+        for run_dir in run_dirs.values():
+            claims.enter_context(OutputFolder(run_dir, [], overwrite=True))
+        splits = read_dataset(recipe.name, args.sources)
+        counts = write_splits(splits, data_dir, overwrite=True, check=lambda draft: recipe.check(draft, args.seeds))
+        del splits  # Training reads the snapshots, so this copy need not stay in memory.
+        print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
+        accuracies = []
+        for seed, run_dir in run_dirs.items():
+            *_, metrics = recipe.run(data_dir, run_dir, seed)
+            accuracies.append(metrics["test_accuracy"])
+            print(f"seed {seed}: validation {metrics['best']['val_accuracy']:.2%}, test {accuracies[-1]:.2%}")
+    return accuracies

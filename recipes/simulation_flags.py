@@ -2,17 +2,22 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 from snn.errors import SnnError
-from snn.storage import claim_out_dir
+from snn.plot.files import made_by_matplotlib, save_figures
+from snn.storage import OutputFolder
 
 _SHORTEST_MS = 200  # a few cycles, or a few intervals for each cell
 
 
-def simulation_arguments(name: str, description: str | None, argv: Sequence[str] | None) -> argparse.Namespace:
-    """`t_ms`, `seed`, and an `out_dir` that is ready to write to."""
+def run_simulation(
+    name: str, description: str | None, argv: Sequence[str] | None, draw: Callable[[float, int], Figure], picture: str
+) -> None:
+    """Parse the flags, call `draw(duration_ms, seed)`, and save its figure as the file `picture`."""
     program, folder = f"python -m snn.recipes.{name}", Path("runs", name)
     parser = argparse.ArgumentParser(program, description=description, epilog=f"example: {program} --t-ms 2000")
     parser.add_argument("--out-dir", type=Path, default=folder, help=f"where the picture goes (default {folder})")
@@ -22,8 +27,13 @@ def simulation_arguments(name: str, description: str | None, argv: Sequence[str]
     args = parser.parse_args(argv)
     if not _SHORTEST_MS <= args.t_ms < math.inf:
         parser.error(f"--t-ms: expected at least {_SHORTEST_MS}, got {args.t_ms:g}")
+
+    def recognise(file: Path) -> bool:
+        """In release 0.1, the picture was all that a run left in its folder."""
+        return made_by_matplotlib(file) and list(file.parent.glob("[!.]*")) == [file]
+
     try:
-        claim_out_dir(args.out_dir, args.overwrite)
+        with OutputFolder(args.out_dir, [picture], overwrite=args.overwrite, recognise=recognise) as claim:
+            print("wrote", *save_figures(claim, {picture: draw(args.t_ms, args.seed)}, dpi=120))
     except (SnnError, OSError) as error:
         parser.error(str(error))
-    return args

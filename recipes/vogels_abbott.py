@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 
 import snn
-from snn.recipes.simulation_flags import simulation_arguments
+from snn.recipes.simulation_flags import run_simulation
 
 DT_MS, CHANNELS, KICK_MS, KICK_HZ, SETTLE_MS = 0.1, 200, 50, 100, 100
 
@@ -52,12 +52,10 @@ def statistics(spikes: np.ndarray) -> Statistics:
     return Statistics(float(settled.mean(dtype=float) * 1000 / DT_MS), float(np.mean(variation or np.nan)))
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    args = simulation_arguments("vogels_abbott", __doc__, argv)
-    picture = args.out_dir / "activity.png"
-
+def draw(duration_ms: float, seed: int) -> Figure:
+    """Run the experiment, print its results, and draw them."""
     with torch.no_grad():
-        run = snn.Model(snn.compile(network(args.seed)))({"kick": stimulus(args.t_ms, args.seed)})
+        run = snn.Model(snn.compile(network(seed)))({"kick": stimulus(duration_ms, seed)})
     found = statistics(np.hstack([spikes[:, 0].bool() for spikes in run.recordings.values()]))
     print(f"mean rate {found.rate_hz:.1f} Hz; coefficient of variation of intervals {found.variability:.2f}")
 
@@ -67,8 +65,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     top.set_title("One cell in 20", loc="left")
     top.label_outer()
     snn.plot.population_rate(run.recordings, dt_ms=DT_MS, ax=bottom)
-    figure.savefig(picture, dpi=120)
-    print(f"wrote {picture}")
+    return figure
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_simulation("vogels_abbott", __doc__, argv, draw, "activity.png")
 
 
 if __name__ == "__main__":

@@ -167,8 +167,8 @@ class SnapshotFolder(SnapshotData):
         )
 
     def prepare_data(self) -> None:
-        if self._template.dataset_id == "digits" and not any(self.folder.glob("*")):
-            write_splits(read_digits(), self.folder)
+        if self._template.dataset_id == "digits" and not any(self.folder.glob("[!.]*")):
+            write_splits(read_digits(), self.folder, overwrite=True)  # A killed run may have left hidden files.
 
     def setup(self, stage: str) -> None:
         if not (path := snapshot_path(self.folder, STAGE_SPLITS[stage])).is_file():

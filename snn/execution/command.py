@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -115,21 +116,9 @@ def _data(args: argparse.Namespace, graph: "snn.Graph") -> dict[str, Any]:
     return fields | {"input_bindings": dense, "event_bindings": events}
 
 
-def sim(argv: Sequence[str]) -> None:
-    parser = _sim_parser()
-    args = parser.parse_args(argv)
-    if not args.bundle and not args.load_weights:
-        parser.error("give --bundle, --load-weights or both")
-
+def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
     from snn.execution.sources import load_network
-    from snn.storage import check_out_dir
 
-    check_out_dir(args.out_dir, args.overwrite)
-    if state_file := args.save_runtime_state:
-        if state_file.is_dir():
-            raise SnnError(f"--save-runtime-state needs a file name, but {state_file} is a folder")
-        if state_file.exists() and not args.overwrite:
-            raise SnnError(f"{state_file} exists; choose another file, or pass --overwrite")
     flags.import_modules(args.imports)
     network = load_network(args.bundle, args.load_weights)
     graph = network.bundle.graph
@@ -147,11 +136,45 @@ def sim(argv: Sequence[str]) -> None:
         recording=args.recording[0] if len(args.recording) == 1 else args.recording,
         interventions=[*edits, *(snn.ScaleProjection(*scale) for scale in args.scale_projection)],
     )
-    result = snn.simulate(replace(spec, **_data(args, graph)), progress=True)
-    result.write(args.out_dir, overwrite=args.overwrite)
-    if state_file:
-        snn.save_runtime_state(state_file, result.runtime_state)
+    return snn.simulate(replace(spec, **_data(args, graph)), progress=True)
 
+
+def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":
+    """Claim the outputs, simulate, and write. A state file inside the folder arrives together with the results."""
+    from snn.execution.result import RUN_FILES, simulation_folder
+    from snn.graph.bundle import FILES as BUNDLE_FILES
+    from snn.storage import atomic_write, output_file
+
+    sources = [args.load_weights, args.load_runtime_state, args.input_file, args.event_file, args.dataset_file]
+    sources += [args.bundle / name for name in BUNDLE_FILES] if args.bundle else []
+    state_file, state_name, root = args.save_runtime_state, None, args.out_dir.resolve()
+    with ExitStack() as claims:
+        if state_file:
+            if root.is_relative_to(state_file.resolve()):
+                raise SnnError(f"--save-runtime-state needs a file name, but {state_file} is a folder")
+            if state_file.resolve().is_relative_to(root):
+                state_name = state_file.resolve().relative_to(root).as_posix()
+            if state_name in RUN_FILES:
+                raise SnnError(f"--save-runtime-state needs a file of its own, but {state_file} holds results")
+            claims.enter_context(output_file(state_file, overwrite=args.overwrite, sources=sources))
+        claim = simulation_folder(args.out_dir, overwrite=args.overwrite, sources=sources, state_name=state_name)
+        folder = claims.enter_context(claim)
+        result = _simulate(args)
+        if state_file and not state_name:  # It is written now, and put in place after the folder's files.
+            snn.save_runtime_state(claims.enter_context(atomic_write(state_file)), result.runtime_state)
+        with folder.writing() as draft:
+            result.write_draft(draft, folder.path)
+            if state_name:
+                snn.save_runtime_state(draft / state_name, result.runtime_state)
+    return result
+
+
+def sim(argv: Sequence[str]) -> None:
+    parser = _sim_parser()
+    args = parser.parse_args(argv)
+    if not args.bundle and not args.load_weights:
+        parser.error("give --bundle, --load-weights or both")
+    result = _simulate_into_folder(args)
     metrics, protocol = result.metrics, result.metrics["execution_protocol"]
     samples, duration = protocol["dataset"]["sample_cap"], protocol["timing"]["duration_ms"]
     print(f"{samples:,} x {duration:g} ms in {metrics['wall_seconds']:.2f} s on the {metrics['backend']} backend")

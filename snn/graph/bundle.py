@@ -23,7 +23,7 @@ from snn.storage import atomic_write, check_format, read_arrays, read_json, writ
 from snn.units import describe, nearest_steps
 
 FORMAT = 1
-_FILES = {"manifest.json", "graph.json", "training.json", "arrays.npz", "reports", "reports/summary.md"}
+FILES = ("reports/summary.md", "arrays.npz", "training.json", "graph.json", "manifest.json")
 
 
 @dataclass(frozen=True, repr=False)
@@ -142,7 +142,7 @@ def _replaceable(folder: Path) -> bool:
         return True
     manifest = folder / "manifest.json"
     ours = manifest.is_file() and b"snnfuse.bundle/" in manifest.read_bytes()
-    return ours and all(entry.relative_to(folder).as_posix() in _FILES for entry in folder.rglob("*"))
+    return ours and all(entry.relative_to(folder).as_posix() in (*FILES, "reports") for entry in folder.rglob("*"))
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from snn import plot
 from snn.errors import SnnError
 from snn.execution import flags
 from snn.plot.diagram import natural_size
+from snn.plot.files import made_by_matplotlib, save_figures
 from snn.plot.signals import is_spikes
-from snn.storage import atomic_write, check_format, claim_out_dir, read_arrays, read_json
+from snn.storage import OutputFolder, check_format, read_arrays, read_json
 
 if TYPE_CHECKING:
     from snn.graph import Graph
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Pictures = Iterator[tuple[str, Any]]
 """File names and their figures."""
 
+_NAMES = ("raster", "rate", "voltage", "learning_curves", "confusion_matrix", "circuit")
 _MOST_VOLTAGE_PANELS = 8
 
 
@@ -43,14 +45,18 @@ def main(argv: Sequence[str]) -> None:
 
     if not args.run_dir.is_dir():
         raise SnnError(f"{args.run_dir}: expected the folder of a simulation, a training run or a bundle")
-    pictures = dict(_pictures(args.run_dir, args.sample))
-    if not pictures:
-        raise SnnError(f"nothing to draw in {args.run_dir}: expected recording.npz, metrics.csv, last.ckpt or a bundle")
-    folder = claim_out_dir(args.out_dir or args.run_dir / "plots", args.overwrite)
-    for name, figure in pictures.items():
-        with atomic_write(path := folder / f"{name}.{args.format}") as draft:
-            figure.savefig(draft, dpi=150)
-        print(path)
+    usual = args.run_dir / "plots"
+    with OutputFolder(
+        args.out_dir or usual,
+        [f"{name}.{args.format}" for name in _NAMES],
+        overwrite=args.overwrite,
+        recognise=lambda file: file.parent == usual.resolve() and made_by_matplotlib(file),
+    ) as folder:
+        figures = {f"{name}.{args.format}": figure for name, figure in _pictures(args.run_dir, args.sample)}
+        if not figures:
+            expected = "recording.npz, metrics.csv, last.ckpt or a bundle"
+            raise SnnError(f"nothing to draw in {args.run_dir}: expected {expected}")
+        print(*save_figures(folder, figures, dpi=150), sep="\n")
 
 
 def _pictures(folder: Path, sample: int) -> Pictures:

@@ -5,7 +5,6 @@ from snn.storage.checkpoint import CHECKPOINT_FORMAT, read_checkpoint
 from snn.storage.files import (
     atomic_write,
     check_format,
-    check_out_dir,
     claim_out_dir,
     file_digest,
     output_file,
@@ -21,7 +20,6 @@ __all__ = [
     "array_names",
     "atomic_write",
     "check_format",
-    "check_out_dir",
     "check_size",
     "claim_out_dir",
     "file_digest",

@@ -140,6 +140,8 @@ class OutputFolder:
         if not self._plan.exists():
             return
         plan = read_json(self._plan)
+        if not isinstance(plan, dict) or plan.keys() != {"draft", "old", "remove", "place"}:
+            raise SnnError(f"{self._plan} is altered; delete the folder that holds it")
         draft = self._inside(f"{scratch.SUFFIX}/{plan['draft']}")
         place = [name for name in plan["place"] if (draft / name).exists()]
         remove = [name for name in plan["remove"] if name in place or name not in plan["place"]]

@@ -1,4 +1,7 @@
 import json
+import shutil
+from functools import partial
+from pathlib import Path
 
 import h5py
 import pytest
@@ -6,7 +9,9 @@ import torch
 
 import snn
 from snn.cli import main
+from snn.nlb import generate_reaching
 from snn.training.checkpoints import checkpoint_entry
+from tests.interruptions import file_size_limit, posix_only
 from tests.nlb.recordings import Session
 
 TINY = "--cells 8 --latents 4 --members 1 --template-members 0 --updates 2 --backend reference"
@@ -75,3 +80,70 @@ def test_help_has_an_example(action, capsys):
     with pytest.raises(SystemExit):
         nlb(f"{action} --help")
     assert f"example:\n  snn nlb {action}" in capsys.readouterr().out
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_a_refit_that_is_refused_or_fails_leaves_the_finished_run(prepared, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    fit = f"fit --data nlb/data.h5 --out-dir run {TINY} --overwrite"
+    nlb(fit)
+    before = contents("run")
+    with pytest.raises(SystemExit, match="abacus"):
+        nlb(f"{fit} --device abacus")
+    for name in "run.json", "member-0/last.ckpt":
+        with pytest.raises(SystemExit, match="one of the inputs"):
+            nlb(f"predict --run run --data nlb/data.h5 --out run/{name} --overwrite")
+    monkeypatch.setattr("snn.nlb.fitting.report", interrupt)
+    with pytest.raises(SystemExit):
+        nlb(f"{fit} --seed 1")
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_new_fit_replaces_all_of_an_earlier_one_and_never_a_users_data(prepared, monkeypatch, recorded):
+    for module in "reaching", "fitting":
+        monkeypatch.setattr(f"snn.nlb.{module}.generate_reaching", partial(generate_reaching, trials=40, neurons=8))
+    nlb(f"fit --out-dir run {TINY} --refit")
+    if not recorded:
+        Path("run/.snnfuse.json").unlink()
+    generated = Path("run/data.h5").read_bytes()
+    shutil.copyfile("nlb/data.h5", "run/data.h5")
+    before = contents("run")
+    with pytest.raises(SystemExit, match=r"data\.h5 .* so it is kept"):
+        nlb(f"fit --out-dir run {TINY} --overwrite")
+    assert contents("run") == before
+    Path("run/data.h5").write_bytes(generated)
+    nlb(f"fit --out-dir run {TINY} --overwrite")
+    assert not Path("run/refit-0").exists()
+
+
+def test_prepared_tensors_replace_earlier_ones_and_never_a_users_own(prepared):
+    again = "prepare --data session.nwb --dataset mc_maze_small --out-dir nlb --overwrite"
+    Path("nlb/.snnfuse.json").unlink()
+    nlb(again)
+    Path("nlb/.snnfuse.json").unlink()
+    generate_reaching()[0].write("nlb/data.h5")
+    before = contents("nlb")
+    with pytest.raises(SystemExit, match="is not a result of snnfuse"):
+        nlb(again)
+    assert contents("nlb") == before
+
+
+def test_a_refused_evaluation_leaves_nothing(prepared):
+    before = set(Path().rglob("*"))
+    with pytest.raises(SystemExit, match=r"absent\.h5"):
+        nlb("evaluate nlb/target.h5 absent.h5 --json scores/all.json --plots plots")
+    assert set(Path().rglob("*")) == before
+
+
+@posix_only
+def test_a_submission_that_does_not_fit_says_so(prepared):
+    before = set(Path().rglob("*"))
+    with pytest.raises(SystemExit, match=r"cannot write rates\.h5: File too large"), file_size_limit(5000):
+        nlb("baseline --data nlb/data.h5 --out rates.h5")
+    assert set(Path().rglob("*")) == before

@@ -12,6 +12,7 @@ from snn.cli import main
 from snn.recipes import runner
 from snn.storage import read_checkpoint
 from snn.training import CrossEntropy, TrainSpec, train
+from snn.training.convert import read_digits, write_splits
 from tests.training.published import nmnist_bytes, write_heidelberg
 
 
@@ -87,3 +88,22 @@ def test_a_first_recurrent_network_with_every_default_fires_and_learns(tmp_path,
     assert result.metrics["warnings"] == []
     assert result.history[-1]["train_accuracy"] > 0.6
     assert max(gradient.norm() for gradient in result.gradients.values()) < 100
+
+
+@pytest.mark.parametrize("flags", ["--backend=triton --device=cpu", "--epochs=0", "--device=abacus"])
+def test_a_refused_demo_leaves_nothing(tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(SystemExit, match="error"):
+        main(["demo", f"--out-dir={tmp_path / 'demo'}", *flags.split()])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_recipe_keeps_its_earlier_data_if_the_new_data_is_refused(tmp_path):
+    write_splits(read_digits(), tmp_path / "out" / "data")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.npz")}
+    write_heidelberg(tmp_path / "shd_train.h5", [np.array([0.1])] * 40, [np.array([1])] * 40, np.full(40, 99))
+    network = import_module("snn.recipes.shd").network
+    with pytest.raises(SystemExit, match="99"):
+        runner.main("shd", network, [str(tmp_path / "shd_train.h5"), f"--out-dir={tmp_path / 'out'}", "--overwrite"])
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.npz")} == before
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["data"]

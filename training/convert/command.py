@@ -4,10 +4,9 @@ import argparse
 from collections.abc import Sequence
 
 from snn.errors import SnnError
-from snn.storage import claim_out_dir
 from snn.training.convert.events import read_nmnist, read_shd
 from snn.training.convert.images import read_digits, read_mnist, read_plain_arrays
-from snn.training.convert.splits import Splits, snapshot_path, write_splits
+from snn.training.convert.splits import Splits, snapshot_path, splits_folder, write_splits
 
 # What each dataset's sources are, and the fewest and most of them.
 _SOURCES = {
@@ -56,14 +55,14 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--sequences", action="store_true", help=text)
     parser.add_argument("--overwrite", action="store_true", help="replace the snapshots in a folder that is not empty")
     args = parser.parse_intermixed_args(argv)
-    claim_out_dir(args.out_dir, args.overwrite)
-    counts = write_splits(
-        read_dataset(args.dataset, args.sources, args.scale, args.sequences),
-        args.out_dir,
-        validation_fraction=args.validation_fraction,
-        test_fraction=args.test_fraction,
-        seed=args.seed,
-        overwrite=args.overwrite,
-    )
+    with splits_folder(args.out_dir, overwrite=args.overwrite, sources=args.sources):
+        counts = write_splits(
+            read_dataset(args.dataset, args.sources, args.scale, args.sequences),
+            args.out_dir,
+            validation_fraction=args.validation_fraction,
+            test_fraction=args.test_fraction,
+            seed=args.seed,
+            overwrite=args.overwrite,
+        )
     for split, count in counts.items():
         print(f"{snapshot_path(args.out_dir, split)}: {count:,} samples")

@@ -1,6 +1,6 @@
 """Labelled samples, their stratified splits, and the folder of snapshots that holds them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,10 +9,15 @@ import numpy as np
 
 from snn.errors import SnnError
 from snn.inputs import write_snapshot
-from snn.storage import claim_out_dir
+from snn.storage import OutputFolder, array_names
 from snn.storage.files import PathLike
 
 SPLITS = ("train", "validation", "test")
+_LAYOUTS = (
+    ("labels", "features", "snnfuse_format"),
+    ("labels", "event_sample", "event_channel", "event_time_ms", "snnfuse_format"),
+)
+"""The keys of the snapshots that release 0.1 converted, in their order in the file."""
 
 
 @dataclass(frozen=True)
@@ -71,11 +76,13 @@ def write_splits(
     test_fraction: float = 0.2,
     seed: int = 0,
     overwrite: bool = False,
+    check: Callable[[Path], None] | None = None,
 ) -> dict[str, int]:
     """Write `train.npz`, `validation.npz` and `test.npz`, and return their sample counts.
 
     A split that the source lacks is drawn from `train`, class by class: first the test fraction, then the validation
-    fraction of what is left. A fraction of 0 leaves that file out.
+    fraction of what is left. A fraction of 0 leaves that file out. `check` is given a folder with the new
+    snapshots before they are put in place, and refuses them by raising an error.
     """
     parts = dict(splits)
     generator = np.random.default_rng(seed)
@@ -88,13 +95,26 @@ def write_splits(
             if held.all() or not held.any():
                 raise SnnError(f"{len(held)} samples are too few for a {name} fraction of {fraction}; 0 skips it")
             parts["train"], parts[name] = whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held))
-    folder = claim_out_dir(out_dir, overwrite)
-    for name in SPLITS:
-        if name in parts:
-            write_snapshot(snapshot_path(folder, name), **parts[name].arrays())
-        else:  # an older split could share samples with the new ones
-            snapshot_path(folder, name).unlink(missing_ok=True)
+    with splits_folder(out_dir, overwrite=overwrite) as folder, folder.writing() as draft:
+        for name in (name for name in SPLITS if name in parts):
+            write_snapshot(snapshot_path(draft, name), **parts[name].arrays())
+        if check is not None:
+            check(draft)
     return {name: len(parts[name].labels) for name in SPLITS if name in parts}
+
+
+def splits_folder(out_dir: PathLike, *, overwrite: bool, sources: Iterable[PathLike] = ()) -> OutputFolder:
+    """The claim on a folder of snapshots.
+
+    It covers all three splits, even if fewer are written, because an older one could share samples with the new ones.
+    `train.npz` arrives last, so training never finds it without the others.
+    """
+    names = [snapshot_path("", split).name for split in reversed(SPLITS)]
+    return OutputFolder(out_dir, names, overwrite=overwrite, sources=sources, recognise=_has_converted_layout)
+
+
+def _has_converted_layout(file: Path) -> bool:
+    return array_names(file) in _LAYOUTS
 
 
 def snapshot_path(folder: PathLike, split: str) -> Path:

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shlex
@@ -71,7 +72,7 @@ def test_every_route_replays_identically_even_after_a_move(project, monkeypatch,
     bundle(mask=True).write("masked")
     noisy_bundle(1, driven=False).write("undriven")
     sim(f"{ROUTES[route]} --seed 3")
-    assert contents().keys() == {"outputs.npz", "recording.npz", "metrics.json"}
+    assert contents().keys() == {"outputs.npz", "recording.npz", "metrics.json", ".snnfuse.json"}
     monkeypatch.chdir(project.parent)
     main(["replay", str(project.rename("moved") / "run")])
     assert "identical" in capsys.readouterr().out
@@ -140,6 +141,58 @@ def test_a_failed_write_leaves_the_earlier_run_whole(monkeypatch):
     monkeypatch.setattr(result, "write_json", full)
     assert "No space" in refusal(sim, f"{POISSON} --seed 1 --overwrite")
     assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--input-file run/../run/recording.npz",
+        f"{POISSON} --load-runtime-state run/state.npz --save-runtime-state run/state.npz",
+        "--input-file x.npy --save-runtime-state x.npy",
+        f"{POISSON} --save-runtime-state net/graph.json",
+    ],
+)
+def test_an_input_is_never_replaced(flags):
+    sim(f"{POISSON} --save-runtime-state run/state.npz")
+    before = contents(), Path("x.npy").read_bytes(), Path("net/graph.json").read_bytes()
+    assert "one of the inputs" in refusal(sim, f"{flags} --overwrite")
+    assert (contents(), Path("x.npy").read_bytes(), Path("net/graph.json").read_bytes()) == before
+
+
+def test_a_result_is_not_written_over_its_own_input():
+    Path("run").mkdir()
+    np.savez("run/recording.npz", x=X)
+    bindings = snn.load_dense_array_bindings("run/recording.npz", bundle().graph)
+    outcome = snn.simulate(snn.ExecutionSpec(bundle="net", input_bindings=bindings, backend="reference"))
+    with pytest.raises(snn.SnnError, match="one of the inputs"):
+        outcome.write("run", overwrite=True)
+
+
+@pytest.mark.parametrize("state", ["run/state.npz", "state.npz"])
+def test_the_state_and_the_results_are_replaced_together_or_not_at_all(monkeypatch, state):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "")
+
+    sim(f"{POISSON} --save-runtime-state {state}")
+    before = contents(), Path(state).read_bytes()
+    for module, name in (snn, "save_runtime_state"), (result, "write_json"):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, full)
+            assert "No space left" in refusal(sim, f"{POISSON} --seed 1 --save-runtime-state {state} --overwrite")
+        assert (contents(), Path(state).read_bytes()) == before
+    sim(f"{POISSON} --seed 1 --save-runtime-state {state} --overwrite")
+    assert Path(state).read_bytes() != before[1]
+    assert "a file of its own" in refusal(sim, f"{POISSON} --save-runtime-state run/outputs.npz --overwrite")
+
+
+def test_a_folder_without_a_record_is_overwritten_only_if_its_files_are_a_simulations():
+    stored = Path(__file__).parents[2] / "stored" / "v1" / "run"
+    for name in "run", "edited":
+        shutil.copytree(stored, name)
+    sim(f"{POISSON} --overwrite")
+    assert snn.replay("run").identical
+    np.savez("edited/outputs.npz", mine=1)
+    assert "outputs.npz is not a result of snnfuse" in refusal(sim, f"{POISSON} --overwrite", "edited")
 
 
 REFUSALS = {

@@ -27,8 +27,8 @@ def run(bundle, tmp_path):
 
 
 def drawn(folder):
-    assert all(plt.imread(path).std() > 0 for path in folder.iterdir())
-    return {path.stem for path in folder.iterdir()}
+    assert all(plt.imread(path).std() > 0 for path in folder.glob("[!.]*"))
+    return {path.stem for path in folder.glob("[!.]*")}
 
 
 def test_a_simulation_gets_its_activity_and_circuit_and_is_not_redrawn_unasked(run):
@@ -66,3 +66,16 @@ def test_refusals_name_the_cause_and_write_nothing(run, tmp_path):
     with pytest.raises(SystemExit, match="expected the folder"):
         main(["plot", str(tmp_path / "absent")])
     assert not list(tmp_path.rglob("plots"))
+
+
+def test_earlier_pictures_are_replaced_and_a_users_own_are_not(run, bundle, tmp_path):
+    main(["plot", str(bundle)])
+    (bundle / "plots" / ".snnfuse.json").unlink()
+    main(["plot", str(bundle), "--overwrite"])
+    figures = tmp_path / "figures"
+    main(["plot", str(run), f"--out-dir={figures}"])
+    main(["plot", str(bundle), f"--out-dir={figures}", "--overwrite"])
+    assert drawn(figures) == {"circuit"}
+    plt.imsave(figures / "raster.png", [[0, 1]])
+    with pytest.raises(SystemExit, match=r"raster\.png is not a result of snnfuse"):
+        main(["plot", str(run), f"--out-dir={figures}", "--overwrite"])

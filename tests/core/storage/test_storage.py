@@ -130,13 +130,6 @@ def test_damaged_json_is_named(tmp_path):
         storage.read_json(tmp_path / "a.json")
 
 
-def test_a_used_folder_needs_overwrite_and_loses_nothing(tmp_path):
-    (storage.claim_out_dir(tmp_path / "run") / "notes").write_text("mine")
-    with pytest.raises(SnnError, match="--overwrite"):
-        storage.claim_out_dir(tmp_path / "run")
-    assert (storage.claim_out_dir(tmp_path / "run", overwrite=True) / "notes").read_text() == "mine"
-
-
 def test_a_checkpoint_must_be_ours_whole_and_no_newer(tmp_path):
     path, weights = tmp_path / "a.ckpt", {"w": torch.full((9,), 7, dtype=torch.uint8)}
     ours = {"format": 1, "bundle": {}, "protocol": {}, "weights": weights}
