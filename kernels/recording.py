@@ -91,9 +91,9 @@ class Recording:
         """From now on, large inputs that only the CPU's kernels read are read where they are. Those can follow them."""
         self.borrowed, self.copied = self._borrowable, [i for i in self.copied if i not in self._borrowable]
 
-    def pays(self, results: slice = slice(None)) -> bool:
-        """Whether a replay saves more than it costs to copy the arguments and these results."""
-        copied = [*(self.arguments[i] for i in self.copied), *self._results[results]]
+    def pays(self) -> bool:
+        """Whether a replay saves more than it costs to copy the arguments and the results."""
+        copied = [*(self.arguments[i] for i in self.copied), *self._results]
         return sum(x.nbytes for x in copied if x is not None and x.is_cpu) <= cpu.MOST_COPIED
 
     def lent(self, tensors: Sequence[Tensor], function: Callable[..., T], *arguments: Any) -> T:
@@ -134,8 +134,6 @@ class Recurring(Generic[T]):
         self._warm_calls = warm_calls
         self._made: dict[Hashable, T] = {}
         self._seen: dict[Hashable, int] = {}
-        self.latest: tuple[Hashable, T] | tuple[None, None] = None, None
-        """What `find` last found, with its kind. Comparing with that is quicker than looking it up."""
 
     def find(self, kind: Hashable, make: Callable[[], T]) -> T | None:
         if (made := self._made.pop(kind, None)) is None:
@@ -146,7 +144,6 @@ class Recurring(Generic[T]):
             if len(self._made) == _KEPT:  # or kinds that take turns would push each other out for ever
                 self._warm_calls = min(2 * self._warm_calls, _MOST_WARM_CALLS)
         _add(self._made, kind, made, _KEPT)
-        self.latest = kind, made
         return made
 
 

@@ -140,27 +140,22 @@ class _Node(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Node).apply  # type: ignore[misc]  # without the slow checks for functorch
 
 
-class Replay(NamedTuple):
-    slot: Slot
-    tensors: list[Tensor]
-
-
 class Replays:
     """Records the calls that recur."""
 
     def __init__(self) -> None:
         self._slots: Recurring[Slot | Literal[False]] = Recurring(warm_calls=2)  # after which everything is compiled
 
-    def find(
+    def __call__(
         self, function: Function, arguments: Sequence[Tensors], device: torch.device, where: Hashable
-    ) -> Replay | None:
-        """What stands for `function(*arguments)`, if anything does yet.
+    ) -> Sequence[Tensors]:
+        """`function(*arguments)`, from a recording once such a call has recurred.
 
         Equal functions must do the same operations. `where` is the device's `context`.
         """
         tensors, names, lock = _flat(arguments), [*map(tuple, arguments)], self._slots.lock
         if [x for x in tensors if x._backward_hooks]:  # one node would run the hooks of unused tensors too
-            return None
+            return function(*arguments)
         kind = function, where, torch.is_grad_enabled(), *names, *map(kind_of, tensors)
 
         def record() -> Slot | Literal[False]:
@@ -169,4 +164,4 @@ class Replays:
 
         with lock:
             slot = self._slots.find(kind, record)
-        return Replay(slot, tensors) if slot else None
+        return slot(tensors) if slot else function(*arguments)

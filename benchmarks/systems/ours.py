@@ -106,7 +106,7 @@ class OurRunner(TorchRunner):
         if self.variant != "whole":
             return super().capture()
         self.step = snn.value_and_grad(self.model, self._loss_of)
-        return [self.call() for _ in range(5)][-1]  # the first that is a replay alone
+        return self.call()
 
     def _launch(self) -> Outcome:
         if self.variant == "serial":

@@ -90,9 +90,7 @@ class CpuEngine(Engine):
         self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
     ) -> None:
         super().__init__(program, weights, steps, batch, device)
-        # A recording's memory is its own, and a rehearsal must see all of it being made.
-        self._watched = bool(torch._C._len_torch_dispatch_stack())
-        self.keeps_tape = not self._watched
+        self.keeps_tape = not recording()  # a recording's memory is its own
         self._slices, self._threads = _division(program, sum(map(Tensor.numel, weights.values())), steps, batch)
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
@@ -104,7 +102,7 @@ class CpuEngine(Engine):
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < _HUGE_PAGES or (self._watched and not recording()):
+        if size < _HUGE_PAGES:
             return super().empty(*shape, dtype=dtype)
         raw = np.empty(size + VECTOR, np.uint8)
         skip = -raw.ctypes.data % VECTOR
@@ -116,10 +114,6 @@ class CpuEngine(Engine):
         return self.empty(batch, steps, width, dtype=dtype).transpose(0, 1)  # which keeps the slices apart
 
     def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
-        with torch._C.DisableTorchFunction():  # a rehearsal distrusts any other code that takes addresses
-            self._run(work, buffers, start, stop)
-
-    def _run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
         turned = frozenset(filter(self._turns, self.connectivity) if work.backward else ())
         if turned not in (known := _assemblies.setdefault(work, {})):
             known[turned] = Assembly(work, turned)

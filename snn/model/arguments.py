@@ -40,7 +40,7 @@ def checked_inputs(
                 raise SnnError(f"input {name!r} is on {x.device}, but the model is on {like.device}")
             x = x if x.layout == torch.strided else x.to_dense()
             if declared.signal_type == "mask":
-                x = (x if x.dtype == torch.bool else x != 0)[..., None]
+                x = checked_mask(f"input {name!r}", x, (steps, batch), like)
             elif x.dtype not in (torch.bool, torch.uint8, like.dtype):
                 if x.dtype == torch.float64 or x.is_complex():
                     raise SnnError(
@@ -52,6 +52,16 @@ def checked_inputs(
     if steps is None:
         raise SnnError(f"network {graph.name!r} has no input to take the length of a run from; pass steps=")
     return checked, steps, batch or 1
+
+
+def checked_mask(what: str, mask: Any, shape: tuple[int, int], like: Tensor) -> Tensor:
+    """A (time, batch) mask of any number type, as (time, batch, 1) booleans."""
+    if not isinstance(mask, Tensor) or mask.shape != shape or mask.device != like.device:
+        got = f"shape {tuple(mask.shape)} on {mask.device}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise SnnError(f"{what}: expected a (time, batch) tensor of shape {shape} on {like.device}, got {got}")
+    if mask.is_floating_point() and mask.isnan().any():
+        raise SnnError(f"{what}: a mask is true or false at each step, but this one holds NaN")
+    return mask.bool()[..., None]
 
 
 def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from torch import Tensor
 from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
-from snn.kernels.rehearsal import cannot_repeat
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
 _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
@@ -28,7 +27,6 @@ class Draws:
     probability: float | None = None
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        cannot_repeat("the model draws noise or spike edits, whose seed and step a replay would fix")
         return self._hashed(start, stop) if device.type == "cpu" else self._generated(start, stop, device)
 
     def _hashed(self, start: int, stop: int) -> Tensor:

@@ -10,7 +10,7 @@ from snn import kernels
 from snn.graph.elements import Parameter
 from snn.kernels import recording
 from snn.kernels.program import Tensors, read_stream
-from snn.kernels.replay import Replay, Replays
+from snn.kernels.replay import Replays
 from snn.model.interventions import ScaleProjection
 from snn.model.plan import Plan, Results
 
@@ -43,8 +43,8 @@ class Evaluation(NamedTuple):
 
     def run(
         self, replays: Replays, inputs: Mapping[str, Tensor | kernels.Stream], *others: Tensors
-    ) -> tuple[Sequence[Tensors], Replay | None]:
-        """The call, outside any autocast, and its replay: a small one on a fused backend has one once it recurs."""
+    ) -> Sequence[Tensors]:
+        """The call, outside any autocast. A small one on a fused backend is replayed once it recurs."""
         plan, steps, batch, _, requested, budget, device, dtype = self
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
@@ -52,10 +52,9 @@ class Evaluation(NamedTuple):
         size = plan.size(steps, batch)
         where = recording.context(device, size) if budget is None or size <= budget else None
         if where is None or kernels.choose_backend(requested, device, dtype) != _REPLAYED[device.type]:
-            return self(inputs, *others), None
+            return self(inputs, *others)
         whole = {name: self._whole(name, x) for name, x in inputs.items()}
-        replay = replays.find(self, (whole, *others), device, where)  # type: ignore[arg-type]
-        return replay.slot(replay.tensors) if replay else self(whole, *others), replay
+        return replays(self, (whole, *others), device, where)  # type: ignore[arg-type]
 
     def _whole(self, name: str, x: Tensor | kernels.Stream) -> Tensor:
         return x if isinstance(x, Tensor) else read_stream(name, x, 0, self.steps, self.device)

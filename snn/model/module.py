@@ -14,15 +14,13 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.graph.settings import checked_seed, whole_number
-from snn.kernels.program import Tensors
-from snn.kernels.replay import Replay, Replays
-from snn.model.arguments import check_state, checked_inputs, ids, listed, recorded_signals, valid_steps
+from snn.kernels.replay import Replays
+from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, recorded_signals, valid_steps
 from snn.model.draws import Draws
 from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
 from snn.model.parameters import attribute, checked_weights, draw
-from snn.model.plan import CLOCK, Plan, make_plan
-from snn.model.repeat import Repeat, outline, repeat_of
+from snn.model.plan import CLOCK, COUNT_MASK, Plan, make_plan
 from snn.model.state import State, signature
 
 
@@ -78,7 +76,6 @@ class Model(nn.Module):
         self._signature = signature(graph)
         self._plans: dict[tuple, Plan] = {}
         self._replays: dict[Plan, Replays] = defaultdict(Replays)
-        self._repeat: Repeat | None = None
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
@@ -87,10 +84,10 @@ class Model(nn.Module):
                 self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_replays": defaultdict(Replays), "_repeat": None}
+        return super().__getstate__() | {"_plans": {}, "_replays": defaultdict(Replays)}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._replays, self._repeat = defaultdict(Replays), None  # they hold the old weights
+        self._replays = defaultdict(Replays)  # they hold the old weights
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
@@ -155,6 +152,7 @@ class Model(nn.Module):
         *,
         record: str | Iterable[str] = "observables",
         count: Iterable[str] = (),
+        count_mask: Tensor | None = None,
         seed: int | None = None,
         interventions: Sequence[Intervention] = (),
         steps: int | None = None,
@@ -167,12 +165,13 @@ class Model(nn.Module):
             state: An earlier run's, to continue it. Sums over time start again.
             record: "none", "observables", "full", or a list of observable names and signal ids.
             count: Populations whose spikes to count without recording them.
+            count_mask: (time, batch), true at the steps to count. By default, all.
             seed: For membrane noise; by default the model's.
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         try:
-            return run(inputs, state, record, count, seed, interventions, steps, batch)
+            return run(inputs, state, record, count, count_mask, seed, interventions, steps, batch)
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
@@ -181,56 +180,42 @@ class Model(nn.Module):
         like: Any = self._buffers["_like"]
         return like if like.itemsize >= 4 else like.float()
 
-    def _plan(self, record: str | tuple[str, ...], count: tuple[str, ...], edits: tuple[tuple[str, bool], ...]) -> Plan:
-        key, graph = (record, count, edits), self.bundle.graph
+    def _plan(
+        self, record: str | tuple[str, ...], count: tuple[str, ...], masked: bool, edits: tuple[tuple[str, bool], ...]
+    ) -> Plan:
+        key, graph = (record, count, masked, edits), self.bundle.graph
         if key not in self._plans:
             for population in count:
                 check_spiking(graph, population, "count")
             with torch.inference_mode(False), torch.device("cpu"):
                 signals = recorded_signals(graph, record)
-                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, edits)
+                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, masked, edits)
         return self._plans[key]
 
     def _run(
-        self, inputs: Any, state: Any, record: Any, count: Any, seed: Any, interventions: Any, steps: Any, batch: Any
+        self,
+        inputs: Any,
+        state: State | None,
+        record: Any,
+        count: Any,
+        count_mask: Tensor | None,
+        seed: int | None,
+        interventions: Any,
+        steps: int | None,
+        batch: int | None,
     ) -> Run:
         count, interventions = ids(count, "count"), listed(interventions)
         record = record if isinstance(record, str) else ids(record, "record")
         seed = self.seed if seed is None else checked_seed(seed, "seed")
-        kind = tensors = None
-        if steps is None and batch is None and not interventions:
-            like: Any = self._buffers["_like"]
-            options = record, count, self.memory_budget, like.dtype
-            kind, tensors = outline(inputs, self._parameters, state, like.device, options)
-        results: Sequence[Tensors]
-        if tensors is not None and (repeat := self._repeat) and repeat.kind == kind:
-            results, steps = repeat.slot(tensors), repeat.steps
-        else:
-            results, replay, steps = self._evaluate(inputs, state, record, count, seed, interventions, steps, batch)
-            vars(self)["_repeat"] = repeat_of(kind, tensors, replay, steps)  # a module's own setattr is slow
-        outputs, recordings, counts, variables, history = results
-        completed = steps if state is None else state.completed_steps + steps
-        return Run(outputs, recordings, State(variables, history, completed, self._signature), counts)
-
-    def _evaluate(
-        self,
-        inputs: Any,
-        state: State | None,
-        record: str | tuple[str, ...],
-        count: tuple[str, ...],
-        seed: int,
-        interventions: Sequence[Intervention],
-        steps: int | None,
-        batch: int | None,
-    ) -> tuple[Sequence[Tensors], Replay | None, int]:
-        """Checks a call and runs it. Returns its results, its replay and its length."""
         graph, like = self.bundle.graph, self._working()
         given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
             check_intervention(graph, change)
         edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
         added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
-        plan = self._plan(record, count, added)
+        if count and count_mask is not None:
+            given[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
+        plan = self._plan(record, count, COUNT_MASK in given, added)
         program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
         if state is not None:
             check_state(state, self._signature, program, batch, like)
@@ -254,4 +239,7 @@ class Model(nn.Module):
         own: Any = self._parameters  # quicker than getattr, which a parametrisation needs
         parameters = {name: own[key] if key in own else getattr(self, key) for name, key in self._keys.items()}
         past = ({}, {}) if state is None else (dict(state.values), dict(state.history))
-        return *evaluation.run(self._replays[plan], given, kept, parameters, *past), steps
+        outputs, recordings, counts, variables, history = evaluation.run(
+            self._replays[plan], given, kept, parameters, *past
+        )
+        return Run(outputs, recordings, State(variables, history, first + steps, self._signature), counts)

@@ -19,6 +19,8 @@ from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
 
 CLOCK = " clock"
 """The input of a program that reads no other: it gives the run its length and batch size."""
+COUNT_MASK = " count mask"
+"""The input that says at which steps spikes are counted, in a call that has a `count_mask`."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,7 @@ def make_plan(
     stopped: frozenset[str],
     record: Mapping[str, str],
     count: tuple[str, ...],
+    masked_count: bool,
     edits: tuple[tuple[str, bool], ...],
 ) -> Plan:
     """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
@@ -196,13 +199,13 @@ def make_plan(
     formulas = _Formulas(graph, stopped)
     outputs = {name: formulas.value(signal.id) for name, signal in graph.outputs.items()}
     recordings = {name: formulas.value(signal) for name, signal in record.items()}
-    counts = {name: formulas.tally(Tally(f"{name}.spikes")) for name in count}
+    counts = {name: formulas.tally(Tally(f"{name}.spikes", COUNT_MASK if masked_count else None)) for name in count}
     recorded = [signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs]
 
     bodies: dict[str, Cells | Relay] = {p.id: _cells(graph, p, surrogate, edits) for p in graph.populations.values()}
     sizes = {p.id: p.size for p in graph.populations.values()}
     links = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
-    widths = {x.signal.id: x.signal.width for x in graph.inputs.values()}
+    widths = {x.signal.id: x.signal.width for x in graph.inputs.values()} | {COUNT_MASK: 1}
     emitted = {*recorded, *(link.source for link in links.values())}
     for op in reversed(list(graph.operations.values())):  # each is declared after its source
         if op.signal.id in emitted:

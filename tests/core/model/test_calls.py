@@ -190,3 +190,13 @@ def test_one_element_stands_for_a_list_of_it():
 def test_a_sparse_tensor_is_an_input_like_any_other():
     model = snn.Model(snn.compile(layer()), backend="cpu")
     assert torch.equal(*(model({"x": x}).outputs["y"] for x in (spikes(), spikes().to_sparse())))
+
+
+def test_a_count_mask_leaves_steps_out_of_the_counts(backend, device):
+    model, x = snn.Model(snn.compile(layer()), backend=backend).to(device), spikes(12, density=0.6).to(device)
+    mask = spikes(12, width=1, density=0.5, seed=1)[..., 0].to(device)
+    run = model({"x": x}, record="h.spikes", count="h", count_mask=mask)
+    expected = (run.recordings["h.spikes"] * mask[..., None]).sum(0)
+    assert torch.equal(run.counts["h"], expected) and 0 < expected.sum() < run.recordings["h.spikes"].sum()
+    with pytest.raises(snn.SnnError, match=r"count_mask.*shape \(12, 2\)"):
+        model({"x": x}, count="h", count_mask=mask.T)

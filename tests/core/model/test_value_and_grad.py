@@ -4,9 +4,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.nn.functional import cross_entropy
-from torch.utils.checkpoint import checkpoint
 
 import snn
 from snn import Learnable, ms
@@ -117,24 +115,6 @@ def test_an_earlier_loss_may_still_be_held(model, batch, replays):
         torch.testing.assert_close((value, *gradients.values()), (held, *(p.grad for p in model.parameters())))
 
 
-LOSSES = {
-    "bce": lambda scores, target: functional.binary_cross_entropy(scores.sigmoid(), target).square(),
-    "mse": lambda scores, target: functional.mse_loss(scores, target).sqrt(),
-    "huber": functional.huber_loss,
-    "poisson": functional.poisson_nll_loss,
-    "smoothed": lambda scores, target: cross_entropy(scores, target.argmax(1), label_smoothing=0.1),
-    "rrelu": lambda scores, target: functional.rrelu(scores - target, training=True).sum(),
-}
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("case", LOSSES)
-def test_common_losses_are_replayed(case, model, batch, replays):
-    batches = [(x, functional.one_hot(labels, 3).float()) for x, labels in map(batch, range(7))]
-    assert_trains_as_backward(model, lambda m, x, y: LOSSES[case](logits(m, x), y), batches, 1e-5)
-    assert replays
-
-
 def test_it_follows_changes_to_the_module(backend, device, batch, replays):
     module = Front(backend).to(device)
     module.front[3].p, module.again = 0.0, module.head  # a layer that is registered twice
@@ -168,21 +148,6 @@ def test_large_inputs(backend, device, replays):
     assert replays
 
 
-def test_a_large_dataset_does_not_make_a_step_large(model, device, replays):
-    data = spikes(12, 1, density=0.3).to(device).repeat(1, 300_000, 1)
-    step = snn.value_and_grad(model, lambda rows: logits(model, data[:, rows]).square().sum())
-    values = [step(torch.arange(turn, turn + 4, device=device))[0] for turn in range(7)]
-    torch.testing.assert_close(values, values[:1] * 7)
-    assert len(replays) >= 4
-
-
-@pytest.mark.parametrize("backend", ["cpu"])
-def test_a_large_step_is_not_recorded(model, replays):
-    x, step = spikes(16_000, 64), snn.value_and_grad(model, lambda x: logits(model, x).sum())
-    values = [step(x)[0] for _ in range(5)]
-    assert values == values[:1] * 5 and not replays
-
-
 def test_gradients_pass_through_arguments(model, batch):
     weight = model.parameter("x_h.weight")
     step = snn.value_and_grad(model, lambda w: w.square().sum())
@@ -190,53 +155,22 @@ def test_gradients_pass_through_arguments(model, batch):
         torch.testing.assert_close(step(2 * weight)[1][weight], 8 * weight)
 
 
-def test_a_variable_that_keeps_changing_is_noticed(model, batch, replays):
-    step, values = snn.value_and_grad(model, lambda x: strength * (1 + logits(model, x).square().sum())), []
-    with pytest.warns(UserWarning, match="another result"):
-        for strength in range(1, 8):
-            values.append(step(batch(0)[0])[0] / strength)
-    torch.testing.assert_close(values, values[:1] * 7)
-
-
 @pytest.mark.parametrize("backend", ["cpu"])
-def test_checkpointed_dropout_is_noticed(model, batch):
-    def loss(model, x, labels):
-        return checkpoint(lambda y: functional.dropout(y + 1).square(), logits(model, x), use_reentrant=False).sum()
+def test_it_follows_a_variable_and_a_setting_that_change_now_and_then(model, batch):
+    criterion, x, labels = nn.CrossEntropyLoss(), *batch(0)
 
-    with pytest.warns(UserWarning, match="cannot replay"):
-        assert_trains_as_backward(model, loss, [*map(batch, range(7))])
+    def loss(inputs):
+        run = model(inputs, count="h")
+        return criterion(run.outputs["y"], labels) + strength * run.counts["h"].mean()
 
-
-def accumulated(scores, labels):
-    total = torch.tensor(0.0, device=scores.device)
-    total += cross_entropy(scores, labels)
-    return total
-
-
-UNREPEATABLE = {
-    "branch": lambda scores, labels: scores.sum() if labels[0] else scores.square().sum(),
-    "list": lambda scores, labels: scores[:, labels.tolist()[0]].sum(),
-    "numpy": lambda scores, labels: scores.sum() * float(labels.cpu().numpy().sum()),
-    "mask": lambda scores, labels: scores[labels > 0].sum(),
-    "unique": lambda scores, labels: scores[:, labels.unique()].sum(),
-    "literal": accumulated,
-    "metrics": lambda scores, labels: (scores.sum(), torch.tensor([labels.sum(), labels.max()])),
-}
+    step, weight = snn.value_and_grad(model, loss), model.parameter("x_h.weight")
+    for call in range(24):
+        strength, criterion.label_smoothing = call // 10, call // 7 / 10
+        value, gradients = step({"x": x})
+        expected = loss({"x": x})
+        assert torch.equal(value, expected) and torch.equal(gradients[weight], *torch.autograd.grad(expected, weight))
 
 
-@pytest.mark.parametrize("case", UNREPEATABLE)
-def test_what_cannot_be_replayed_runs_as_written(case, model, batch, replays):
-    with pytest.warns(UserWarning, match="cannot replay"):
-        assert_trains_as_backward(model, lambda m, x, y: UNREPEATABLE[case](logits(m, x), y), [*map(batch, range(7))])
-
-
-def test_noise_runs_as_written(backend, device, batch, replays):
-    model = snn.Model(snn.compile(layer(snn.LIF(noise_mv=2.0))), backend=backend).to(device)
-    with pytest.warns(UserWarning, match="draws noise"):
-        assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(6))])
-
-
-@pytest.mark.filterwarnings("ignore:value_and_grad cannot replay")  # Triton's interpreter
 def test_it_works_on_every_backend(model, batch):
     assert_trains_as_backward(model, lambda m, x, y: cross_entropy(logits(m, x), y), [*map(batch, range(6))])
 
@@ -247,7 +181,6 @@ def test_mistakes_are_named():
         (lambda x: logits(model, x), [x], r"one element.*shape \(2, 3\)"),
         (lambda x: 1.0, [x], "one element.*float"),
         (lambda x: logits(model, x).sum().detach(), [x], "depends on no parameter"),
-        (lambda inputs: model(inputs), [{"x": x}], "arguments are tensors.*dict"),
     ]:
         with pytest.raises(snn.SnnError, match=message):
             snn.value_and_grad(model, function)(*arguments)
