@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench gpu-check
+.PHONY: setup demo test lint bench gpu-compile gpu-check
 
 setup: .venv/installed
 
@@ -33,6 +33,10 @@ lint: setup
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.run
+
+# Needs no GPU.
+gpu-compile: setup
+	TRITON_INTERPRET=0 $(BIN)/python -m tests.kernels.compile_offline
 
 # Needs no installation: without a .venv it uses $(PYTHON), with its torch, Triton, Numba, Lightning and pytest.
 AT_HAND := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

@@ -1,8 +1,9 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
+from snn.kernels.backends import BACKENDS, choose_backend
 from snn.kernels.connectivity import Connectivity
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
-from snn.kernels.scan import BACKENDS, choose_backend, scan
+from snn.kernels.scan import scan
 
 __all__ = [
     "BACKENDS",

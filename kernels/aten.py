@@ -1,6 +1,5 @@
 """The PyTorch operations that a step function and its adjoint may use, in terms of our few."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -54,13 +53,6 @@ def _power(x: Node, exponent: Node) -> Node:
     return half * half * x if n % 2 else half * half
 
 
-def _expm1(x: Node) -> Node:
-    series = x.pool.wrap(0.0)
-    for k in range(7, 0, -1):
-        series = (series + 1 / math.factorial(k)) * x
-    return (x.call("abs") < 0.35).where(series, x.call("exp") - 1.0)
-
-
 def _log1p(x: Node) -> Node:
     u = 1.0 + x  # the quotient below cancels the rounding of this sum
     return u.equals(1.0).where(x, u.call("log") * u.equals(x).where(1.0, x / (u - 1.0)))
@@ -71,7 +63,7 @@ def _sign(x: Node) -> Node:
 
 
 def _tanh(x: Node) -> Node:
-    e = _expm1(-2.0 * x.call("abs"))
+    e = (-2.0 * x.call("abs")).call("expm1")
     return -_sign(x) * e / (e + 2.0)
 
 
@@ -102,7 +94,7 @@ OPERATIONS: dict[str, Callable[..., Node]] = {
     "rsqrt": lambda x: 1.0 / x.call("sqrt"),
     "pow": _power,
     "ceil": lambda x: -(-x).call("floor"),
-    "expm1": _expm1,
+    "expm1": lambda x: x.call("expm1"),
     "log1p": _log1p,
     "sign": _sign,
     "sgn": _sign,

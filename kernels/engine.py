@@ -38,7 +38,7 @@ class Engine(ABC):
             self._masked[link] = self.connectivity[link].masked(self.weights[link])
         return self._masked.get(link, self.weights[link])
 
-    def untaped_bytes(self, copied: int) -> int:
+    def untaped_bytes(self, copied: int, binary: frozenset[str]) -> int:
         """About what a step of one sample takes in a run without gradients, which copies so many input channels."""
         return self.program.step_bytes
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 SPELLINGS: dict[str, tuple[str, str]] = {
@@ -16,6 +17,7 @@ SPELLINGS: dict[str, tuple[str, str]] = {
     "neg": ("-{0}", "simd.neg({0})"),
     "abs": ("tl.abs({0})", "simd.fabs({0})"),
     "exp": ("tl.exp({0})", "simd.exp({0})"),
+    "expm1": ("functions.expm1({0})", "simd.expm1({0})"),
     "log": ("tl.log({0})", "simd.log({0})"),
     "sqrt": ("tl.sqrt_rn({0})", "simd.sqrt({0})"),
     "sin": ("tl.sin({0})", "simd.sin({0})"),
@@ -50,6 +52,17 @@ class Node:
     @property
     def boolean(self) -> bool:
         return self.op in _BOOLEAN
+
+    @cached_property
+    def binary(self) -> bool:
+        """Whether the operations prove that the value is 0 or 1, whatever the leaves hold."""
+        if self.op == "literal":
+            return self.label in (0, 1)
+        if self.op == "where":
+            return self.args[1].binary and self.args[2].binary
+        if self.op == "sub":
+            return self.args[0] is self.pool.wrap(1.0) and self.args[1].binary
+        return self.boolean or (self.op in ("mul", "abs") and all(arg.binary for arg in self.args))
 
     def as_float(self) -> Node:
         return self.where(1.0, 0.0) if self.boolean else self

@@ -74,7 +74,7 @@ class FusedScan:
         if not keep:
             inputs, lags = self.program.inputs, self.program.lags
             copied = sum(n for name, n in inputs.items() if lags.get(name) or not _readable(self.given["input", name]))
-            fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied))
+            fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied, self.schedule.binary))
             return max(min(fitting, self.budget // step), 1)
         if step * self.steps <= self.budget:
             return self.steps
@@ -120,8 +120,7 @@ class FusedScan:
                 if lag:
                     rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
             else:
-                binary = signal in program.groups[program.owners[signal]].binary
-                dtype = engine.spike_dtype if binary else torch.float32
+                dtype = engine.spike_dtype if signal in self.schedule.binary else torch.float32
                 rows = allocate(
                     Buffer("signal", signal), lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype
                 )

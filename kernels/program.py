@@ -47,8 +47,6 @@ class Group:
     states: tuple[str, ...]
     signals: tuple[str, ...] = ()
     """The results of `step` that links and recordings may use. Names are unique in a program."""
-    binary: frozenset[str] = frozenset()
-    """The signals that are always 0 or 1."""
     fixed: Mapping[str, Tensor] = field(default_factory=dict)
     """Constants that never change, shaped () or (size,). They are data: new values compile nothing."""
     learned: tuple[str, ...] = ()

@@ -1,57 +1,21 @@
 """The entry point: run a program over time on a chosen backend."""
 
-import os
 from collections.abc import Mapping
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from snn.kernels.backends import choose_backend
 from snn.kernels.engine import Engine
 from snn.kernels.fused import FusedScan, Key
 from snn.kernels.program import KernelError, Program, Result, Stream
 from snn.kernels.reference import reference_scan
 from snn.kernels.schedule import Schedule
 
-BACKENDS = ("auto", "cpu", "triton", "reference")
-
 _schedules: WeakKeyDictionary[Program, Schedule] = WeakKeyDictionary()
-
-
-@cache
-def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The backend that runs tensors of this kind. One that was asked for by name runs or raises."""
-    if requested not in BACKENDS:
-        raise KernelError(f"backend must be one of {', '.join(BACKENDS)}; got {requested!r}")
-    if requested == "auto":
-        fused = ("cpu", "triton")
-        return next((name for name in fused if not _obstacle(name, device, dtype)), "reference")
-    if requested != "reference" and (reason := _obstacle(requested, device, dtype)):
-        raise KernelError(f"backend {requested!r} {reason}; backend='reference' runs on any device and float type")
-    return requested
-
-
-def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    if dtype != torch.float32:
-        return (
-            f"computes in float32, and would lose the precision of {dtype}"
-            if dtype.itemsize > 4
-            else f"computes in float32, not {dtype}"
-        )
-    if backend == "cpu":
-        return None if device.type == "cpu" else f"needs CPU tensors, not {device}"
-    if find_spec("triton") is None:
-        return "needs the triton package, which is not installed"
-    if os.environ.get("TRITON_INTERPRET") == "1" and device.type == "cpu":
-        return None
-    if device.type != "cuda" or torch.version.cuda is None:
-        return f"needs tensors on an NVIDIA GPU, not {device}"
-    return (
-        None if torch.cuda.get_device_capability(device) >= (8, 0) else "needs a GPU of compute capability 8.0 or later"
-    )
 
 
 @cache

@@ -101,6 +101,13 @@ class Schedule:
             name: Rules(trace(name, group, program.incoming[name], self.signals[name]))
             for name, group in program.groups.items()
         }
+        self.binary = frozenset(
+            signal
+            for name, rules in self.rules.items()
+            for signal, node in zip(self.signals[name], rules.forward.emits, strict=True)
+            if node.binary
+        )
+        """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
         self.pushes = {
             link: Buffer("push", name, slot)
             for name, rules in self.rules.items()
@@ -219,7 +226,7 @@ class Schedule:
         for link, push in self.pushes.items():
             if push in scratch:
                 scratch[push] = max(scratch[push], program.links[link].delay)
-        binary = frozenset(Buffer("signal", s) for group in program.groups.values() for s in group.binary)
+        binary = frozenset(Buffer("signal", s) for s in self.binary)
         return Pass(
             stages, backward, {port.buffer: width(port.buffer) for port in ports}, scratch, binary, program.links
         )

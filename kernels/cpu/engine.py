@@ -94,10 +94,10 @@ class CpuEngine(Engine):
         self._slices, self._threads = _division(program, sum(map(Tensor.numel, weights.values())), steps, batch)
         self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
 
-    def untaped_bytes(self, copied: int) -> int:
+    def untaped_bytes(self, copied: int, binary: frozenset[str]) -> int:
         """Only signals and inputs last a whole chunk. Signals count thrice, as a third of a chunk's bytes is plenty."""
         groups = self.program.groups.values()
-        signals = (padded(group.size) * (1 if s in group.binary else 4) for group in groups for s in group.signals)
+        signals = (padded(group.size) * (1 if s in binary else 4) for group in groups for s in group.signals)
         return max(3 * sum(signals) + copied, 1)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -35,10 +35,10 @@ def _word(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, I64.as_pointer())
 
 
-def _exp(builder: Any, x: Any) -> Any:
-    """2^n times a Taylor polynomial of the remainder, to within 2 ulp. Numba's own exp is not vectorised."""
+def _exp_parts(builder: Any, x: Any) -> tuple[Any, Any]:
+    """`exp(x)` as `2^n * (1 + p)`, where `p` is a Taylor polynomial of the remainder. Returns `2^n` and `p`."""
     x = builder.select(builder.fcmp_ordered("<", x, constant(-88.0)), constant(-88.0), x)  # 2^n is then exactly zero
-    x = builder.select(builder.fcmp_ordered(">", x, constant(89.0)), constant(89.0), x)  # and here infinite
+    x = builder.select(builder.fcmp_ordered(">", x, constant(88.375)), constant(89.0), x)  # and here infinite
     magic = constant(1.5 * 2**23 + 127)  # adding it rounds to an integer, and leaves n + 127 in the low bits
     shifted = write.math(builder, "fmuladd", x, constant(1 / math.log(2)), magic)
     n = builder.fsub(shifted, magic)
@@ -51,10 +51,20 @@ def _exp(builder: Any, x: Any) -> Any:
         for k in (2, 4, 6)
     ]
     tail = write.math(builder, "fmuladd", write.math(builder, "fmuladd", pairs[2], square, pairs[1]), square, pairs[0])
-    series = builder.fadd(write.math(builder, "fmuladd", tail, square, r), constant(1.0))
-    return builder.fmul(
-        series, builder.bitcast(builder.shl(builder.bitcast(shifted, INT_LANES), constant(23, INT_LANES)), FLOAT_LANES)
-    )
+    exponent = builder.shl(builder.bitcast(shifted, INT_LANES), constant(23, INT_LANES))
+    return builder.bitcast(exponent, FLOAT_LANES), write.math(builder, "fmuladd", tail, square, r)
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """To within 2 ulp. Numba's own exp is not vectorised."""
+    power, series = _exp_parts(builder, x)
+    return builder.fmul(builder.fadd(series, constant(1.0)), power)
+
+
+def _expm1(builder: Any, x: Any) -> Any:
+    """`exp(x) - 1`. Near zero the power is 1, so the result is the series itself and nothing cancels."""
+    power, series = _exp_parts(builder, x)
+    return write.math(builder, "fmuladd", series, power, builder.fsub(power, constant(1.0)))
 
 
 def _store_spikes(builder: Any, address: Any, x: Any) -> None:
@@ -124,7 +134,7 @@ fabs, log, sqrt, sin, cos, floor = map(_unary, ("fabs", "log", "sqrt", "sin", "c
 lt, le, eq = map(_comparison, ("<", "<=", "=="))
 both, either = _binary("and_", MASK), _binary("or_", MASK)
 neg = define(FLOATS, (FLOATS,), lambda builder, x: builder.fneg(x))
-exp = define(FLOATS, (FLOATS,), _exp)
+exp, expm1 = (define(FLOATS, (FLOATS,), build) for build in (_exp, _expm1))
 invert = define(MASK, (MASK,), lambda builder, x: builder.not_(x))
 where = define(FLOATS, (MASK, FLOATS, FLOATS), lambda builder, *args: builder.select(*args))
 splat = define(FLOATS, (types.float32,), write.splat)

@@ -9,7 +9,7 @@ from snn.kernels.gpu.tiling import Scheme, Tiling
 from snn.kernels.padding import padded
 from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
 
-_HEADER = "import triton\nimport triton.language as tl\n\nfrom snn.kernels.gpu import recurrence\n"
+_HEADER = "import triton\nimport triton.language as tl\n\nfrom snn.kernels.gpu import functions, recurrence\n"
 _BUFFERED_ROWS = 64  # loads in flight wait in shared memory, 512 bytes each
 _SCALARS = "steps, batch, begin, end"
 
@@ -137,10 +137,8 @@ class _Writer:
         lines, names = spell((*rule.next_carry, *rule.emits), known, "triton")
         loop.step += lines
         for port, node in zip(update.emits, rule.emits, strict=True):
-            value = f"tl.broadcast_to({names[node]}, {shape})"
-            if port.buffer in self.polled and port.buffer not in self.work.binary:
-                value = f"recurrence.sendable({value})"
-            loop.step.append(f"tl.store({self.row(port)} + {at}, {value}, {inside})")
+            store = "recurrence.send" if port.buffer in self.polled else "tl.store"
+            loop.step.append(f"{store}({self.row(port)} + {at}, tl.broadcast_to({names[node]}, {shape}), {inside})")
         loop.step += [f"{g}c{i} = tl.broadcast_to({names[node]}, {shape})" for i, node in enumerate(rule.next_carry)]
         loop.finish += [f"tl.store({address}, {g}c{i}, {real})" for i, address in enumerate(carried)]
 

@@ -1,13 +1,20 @@
 """Device functions for the links inside a stage: waiting for other programs' values, and the three kinds of product.
 
 Every step has its own row in a buffer, and rows start as all one bits, which no value has. A reader loads until it
-sees none of those, so the data is its own signal and no barrier or fence is needed.
+sees none of those, so the data is its own signal and no barrier or fence is needed. Both the loads and the stores are
+strong, in the terms of PTX's memory model.
 
 Sources are laid out as (warps, samples, depth), so that each warp takes a share of them.
 """
 
 import triton
 import triton.language as tl
+
+from snn.kernels.gpu.launch import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_STORE = "{ .reg .pred inside; setp.ne.b32 inside, $3, 0; @inside st.relaxed.gpu.global.b%d [$1], $2; mov.b32 $0, 0; }"
+_STORE_16, _STORE_32 = tl.constexpr(_STORE % 16), tl.constexpr(_STORE % 32)
 
 
 @triton.jit
@@ -28,9 +35,20 @@ def receive(row: tl.tensor, samples: tl.tensor, batch: tl.tensor, k: tl.tensor, 
 
 
 @triton.jit
-def sendable(x: tl.tensor) -> tl.tensor:
-    """`x`, with any NaN made one that does not read as unwritten."""
-    return tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000).to(tl.float32, bitcast=True)
+def send(address: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    """Stores floats that another program may be waiting for in `receive`.
+
+    In PTX's memory model, a weak store that races with a load gives no promise about what the load sees. `tl.store`
+    is always weak, and Triton's atomics do not exchange 16 bits, so the strong store is written as assembly.
+    """
+    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)  # no NaN may read as unwritten
+    if _INTERPRETED:
+        tl.store(address, bits.to(tl.float32, bitcast=True), inside)
+    else:
+        half: tl.constexpr = address.dtype.element_ty != tl.float32
+        # Only spikes are sent as bfloat16, which is the upper half of a float32.
+        operands = (address.to(tl.int64), bits >> 16 if half else bits, inside.to(tl.int32))
+        tl.inline_asm_elementwise(_STORE_16 if half else _STORE_32, "=r,l,r,r", operands, tl.int32, False, 1)
 
 
 @triton.jit

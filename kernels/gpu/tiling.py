@@ -38,7 +38,8 @@ def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
 
     weights = sum(power_of_two(padded(size)) * sum(widths) for size, widths in zip(sizes, sources, strict=True))
     if weights <= _REGISTER_WEIGHTS:
-        return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), min(max(weights // 2048, 1), 8))
+        warps = min(power_of_two(max(weights // 2048, 1)), 8)  # Triton takes only a power of two
+        return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), warps)
     if weights <= 2 * _REGISTER_WEIGHTS and sum(map(len, sources)) == 1:  # with more links, it would spill
         return Tiling(Scheme.SOLO, 1, power_of_two(padded(max(sizes))), 8, held=_MOST_HELD)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from snn.dynamics.base import Values
+from snn.dynamics.base import Values, approach
 from snn.dynamics.constants import Value, constant
 from snn.dynamics.lif import ConductanceMembrane, Membrane
 from snn.dynamics.neuron import Drive, Neuron, Scale, Spike
@@ -52,8 +52,8 @@ class _Recovering(Membrane):
     def step(self, state: Values, drive: Drive, c: Values, spike: Spike) -> dict[str, Tensor]:
         u = self.integrate(state.voltage, drive, c, self.intrinsic(state, c))
         new = self.fire(u, c.threshold_mv, state, c, spike)
-        decay = torch.exp(-c.dt / c.tau_adapt)
-        recovery = decay * state.recovery + ((1 - decay) * c.coupling_us) * (new["voltage"] - c.resting_mv)
+        decay, gain = torch.exp(-c.dt / c.tau_adapt), approach(c.dt / c.tau_adapt) * c.coupling_us
+        recovery = decay * state.recovery + gain * (new["voltage"] - c.resting_mv)
         return new | {"recovery": recovery + c.increment_na * new["spikes"]}
 
 

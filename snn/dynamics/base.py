@@ -20,6 +20,14 @@ REGISTRY: dict[tuple[str, str], type["Dynamics"]] = {}
 """Every named model, by (role, name)."""
 
 
+def approach(span: Tensor) -> Tensor:
+    """`1 - exp(-span)`: the share of the way to its target that a leaky variable covers in `span` time constants.
+
+    Written as a subtraction, it would cancel to zero in float32 for a very long time constant.
+    """
+    return -torch.expm1(-span)
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class _Frozen:
     """Makes each subclass a frozen dataclass that takes keywords."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.dynamics.base import Values
+from snn.dynamics.base import Values, approach
 from snn.dynamics.constants import Value, constant
 from snn.dynamics.neuron import Drive, Neuron, Scale, Spike, add_damped
 from snn.dynamics.surrogates import FastSigmoid
@@ -59,18 +59,19 @@ class Membrane(Neuron):
 
     def integrate(self, v: Tensor, drive: Drive, c: Values, intrinsic: Tensor | None = None) -> Tensor:
         """The voltage one step on, solved exactly for a current that is constant within the step."""
-        decay = torch.exp(-c.dt / c.tau_mem)
-        gain = (1 - decay) * c.tau_mem / c.capacitance_nf
+        span = c.dt / c.tau_mem
+        decay, gain = torch.exp(-span), approach(span) * c.tau_mem / c.capacitance_nf
+        # The pull towards rest uses the rounded decay, so that a cell at rest stays there.
         u = decay * v + ((1 - decay) * c.resting_mv + gain * c.bias_na)
         current = total(drive.current if "current" in drive else None, intrinsic)
-        u = self.disturb(u if current is None else u + gain * current, drive, c, decay)
+        u = self.disturb(u if current is None else u + gain * current, drive, c, span)
         return u if self.always("voltage_grad_dampen", 1) else add_damped(v, u - v, c.voltage_grad_dampen)
 
-    def disturb(self, u: Tensor, drive: Drive, c: Values, decay: Tensor) -> Tensor:
-        """Adds voltage jumps and noise."""
+    def disturb(self, u: Tensor, drive: Drive, c: Values, span: Tensor) -> Tensor:
+        """Adds voltage jumps and noise. `span` is the length of a step, in membrane time constants."""
         if "jump" in drive:
             u = u + drive.jump
-        return u if self.always("noise_mv", 0) else u + (c.noise_mv * torch.sqrt(1 - decay * decay)) * drive.noise
+        return u if self.always("noise_mv", 0) else u + (c.noise_mv * torch.sqrt(approach(2 * span))) * drive.noise
 
     def fire(self, u: Tensor, threshold: Tensor, state: Values, c: Values, spike: Spike) -> dict[str, Tensor]:
         """Spikes, the reset and the refractory count. No gradient passes from the reset to the spike."""
@@ -121,7 +122,7 @@ class ConductanceMembrane(Membrane):
         current = total(drive.current if "current" in drive else None, intrinsic)
         target = (inflow if current is None else inflow + current) / conductance
         rate = -c.dt / c.capacitance_nf
-        change = self.disturb((target - v) * (1 - torch.exp(conductance * rate)), drive, c, torch.exp(leak * rate))
+        change = self.disturb((v - target) * torch.expm1(conductance * rate), drive, c, -leak * rate)
         u = v + change if self.always("voltage_grad_dampen", 1) else add_damped(v, change, c.voltage_grad_dampen)
         return torch.where(u < c.floor_mv, c.floor_mv, u)
 
@@ -166,12 +167,11 @@ class LeakyIntegrator(Neuron, name="leaky_integrator"):
         return {"voltage": c.initial_voltage}
 
     def step(self, state: Values, drive: Drive, c: Values, spike: Spike) -> dict[str, Tensor]:
-        decay = torch.exp(-c.dt / c.tau)
-        u = decay * state.voltage
+        u, gain = torch.exp(-c.dt / c.tau) * state.voltage, approach(c.dt / c.tau)
         if not self.always("bias_na", 0):
-            u = u + (1 - decay) * c.bias_na
+            u = u + gain * c.bias_na
         if "current" in drive:
-            u = u + (1 - decay) * drive.current
+            u = u + gain * drive.current
         if "jump" in drive:
             u = u + drive.jump
         if self.soft_reset_threshold is None:

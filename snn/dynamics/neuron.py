@@ -68,7 +68,7 @@ class Neuron(Dynamics):
         return {"voltage": 0.0}
 
     def step(self, state: Values, drive: Drive, c: Values, spike: Spike) -> dict[str, Tensor]:
-        """Every state variable's next value, and any other signals. "spikes" must be 0 or 1."""
+        """Every state variable's next value, and any other signals. A cell that fires returns "spikes"."""
         raise NotImplementedError
 
     def scale(self) -> Scale:

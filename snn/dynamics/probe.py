@@ -43,6 +43,4 @@ def probe(model: Neuron | Synapse) -> Behaviour:
         raise SnnError(f"{name}.step must return a dict of tensors, got {new!r}")
     if missing := [key for key in needed if key not in new]:
         raise SnnError(f"{name}.step returns no {missing[0]!r}; it must return {', '.join(dict.fromkeys(needed))}")
-    if isinstance(model, Neuron) and "spikes" in new and new["spikes"].item() not in (0, 1):
-        raise SnnError(f"{name}.step: 'spikes' must be 0 or 1; return a graded signal under another name")
     return Behaviour(tuple(start), tuple(new), frozenset(drive.read))

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from snn.dynamics.base import Dynamics, Values
+from snn.dynamics.base import Dynamics, Values, approach
 from snn.dynamics.constants import Value, constant
 from snn.units import ms
 
@@ -100,9 +100,8 @@ class DoubleExponential(Synapse, name="double_exponential"):
         return {"rising": 0.0, "open": 0.0}
 
     def step(self, state: Values, arrived: Tensor, voltage: Tensor, c: Values) -> dict[str, Tensor]:
-        rise = torch.exp(-c.dt / c.tau_rise)
-        rising = state.rising * rise + arrived
-        opened = state.open * torch.exp(-c.dt / c.tau_decay) + rising * (1 - rise)
+        rising = state.rising * torch.exp(-c.dt / c.tau_rise) + arrived
+        opened = state.open * torch.exp(-c.dt / c.tau_decay) + rising * approach(c.dt / c.tau_rise)
         return {"rising": rising, "open": opened, self.output: opened}
 
     def area(self, dt_ms: float) -> float:

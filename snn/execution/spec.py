@@ -1,5 +1,6 @@
 """A request to simulate or to train."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from snn.inputs import (
     TargetArrayBinding,
 )
 from snn.inputs.resolve import BoundInputs, bind_inputs
+from snn.kernels.backends import obstacle
 
 if TYPE_CHECKING:
     from snn.graph import Bundle, Graph
@@ -35,7 +37,7 @@ class ExecutionSpec:
         dataset_binding: A snapshot. It cannot be combined with any other input.
         protocol: The caller's own metadata, copied into the execution protocol.
         seed: Draws the initial weights and membrane noise. Bindings and interventions carry their own seeds.
-        device: "auto" (CUDA if there is one), "cpu", "cuda", "cuda:N" or "mps".
+        device: "auto" (CUDA if it can run the fused kernels), "cpu", "cuda", "cuda:N" or "mps".
         backend: "auto", "cpu", "triton" or "reference".
         checkpoint: A training checkpoint.
         recording: "none", "observables", "full", or a list of observable names and signal ids.
@@ -94,9 +96,14 @@ class ExecutionSpec:
 
 
 def resolve_device(device: str | torch.device, backend: str = "auto") -> torch.device:
-    """The device that a request runs on. "auto" is CUDA where there is one, unless the backend is "cpu"."""
+    """The device that a request runs on. "auto" is CUDA where there is one that the backend can use."""
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() and backend != "cpu" else "cpu")
+        if backend == "cpu" or not torch.cuda.is_available():
+            return torch.device("cpu")
+        if backend == "auto" and (reason := obstacle("triton", torch.device("cuda"), torch.float32)):
+            warnings.warn(f"running on the CPU's fused kernels, since the GPU backend {reason}", stacklevel=2)
+            return torch.device("cpu")
+        return torch.device("cuda")
     counts = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     kind, _, index = str(device).partition(":")
     if kind not in counts or not (index or "0").isdecimal():

@@ -233,8 +233,7 @@ def make_plan(
                 widths[source], links[source] = sizes[name], Link(source, name, weighted=False)
         states += tuple(state for tally in tallies for state in tally.states)
         steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
-        binary = frozenset(s for s in signals if graph.signals[s].signal_type == "spikes")
-        groups[name] = Group(sizes[name], steps[name], states, signals, binary, fixed, learned)
+        groups[name] = Group(sizes[name], steps[name], states, signals, fixed, learned)
     if len({state for group in groups.values() for state in group.states}) < sum(
         len(g.states) for g in groups.values()
     ):

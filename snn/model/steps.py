@@ -114,11 +114,17 @@ class Cells:
             return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)
 
         result = self.population.neuron.step(before, Drive(parts, zero), self.neuron.read_constants(constants), spike)
-        new |= self.neuron.named(result)
+        # A threshold, a reset or a refractory period would turn NaN into an ordinary number. Zero times NaN or
+        # infinity is NaN, so this term changes no finite voltage, and keeps a fault in the state for good.
+        fault = sum((drives[k.id] for k, _ in self.synapses if k.enabled), before.voltage).detach() * 0
+        new |= self.neuron.named({**result, "voltage": result["voltage"] + fault})
         signals = dict(new)
         for link, add in self.edits:
             name = self.population.spikes.id
-            signals[name] = signals[name].masked_fill(drives[link] > 0, float(add))
+            chosen = drives[link] > 0
+            if add:  # a cell that fires several spikes in a step keeps them
+                chosen = chosen & (signals[name] <= 1)
+            signals[name] = signals[name].masked_fill(chosen, float(add))
         return new, signals
 
 

@@ -1,50 +1,121 @@
-"""Compiles, for a chip that need not be there, every kernel that training launches at several widths.
+"""Compiles the GPU kernels of random circuits for chips that need not be there, and lists every failure.
 
 It runs as a script because a process that has Triton's interpreter on cannot compile.
+
+Example: python -m tests.kernels.compile_offline --circuits 20 --chips 90
 """
 
+import argparse
 import json
+import multiprocessing
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import snn
 from benchmarks.systems.ours import network
 from benchmarks.workloads import WORKLOADS
-from snn import Model, compile
+from snn.kernels import backends
 from snn.kernels.gpu import launch, matmul, sweep
+from tests.kernels.circuits import SHARED_BYTES, random_circuit
 from tests.kernels.programs import fill, layer
 
 
-def main(capability, shared_bytes):
+def pretend(capability):
+    """Makes each launch compile its kernel for this chip and run nothing. Returns the facts on each, as they come."""
     found = {}
 
     def compile_only(kernel, programs, *args):
-        if kernel not in found:
-            compiled = kernel.compile(args, GPUTarget("cuda", capability, 32))
-            with tempfile.NamedTemporaryFile() as file:
-                file.write(compiled.asm["cubin"])
-                file.flush()
-                usage = subprocess.check_output(
-                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-                )
-            stack = int(re.search(r"STACK:(\d+)", usage).group(1))
-            found[kernel] = {"name": compiled.name, "shared": compiled.metadata.shared, "stack": stack}
-            found[kernel] |= {"tensor_cores": "mma" in compiled.asm["ptx"], "tf32": "tf32" in compiled.asm["ptx"]}
+        if kernel in found:
+            return
+        compiled = kernel.compile(args, GPUTarget("cuda", capability, 32))
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        ptx = compiled.asm["ptx"]
+        facts = {
+            "name": compiled.name,
+            "shared": compiled.metadata.shared,
+            "spilled": int(re.search(r"STACK:(\d+)", usage).group(1)),
+            "tensor_cores": "mma" in ptx,
+            "waits": "ld.volatile" in ptx,
+        }
+        assert facts["shared"] <= SHARED_BYTES[capability], f"it needs more shared memory than the chip has: {facts}"
+        assert "tf32" not in ptx, f"it rounds to TF32: {facts}"
+        assert facts["waits"] == ("st.relaxed.gpu" in ptx), f"it waits for weak stores: {facts}"
+        found[kernel] = facts
 
     launch.Kernel.__call__, launch.Kernel.capacity = compile_only, lambda *_: 1000
-    sweep.shared_bytes = matmul.shared_bytes = lambda device: shared_bytes
-    sys.modules["snn.kernels.scan"]._obstacle = lambda *_: None
+    sweep.shared_bytes = matmul.shared_bytes = lambda device: SHARED_BYTES[capability]
+    backends.obstacle = lambda *_: None
+    return found
+
+
+def train(net):
+    model = snn.Model(snn.compile(net), backend="triton")
+    inputs = {
+        name: torch.zeros(2, 2, declared.shape[-1], dtype=torch.bool if declared.signal_type == "spikes" else None)
+        for name, declared in net.inputs.items()
+    }
+    sum(output.sum() for output in model(inputs).outputs.values()).backward()
+
+
+def tuned_kernels(capability):
+    """The facts on the kernels of the shapes that the schemes were tuned on."""
+    found = pretend(capability)
     for size in (10, 256, 512, 1024, 2048):
         fill(layer(70, size, delay=1), 2, 2).to("cpu").run("triton").recorded["a.s"].sum().backward()
-    ping = Model(compile(network(WORKLOADS["ping"])[0]), backend="triton")
-    ping({"x": torch.zeros(2, 2, 784)}).outputs["logits"].sum().backward()
-    print(json.dumps(list(found.values())))
+    train(network(WORKLOADS["ping"])[0])
+    return list(found.values())
+
+
+def circuit_kernels(capability, seeds):
+    """The facts on the kernels of these circuits, and a line for each circuit that failed."""
+    found, failures = pretend(capability), []
+    for seed in seeds:
+        try:
+            train(random_circuit(seed))
+        except Exception as error:
+            failures.append(f"sm_{capability}, circuit {seed}: {type(error).__name__}: {str(error)[-300:]}")
+            print(failures[-1], file=sys.stderr, flush=True)
+    return list(found.values()), failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--circuits", type=int, default=200, help="how many (default: 200)")
+    parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: 0)")
+    parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
+    parser.add_argument("--tuned", action="store_true", help="print, as JSON, the tuned kernels of the first chip")
+    flags = parser.parse_args()
+    if flags.tuned:
+        print(json.dumps(tuned_kernels(flags.chips[0])))
+        return 0
+
+    seeds = range(flags.first, flags.first + flags.circuits)
+    tasks = [(chip, seeds[i : i + 25]) for i in range(0, len(seeds), 25) for chip in flags.chips]
+    totals = {chip: Counter() for chip in flags.chips}
+    # A process remembers kernels by their shapes, so each task needs a new one.
+    with ProcessPoolExecutor(flags.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        results = pool.map(circuit_kernels, *zip(*tasks, strict=True))
+        for (chip, part), (kernels, failures) in zip(tasks, results, strict=True):
+            loops = [kernel for kernel in kernels if kernel["name"] == "sweep"]
+            totals[chip].update({"circuits": len(part), "failed": len(failures), "time loops": len(loops)})
+            totals[chip].update({"that wait": sum(kernel["waits"] for kernel in loops)})
+            totals[chip].update({"that spill registers": sum(kernel["spilled"] > 0 for kernel in loops)})
+            print(f"sm_{chip}:", ", ".join(f"{n} {what}" for what, n in totals[chip].items()), flush=True)
+    return int(any(total["failed"] for total in totals.values()))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    sys.exit(main())

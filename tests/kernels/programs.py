@@ -30,7 +30,7 @@ def lif(name, size, learned=False):
 
     fixed = {"threshold": torch.tensor(1.0)} | ({} if learned else {f"{name}.leak": torch.tensor(0.5)})
     signals = (f"{name}.s", f"{name}.v")
-    return Group(size, step, ("v", "count"), signals, frozenset(signals[:1]), fixed, (f"{name}.leak",) * learned)
+    return Group(size, step, ("v", "count"), signals, fixed, (f"{name}.leak",) * learned)
 
 
 def smooth(name, size):
