@@ -8,6 +8,9 @@ from snn import ms
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 """The shared memory that one program may use, by compute capability."""
 
+_POPULATIONS = (2, 1, 3, 2, 4, 1, 2, 3, 2, 5)
+"""How many each circuit has, in turn. Five take about ten times as long to compile as two."""
+
 _CELLS = (
     (snn.LIF(), snn.Delta()),
     (snn.LIF(refractory=2 * ms), snn.ExponentialCurrent()),
@@ -29,7 +32,7 @@ def random_circuit(seed, largest=None):
     largest, density = largest or rng.choice([100, 400, 3000]), rng.choice([0.3, 0.6, 1.0])
     net = snn.Network("random", dt=1 * ms)
     x = net.input("x", shape=("time", "batch", 70), signal_type=rng.choice(["spikes", "spikes", "continuous"]))
-    models = [rng.choice(_CELLS) for _ in range(1 + seed % 5)]
+    models = [rng.choice(_CELLS) for _ in range(_POPULATIONS[seed % len(_POPULATIONS)])]
     cells = [net.population(f"p{i}", size=random_size(rng, largest), neuron=m[0]) for i, m in enumerate(models)]
     net.connect(x, cells[0].excitatory, name="in", synapse=models[0][1])
     for i, source in enumerate(cells):

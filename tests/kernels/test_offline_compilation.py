@@ -1,3 +1,5 @@
+"""A quick sample of `make gpu-compile`. The script itself fails on too much shared memory, TF32 and weak stores."""
+
 import json
 import os
 import subprocess
@@ -7,14 +9,23 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("capability", "shared_bytes"), [(80, 163 << 10), (90, 227 << 10)])
-def test_kernels_compile_within_the_chips_shared_memory(capability, shared_bytes):
+def compile_offline(*flags):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), str(shared_bytes)]
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", *map(str, flags)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    kernels = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, timeout=600))
+    return subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, timeout=600, text=True)
+
+
+@pytest.mark.parametrize("chip", [80, 90])
+def test_the_tuned_kernels_use_tensor_cores_and_do_not_spill(chip):
+    kernels = json.loads(compile_offline("--tuned", "--chips", chip))
     assert sum(kernel["name"] == "sweep" for kernel in kernels) == 14
+    assert any(kernel["waits"] for kernel in kernels)
     for kernel in kernels:
-        assert kernel["shared"] <= shared_bytes and not kernel["tf32"], kernel
         assert kernel["tensor_cores"] or kernel["name"] != "_matmul", kernel
-        assert kernel["stack"] == 0, f"registers spill: {kernel}"
+        assert kernel["spilled"] == 0, f"registers spill: {kernel}"
+
+
+@pytest.mark.parametrize(("chip", "first"), [(89, 0), (120, 5)])
+def test_random_circuits_compile(chip, first):
+    assert "4 circuits, 0 failed" in compile_offline("--circuits", 4, "--first", first, "--chips", chip, "--jobs", 1)
