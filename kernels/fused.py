@@ -170,9 +170,9 @@ class FusedScan:
             total[-len(piece) :] += piece
         return total
 
-    def backward(self, cotangents: Mapping[Key, Tensor]) -> list[Tensor | None]:
+    def backward(self, cotangents: Mapping[Key, Tensor], retain: bool) -> list[Tensor | None]:
         """The gradients of `wanted`. A tape in one piece stays for as long as autograd retains its graph."""
-        retained = len(self.chunks) == 1 and torch._C._autograd._get_current_graph_task_keep_graph()
+        retained = len(self.chunks) == 1 and retain
         program, engine, needs = self.program, self.engine, self.needs
         outside = frozenset(name for role, name in cotangents if role != "state")
         work = self.schedule.backward(needs, outside)
@@ -244,6 +244,11 @@ def _fill(target: Tensor, values: Tensor | None) -> None:
         _cut(target, values.shape[-1]).copy_(values)
 
 
+def retains_graph() -> bool:
+    """Whether the backward pass that is running was asked to keep its graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scan: FusedScan, *_: Tensor) -> tuple[Tensor, ...]:
@@ -260,7 +265,9 @@ class _Node(torch.autograd.Function):
         given = {key: g for key, g in zip(scan.result_keys(), cotangents, strict=True) if g is not None}
         if not given:
             return [None] * (1 + len(scan.wanted))
+        if not (retain := retains_graph()):
+            del ctx.scan  # a loss that is kept must not keep the inputs
         if not torch.is_autocast_enabled(scan.engine.device.type):
-            return None, *scan.backward(given)
+            return None, *scan.backward(given, retain)
         with torch.autocast(scan.engine.device.type, enabled=False):
-            return None, *scan.backward(given)
+            return None, *scan.backward(given, retain)

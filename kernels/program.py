@@ -51,6 +51,8 @@ class Group:
     """Constants that never change, shaped () or (size,). They are data: new values compile nothing."""
     learned: tuple[str, ...] = ()
     """Constants that each call supplies, shaped () or (size,), and that get gradients."""
+    numbers_vary: bool = False
+    """Whether the step may be traced again with other Python numbers. They are then data too, but for 0 and 1."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from snn.kernels.fused import retains_graph
 from snn.kernels.program import Tensors
 from snn.kernels.recording import Recording, Recurring, context, gradients_of, kind_of
 
 Function = Callable[..., Sequence[Tensors]]
 """Takes some dicts of tensors, and returns some."""
+
+
+with torch.inference_mode(False):
+    _MARKER = torch.empty(0, device="cpu")  # saved, so that autograd notices a second backward pass
 
 
 def _flat(parts: Sequence[Tensors]) -> list[Tensor]:
@@ -29,6 +34,24 @@ def _gradients(
     outputs = [x for x, cotangent in zip(results, cotangents, strict=True) if cotangent is not None]
     given = [x for x in cotangents if x is not None]
     return gradients_of(outputs, given, arguments, retain_graph=True, create_graph=create_graph)
+
+
+def _share_work(results: Sequence[Tensor | None]) -> bool:
+    """Whether one autograd node lies behind all results that have gradients.
+
+    If not, as with two readouts of a frozen network, each may have its own backward pass, which one node cannot offer.
+    """
+
+    def behind(result: Tensor) -> set[Any]:
+        found, pending = set(), [result.grad_fn]
+        while pending:
+            if (node := pending.pop()) is not None and node not in found and node.next_functions:
+                found.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        return found
+
+    graphs = [behind(x) for x in results if x is not None and x.requires_grad]
+    return not graphs or bool(set.intersection(*graphs))
 
 
 class _Plain(NamedTuple):
@@ -100,12 +123,11 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 class _Node(torch.autograd.Function):
-    """It frees nothing after a backward pass, since the caller may have another for results that share no work."""
-
     @staticmethod
     def forward(ctx: Any, slot: Slot, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = slot.results(tensors)
         ctx.call = slot.plain, weakref.ref(slot), slot.turn, tensors, _versions(tensors)
+        ctx.save_for_backward(_MARKER)
         ctx.set_materialize_grads(False)
         if slot.constant:
             ctx.mark_non_differentiable(*[results[i] for i in slot.constant])
@@ -113,7 +135,10 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018  (reading them raises PyTorch's own error if an earlier pass freed the graph)
         plain, find_slot, turn, tensors, versions = ctx.call
+        if not retains_graph():
+            del ctx.call  # a loss that is kept must not keep the inputs
         if not [x for x in cotangents if x is not None]:
             return (None,) * (1 + len(tensors))
         slot, copied = find_slot(), []
@@ -160,7 +185,7 @@ class Replays:
 
         def record() -> Slot | Literal[False]:
             slot = Slot(_Plain(function, names, device), tensors, where, lock)
-            return slot.forward.pays() and slot
+            return slot.forward.pays() and _share_work(slot.forward.originals) and slot
 
         with lock:
             slot = self._slots.find(kind, record)

@@ -57,8 +57,9 @@ class Interceptor(TorchDispatchMode):
 
 
 class _Tracer(Interceptor):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, numbers_vary: bool) -> None:
         super().__init__()
+        self.numbers_vary = numbers_vary
         self.name, self.pool, self.in_adjoint = name, Pool(), False
         self.numbers: list[str] = []
         self.seen: dict[int, tuple[Tensor, Node | Invariant]] = {}  # holding the tensor keeps its id unique
@@ -83,6 +84,8 @@ class _Tracer(Interceptor):
 
     def node(self, x: Tensor | float) -> Node:
         value = self.lookup(x) if isinstance(x, Tensor) else self.pool.wrap(x)
+        if self.numbers_vary and isinstance(value, Node) and value.op == "literal" and not value.binary:
+            value = Invariant(torch.ops.aten.scalar_tensor, [value.label], {"dtype": torch.float32, "device": "cpu"})
         return self.pool.leaf("row", value) if isinstance(value, Invariant) else value
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,7 +116,9 @@ class _Tracer(Interceptor):
                 return self.bind(out, Invariant(func, operands, kwargs))
         if name.removesuffix("_") not in OPERATIONS:
             raise self.refuse(f"the operation {name}")
-        args, kwargs = [*map(self._argument, args)], {key: self._argument(x) for key, x in kwargs.items()}
+        exponent = [self.pool.wrap(args[1])] if name == "pow" and not isinstance(args[1], Tensor) else []
+        args = [self._argument(args[0]), *(exponent or map(self._argument, args[1:]))]  # it chooses the operations
+        kwargs = {key: self._argument(x) for key, x in kwargs.items()}
         try:
             value = OPERATIONS[name.removesuffix("_")](*args, **kwargs)
         except NotImplementedError as error:
@@ -145,9 +150,16 @@ class _Tracer(Interceptor):
         return caught
 
 
+def run_backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """`torch.autograd.grad`, which would import SymPy to compare shapes, and hide its work from a function mode."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(seeds), False, False, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 def trace(name: str, group: Group, drives: Sequence[str], signals: Sequence[str]) -> Trace:
     """The step of `group`, with the adjoint of its new state and of `signals`."""
-    first, second = _Tracer(name), _Tracer(name)
+    first, second = _Tracer(name, group.numbers_vary), _Tracer(name, group.numbers_vary)
     result = _trace(first, (2,), group, drives, signals)
     _trace(second, (3, 5), group, drives, signals)
     if first.numbers != second.numbers:  # a stand-in's shape would be baked into the kernel
@@ -183,11 +195,8 @@ def _trace(
         live = [(x, g) for x, g in zip(results, cotangents, strict=True) if x.requires_grad]
         gradients: Sequence[Tensor | None] = [None] * len(sources)
         if live:
-            # The engine is called directly because torch.autograd.grad imports SymPy to compare shapes.
             outputs, seeds = zip(*live, strict=True)
-            gradients = torch.autograd.graph._engine_run_backward(
-                outputs, seeds, False, False, (*sources, *leaves), True, accumulate_grad=False
-            )
+            gradients = run_backward(outputs, seeds, (*sources, *leaves))
 
     values = tuple(tracer.node(x).as_float() for x in results)
     adjoint = tuple(tracer.node(0.0 if g is None else g).as_float() for g in gradients[: len(sources)])

@@ -25,7 +25,8 @@ class Feed:
     protocol: dict[str, Any]
     samples: int
     batch_size: int
-    inputs: Callable[[range], dict[str, Value]]
+    inputs: Callable[[range], tuple[dict[str, Value], Value | None]]
+    """The inputs of these samples, and the (time, batch) mask of the steps that their rates are measured over."""
 
     @property
     def steps(self) -> int:
@@ -42,20 +43,30 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
     if spec.dataset_binding is not None:
         snapshot, size = open_snapshot(graph, spec.dataset_binding), options.batch_size or SNAPSHOT_BATCH
         protocol = snapshot.protocol(spec.seed, spec.protocol, size)
-        return Feed(protocol, len(snapshot), size, lambda positions: snapshot.batch(positions).inputs)
+
+        def read(positions: range) -> tuple[dict[str, Value], Value | None]:
+            batch = snapshot.batch(positions)
+            return batch.inputs, batch.mask
+
+        return Feed(protocol, len(snapshot), size, read)
     if not graph.inputs:
         bindings: tuple[Any, ...] = (*spec.input_bindings, *spec.event_bindings, *spec.poisson_bindings)
         exact_cover("graph inputs", [*spec.inputs, *(binding.input_id for binding in bindings)], ())
         what = f"graph {graph.name!r} has no input, so options['duration_ms']"
         axes = steps_in(what, options.duration_ms, graph.dt_ms), options.batch_size or 1
         return Feed(
-            make_protocol(graph.dt_ms, "none", [], axes, spec.seed, spec.protocol), axes[1], axes[1], lambda _: {}
+            make_protocol(graph.dt_ms, "none", [], axes, spec.seed, spec.protocol),
+            axes[1],
+            axes[1],
+            lambda _: ({}, None),
         )
     if options.batch_size is not None:
         raise SnnError("options['batch_size'] applies to a snapshot; other inputs run as one batch of their own size")
     inputs, protocol = spec.bind_inputs(graph, first_step)
     samples = protocol["inputs"][0]["shape"][1]
-    return Feed(protocol, samples, samples, lambda _: inputs)
+    masks = [inputs[name] for name in protocol["masks"]]
+    valid = masks[0] if len(masks) == 1 else None  # several masks are windows, and none of them says what is padding
+    return Feed(protocol, samples, samples, lambda _: (inputs, valid))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A simulation's options, and interventions as the JSON rows that options and stored runs share."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from snn.errors import SnnError
@@ -53,12 +53,14 @@ class Options:
         known = ["inference_interventions", "inference_overrides", "batch_size"]
         options = _only("options", spec.options, known if graph.inputs else [*known, "duration_ms"])
         overrides = _only("inference_overrides", options.get("inference_overrides", {}), ["projection_scales"])
-        changes = (
+        changes: tuple[Any, ...] = (
             *spec.interventions,
             *map(_intervention, options.get("inference_interventions", ())),
             *(ScaleProjection(*scale) for scale in overrides.get("projection_scales", {}).items()),
         )
         for change in changes:
             check_intervention(graph, change)
+        # A simulation's record must be enough to repeat it, so no seed is left to chance.
+        changes = tuple(replace(c, seed=0) if getattr(c, "seed", 0) is None else c for c in changes)
         size = options.get("batch_size")
         return cls(changes, None if size is None else whole("batch_size", size, 1), options.get("duration_ms"))

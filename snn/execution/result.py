@@ -36,7 +36,7 @@ class ExecutionResult:
     @property
     def final_state(self) -> Mapping[str, Tensor]:
         """Each state variable after the last step, such as "h.voltage"."""
-        return self.runtime_state.values
+        return self.runtime_state.variables
 
     @property
     def files(self) -> dict[str, dict[str, Tensor]]:

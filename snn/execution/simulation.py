@@ -1,11 +1,11 @@
 """`simulate`: check a request, run it without gradients, and refuse a result that is not finite."""
 
-import math
 import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from snn.model import Model, Run, ScaleProjection, State
 from snn.model.arguments import recorded_signals
 from snn.model.interventions import Intervention
 from snn.model.reuse import model_of
-from snn.storage import check_size
+from snn.model.sizes import RunSize
 
 PROGRESS_DELAY_S = 2.0
 
@@ -48,10 +48,11 @@ def simulate(
     state, sources["runtime_state"] = load_state(spec.runtime_state if runtime_state is None else runtime_state)
     graph, device = bundle.graph, resolve_device(spec.device, spec.backend)
     options = Options.of(spec, graph)
-    feed = open_feed(spec, graph, options, state.completed_steps if state else 0)
+    feed = open_feed(spec, graph, options, 0 if state is None else state.completed_steps)
     recording = spec.recording if isinstance(spec.recording, str) else [getattr(s, "id", s) for s in spec.recording]
     recorded = recorded_signals(graph, recording)
-    _check_sizes(graph, recorded, feed, state)
+    RunSize(graph, recorded).check(feed.steps, feed.samples)
+    _check_batch(state, feed.samples)
     model = model_of(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
     if weights is not None:
         model.load_weights(weights)
@@ -63,7 +64,8 @@ def simulate(
 
     started = time.perf_counter()
     with torch.no_grad():
-        run = _run_batches(model, feed, state and state.to(device), recorded, options.interventions, device, progress)
+        state = None if state is None else state.to(device)
+        run = _run_batches(model, feed, state, recorded, options.interventions, device, progress)
     seconds = feed.protocol["timing"]["duration_ms"] / 1000
     metrics = {
         "backend": model.backend,
@@ -77,18 +79,10 @@ def simulate(
     return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model)
 
 
-def _check_sizes(graph: Graph, recorded: Mapping[str, str], feed: Feed, state: State | None) -> None:
-    axes: dict[str | int, int] = {"time": feed.steps, "batch": feed.samples}
-    kept = {name: graph.signals[signal] for name, signal in recorded.items()}
-    for what, signals in (("the recordings", kept), ("the outputs", graph.outputs)):
-        values = sum(math.prod(axes.get(axis) or int(axis) for axis in signal.shape) for signal in signals.values())
-        hint = " (the recording 'none' keeps nothing)" if signals is kept else ""
-        check_size(f"{what} {list(signals)}{hint}, for {feed.steps:,} steps of {feed.samples:,} samples,", 4 * values)
-    cells = sum(part.size for group in (graph.populations, graph.projections) for part in group.values())
-    check_size(f"the state of {feed.samples:,} samples", 4 * cells * feed.samples)
-    for value in state.values.values() if state else ():
-        if value.shape[:1] != (feed.samples,):
-            raise SnnError(f"the runtime state has shape {tuple(value.shape)}, but the batch size is {feed.samples}")
+def _check_batch(state: State | None, samples: int) -> None:
+    for value in state.values() if state is not None else ():
+        if value.shape[:1] != (samples,):
+            raise SnnError(f"the runtime state has shape {tuple(value.shape)}, but the batch size is {samples}")
 
 
 def _run_batches(
@@ -117,17 +111,18 @@ def _run_batches(
             def reached(step: int, samples: range = samples) -> None:
                 bar.update(max(0, samples.start * feed.steps + step * len(samples) - bar.n))
 
-            def reseeded(seed: int, samples: range = samples) -> int:
+            def reseeded(seed: Any, samples: range = samples) -> int:
                 """Noise is drawn by place in a batch, so each later batch needs seeds of its own."""
                 return derive_seed(seed, samples.start) if samples.start else seed
 
-            inputs = feed.inputs(samples)
-            masks = feed.protocol["masks"]
+            inputs, valid = feed.inputs(samples)
+            masks, valid = feed.protocol["masks"], None if valid is None else whole_tensor(valid, device)
             run = model(
                 {k: whole_tensor(x, device) if k in masks else Watched(x, reached) for k, x in inputs.items()},
-                state and _state_of(state, slice(samples.start, samples.stop)),
+                None if state is None else _state_of(state, slice(samples.start, samples.stop)),
                 record=list(recorded),
                 count=spiking,
+                count_mask=valid,
                 seed=reseeded(model.seed),
                 interventions=[
                     c if isinstance(c, ScaleProjection) else replace(c, seed=reseeded(c.seed)) for c in changes
@@ -136,18 +131,24 @@ def _run_batches(
                 batch=len(samples),
             )
             _check_finite(run, samples, feed.steps)
+            if (
+                valid is not None
+            ):  # what each sample would count over the whole duration, at the rate of its valid steps
+                for count in run.counts.values():
+                    count *= feed.steps / valid.sum(0).clamp(min=1)[:, None]
             reached(feed.steps)
             if len(samples) == feed.samples:
                 return run
-            whole = whole or Run({}, {}, replace(run.state, values={}, history={}), {})
+            whole = whole or Run({}, {}, replace(run.state, variables={}, history={}), {})
             _collect(whole, run, graph, recorded, samples, feed.samples)
     assert whole is not None, "a feed has at least one sample"
     return whole
 
 
 def _state_of(state: State, samples: slice) -> State:
-    values = {name: value[samples] for name, value in state.values.items()}
-    return replace(state, values=values, history={name: value[:, samples] for name, value in state.history.items()})
+    variables = {name: value[samples] for name, value in state.items()}
+    history = {name: value[:, samples] for name, value in state.history.items()}
+    return replace(state, variables=variables, history=history)
 
 
 def _collect(whole: Run, run: Run, graph: Graph, recorded: Mapping[str, str], samples: range, total: int) -> None:
@@ -164,13 +165,13 @@ def _collect(whole: Run, run: Run, graph: Graph, recorded: Mapping[str, str], sa
     place(whole.outputs, run.outputs, [name for name, signal in graph.outputs.items() if signal.is_sequence])
     place(whole.recordings, run.recordings, [name for name, key in recorded.items() if graph.signals[key].is_sequence])
     place(whole.counts, run.counts, [])
-    place(whole.state.values, run.state.values, [])
+    place(whole.state.variables, run.state, [])
     place(whole.state.history, run.state.history, list(run.state.history))
 
 
 def _check_finite(run: Run, samples: range, steps: int) -> None:
-    """A cell with a NaN voltage just falls silent, so the outputs alone would not show it."""
-    for kind, tensors in (("state", run.state.values), ("output", run.outputs), ("recording", run.recordings)):
+    """The state comes first, since it shows in which population a NaN arose."""
+    for kind, tensors in (("state", run.state), ("output", run.outputs), ("recording", run.recordings)):
         for name, value in tensors.items():
             if not torch.stack(value.aminmax()).isfinite().all():
                 raise SnnError(

@@ -23,10 +23,10 @@ from snn.graph.elements import (
     Signal,
     SignalLike,
 )
-from snn.graph.parameters import check_shared, connectivity, learnable_constants, new_weight
+from snn.graph.parameters import check_shared, connectivity, default_constraint, learnable_constants, new_weight
 from snn.graph.report import summary
 from snn.graph.settings import checked_seed, derive_seed, flag, whole_number
-from snn.graph.weights import Bounds, NonNegative, with_scaling
+from snn.graph.weights import Bounds, with_scaling
 from snn.storage import check_size
 from snn.units import Quantity, ms, scalar
 
@@ -109,7 +109,8 @@ class Network:
         Args:
             weight: An initialiser, a [source, target] array, or a `net.parameter` to share. By default, a random
                 draw that makes the target fire.
-            constraint: By default, conductances are `NonNegative()` and other weights are free.
+            constraint: By default `NonNegative()` for a conductance, and for an inhibitory weight that does not start
+                negative. Other weights are free.
             delay: Rounded to the nearest step. On a cycle it is at least one step, unless it is `0 * ms`.
             mask: A [source, target] array that is true where a connection exists.
             p: Instead of `mask`, the chance that each connection exists, drawn now from `seed` and `name`.
@@ -138,10 +139,7 @@ class Network:
         if not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id:
             present = ~np.eye(population.size, dtype=bool) & (True if present is None else present)
         if constraint == "auto":
-            shared = isinstance(weight, Parameter)
-            constraint = (
-                NonNegative() if synapse.output == "conductance" and not (shared and weight.constraint) else None
-            )
+            constraint = default_constraint(synapse.output, target.name, weight, shape, what)
         with self.all_or_nothing():
             unit = SYNAPSE_UNITS[synapse.output]
             weight_id = self.add_weight(name, shape, unit, weight, constraint, what, "fan_in", mask=present)

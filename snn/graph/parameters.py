@@ -10,7 +10,7 @@ from snn.dynamics import Learnable, Neuron, Synapse
 from snn.dynamics.constants import plain
 from snn.errors import SnnError
 from snn.graph.elements import Parameter
-from snn.graph.weights import Bounds, Given, Initializer, checked_array
+from snn.graph.weights import Bounds, Given, Initializer, NonNegative, checked_array
 from snn.units import Quantity, scalar
 
 
@@ -28,6 +28,26 @@ def connectivity(shape: tuple[int, int], mask: Any, p: Any, seed: int, what: str
     if ((values != 0) & (values != 1)).any():
         raise SnnError(f"the mask of {what}: expected booleans, or zeros and ones")
     return values.astype(bool)
+
+
+def default_constraint(output: str, port: str, weight: Any, shape: tuple[int, int], what: str) -> Bounds | None:
+    """A conductance cannot be negative. Inhibition stays inhibition, unless it is given negative weights to start."""
+    if isinstance(weight, Parameter):  # a shared weight has one constraint, which `check_shared` compares with this
+        return NonNegative() if output == "conductance" and not weight.constraint else None
+    if output == "conductance" or (port == "inhibitory" and not _starts_negative(weight, shape, what)):
+        return NonNegative()
+    return None
+
+
+def _starts_negative(weight: Any, shape: tuple[int, int], what: str) -> bool:
+    """For a random draw: whether over one seed in a hundred would give a negative weight."""
+    if isinstance(weight, Initializer):
+        return weight.negative_share() * math.prod(shape) > 0.01
+    if isinstance(
+        weight, int | float | Quantity | None
+    ):  # the default is non-negative, and `new_weight` refuses the rest
+        return False
+    return bool(checked_array(weight, shape, f"the weight of {what}").min() < 0)
 
 
 def new_weight(name: str, shape: tuple[int, ...], unit: str, weight: Any, constraint: Any, what: str) -> Parameter:

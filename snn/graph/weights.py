@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, replace
+from statistics import NormalDist
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +38,10 @@ class Initializer:
         """Values on the CPU, before scaling, masks and constraints."""
         raise NotImplementedError
 
+    def negative_share(self) -> float:
+        """The chance that a value is drawn below zero. A law that does not say is taken to have both signs."""
+        return 0.5
+
 
 @dataclass(frozen=True, repr=False)
 class Normal(Initializer):
@@ -52,6 +57,9 @@ class Normal(Initializer):
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device="cpu").normal_(self.mean, self.std, generator=generator)
+
+    def negative_share(self) -> float:
+        return NormalDist(self.mean, self.std).cdf(0) if self.std else float(self.mean < 0)
 
 
 SignedNormal = Normal
@@ -82,6 +90,9 @@ class LowerClampedNormal(Normal):
         kept = max(1, round(share * shape[0]))
         return values * (chance.argsort(dim=0) < kept) * (shape[0] / kept)
 
+    def negative_share(self) -> float:
+        return 0.0
+
 
 @dataclass(frozen=True, repr=False)
 class Uniform(Initializer):
@@ -98,6 +109,9 @@ class Uniform(Initializer):
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(self.low, self.high, generator=generator)
 
+    def negative_share(self) -> float:
+        return float(self.low < 0) if self.low >= 0 or self.high <= 0 else self.low / (self.low - self.high)
+
 
 @dataclass(frozen=True, repr=False)
 class Constant(Initializer):
@@ -107,6 +121,9 @@ class Constant(Initializer):
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.full(shape, self.value, dtype=torch.float64, device="cpu")
+
+    def negative_share(self) -> float:
+        return float(self.value < 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +148,7 @@ class Given(Initializer):
 
 @dataclass(frozen=True)
 class Bounds:
-    """Clamps a parameter when it is drawn, and at each `model.constrain_()`."""
+    """Clamps a parameter when it is drawn, and in every call of its model."""
 
     low: float | None = None
     high: float | None = None

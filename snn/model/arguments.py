@@ -124,7 +124,7 @@ def check_state(state: Any, signature: str, program: Program, batch: int, like: 
         raise SnnError("the state belongs to another network: its dt, neurons, synapses, sizes or delays differ")
     values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if " " not in k}
     history = {signal: (lag, batch, program.widths[signal]) for signal, lag in program.lags.items() if lag}
-    for expected, given in ((values, state.values), (history, state.history)):
+    for expected, given in ((values, state.variables), (history, state.history)):
         for name, shape in expected.items():
             x = given.get(name)
             if x is None or x.shape != shape:

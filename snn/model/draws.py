@@ -9,9 +9,19 @@ from torch import Tensor
 from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
+from snn.model.state import State
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
 _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
+
+
+def noise_seed(given: int | None, state: State | None) -> int:
+    """The seed of a call that draws: the one given, that of the run being continued, or a new one, as for dropout."""
+    if given is not None:
+        return given
+    if state is not None and state.noise_seed is not None:
+        return state.noise_seed
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 @dataclass(frozen=True)

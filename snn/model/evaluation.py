@@ -76,15 +76,29 @@ class Evaluation(NamedTuple):
             for name, group in plan.program.groups.items()
             for variable, row in zip(group.states, result.state[name], strict=True)
         }
+        fault = self._fault(values, rows)
+        tallies = {tally.name: rows[tally.name] + fault for step in plan.steps.values() for tally in step.tallies}
+        for sequence in result.recorded.values():
+            sequence.data.add_(fault)  # in place and unseen by autograd, since a recording may be too large to copy
         for name in plan.returned_inputs:
             whole = self._whole(name, inputs[name]).to(self.dtype)
             result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
-        found = Results(self.steps, result.recorded, rows, values, valid_steps)
+        found = Results(self.steps, result.recorded, tallies, values, valid_steps)
         outputs, recordings, counts = (
             {name: _apart(formula(found)) for name, formula in formulas.items()}
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
         return outputs, recordings, counts, {name: row for name, row in rows.items() if " " not in name}, result.history
+
+    def _fault(self, parameters: Tensors, variables: Tensors) -> Tensor:
+        """NaN for each sample that met a NaN or an infinity, and otherwise zero. The shape is (batch, 1).
+
+        A cell with a NaN voltage only falls silent, and a kernel never reads the weights of a silent source, so the
+        results alone would look ordinary. Nothing here waits for a GPU.
+        """
+        voltages = [variables[f"{name}.voltage"].detach().sum(1, keepdim=True) for name in self.plan.graph.populations]
+        totals = [x.detach().sum() for x in parameters.values()]
+        return sum([*totals, *voltages], torch.zeros(self.batch, 1, device=self.device, dtype=self.dtype)) * 0
 
     def _scan(
         self, inputs: Mapping[str, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors

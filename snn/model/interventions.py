@@ -14,7 +14,8 @@ class DropSpikes:
 
     population_id: str
     probability: float
-    seed: int = 0
+    seed: int | None = None
+    """By default it follows the membrane noise: a model draws afresh in each call, and `simulate` takes 0."""
 
     def __post_init__(self) -> None:
         what = f"the probability of DropSpikes({self.population_id!r})"
@@ -33,7 +34,8 @@ class AddPoissonSpikes:
 
     population_id: str
     rate_hz: float
-    seed: int = 0
+    seed: int | None = None
+    """By default it follows the membrane noise: a model draws afresh in each call, and `simulate` takes 0."""
 
     def __post_init__(self) -> None:
         what = f"the rate of AddPoissonSpikes({self.population_id!r})"
@@ -82,7 +84,8 @@ def check_intervention(graph: Graph, change: Intervention) -> None:
             raise SnnError(f"ScaleProjection: expected one of the projections {known}, got {change.projection_id!r}")
     elif isinstance(change, DropSpikes | AddPoissonSpikes):
         check_spiking(graph, change.population_id, type(change).__name__)
-        checked_seed(change.seed, f"the seed of {change}")
+        if change.seed is not None:
+            checked_seed(change.seed, f"the seed of {change}")
         if change.chance(graph.dt_ms) > 1:
             raise SnnError(f"{change}: more than one spike a step; at most {1000 / graph.dt_ms:g} Hz fits this dt")
     else:

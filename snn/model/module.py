@@ -15,13 +15,16 @@ from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.graph.settings import checked_seed, whole_number
 from snn.kernels.replay import Replays
+from snn.model import reparametrized
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, recorded_signals, valid_steps
-from snn.model.draws import Draws
+from snn.model.constraints import clamp_, clamped
+from snn.model.draws import Draws, noise_seed
 from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
 from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import CLOCK, COUNT_MASK, Plan, make_plan
 from snn.model.state import State, signature
+from snn.model.watch import Fingerprint
 
 
 class BackendError(SnnError, kernels.KernelError):
@@ -43,7 +46,7 @@ class Model(nn.Module):
     """Runs a compiled network. It keeps no state between calls.
 
     Args:
-        seed: For the starting weights, and by default for noise. Global generators are left alone.
+        seed: For the starting weights. Global generators are left alone.
         backend: "cpu", "triton", "reference", or "auto" for the fastest that fits the device and float type.
         surrogate: The derivative of a spike. By default the recipe's, or one scaled to each population.
         memory_budget: Bytes to keep for the backward pass. Past it, parts of the run are computed again.
@@ -74,14 +77,12 @@ class Model(nn.Module):
         self._surrogate = surrogate or (recipe.surrogate if recipe else None)
         self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
-        self._plans: dict[tuple, Plan] = {}
+        self._plans: dict[tuple, tuple[Plan, list[Fingerprint]]] = {}
         self._replays: dict[Plan, Replays] = defaultdict(Replays)
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
             self.register_parameter(self._keys[name], nn.Parameter(draw(parameter, seed), parameter.trainable))
-            if parameter.mask is not None:
-                self.register_buffer(f"{self._keys[name]} mask", torch.tensor(parameter.mask), persistent=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_plans": {}, "_replays": defaultdict(Replays)}
@@ -112,13 +113,13 @@ class Model(nn.Module):
         parameter_id = getattr(parameter_id, "id", parameter_id)
         if parameter_id not in self._keys:
             raise SnnError(f"expected one of the parameters {list(self._keys)}, got {parameter_id!r}")
-        return getattr(self, self._keys[parameter_id])
+        return reparametrized.read(self, self._keys[parameter_id])  # type: ignore[return-value]
 
     def constant(self, name: str) -> Tensor:
         """A neuron's or synapse's constant, such as "h.tau_mem", in its declared unit."""
         graph = self.bundle.graph
         if name in graph.parameters and graph.parameters[name].is_constant:
-            return effective(graph.parameters[name], self.parameter(name), self._working().dtype)
+            return effective(graph.parameters[name], self._bounded(name), self._working().dtype)
         owner, _, field = name.rpartition(".")
         models: dict[str, Any] = {p.id: p.neuron for p in graph.populations.values()}
         models |= {k.id: k.synapse for k in graph.projections.values()}
@@ -127,23 +128,43 @@ class Model(nn.Module):
         return torch.tensor(models[owner].value(field)).to(self._working())
 
     def weights(self) -> dict[str, Tensor]:
-        """A detached copy of every parameter, by id."""
-        return {name: self.parameter(name).detach().clone() for name in self._keys}
+        """A detached copy of every parameter, by id, as a call would use it: within its bounds."""
+        return {name: self._bounded(name).detach().clone() for name in self._keys}
 
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Sets every parameter from what `weights()` returned. On an error, none is changed."""
-        for name, value in checked_weights(self.bundle.graph, weights).items():
-            self.parameter(name).copy_(value)
+        values = checked_weights(self.bundle.graph, weights)
+        computed = any(key not in self._parameters for key in self._keys.values())
+        before = [(stored, stored.clone()) for stored in self.parameters()] if computed else []
+        for name, value in values.items():
+            if not reparametrized.write(self, self._keys[name], value):
+                for stored, old in before:
+                    stored.copy_(old)
+                raise SnnError(
+                    f"parameter {name!r}: its parametrisation cannot give these values; if it lacks a right_inverse, "
+                    "add one, or load the weights before you register it"
+                )
 
-    @torch.no_grad()
     def constrain_(self) -> None:
-        """Clamps every constrained parameter. Call it after each optimiser step."""
-        for name, parameter in self.bundle.graph.parameters.items():
-            if parameter.constraint:
-                value = self.parameter(name).clamp_(*parameter.constraint.limits)
-                if parameter.mask is not None:
-                    value.mul_(getattr(self, f"{self._keys[name]} mask"))
+        """Clamps every constrained parameter now. Each call does this too, so only code that reads them needs it."""
+        for name in self._keys:
+            self._bounded(name)
+
+    def _bounded(self, name: str) -> Tensor:
+        """A parameter within its bounds. One that is stored is corrected in place, and one that is computed is not."""
+        parameter, key = self.bundle.graph.parameters[name], self._keys[name]
+        if isinstance(stored := self._parameters.get(key), nn.Parameter):
+            clamp_(parameter, stored)
+            return stored
+        pruning = reparametrized.pruning_mask(self, key)
+        if pruning is None:
+            return clamped(parameter, reparametrized.read(self, key))
+        # The mask goes last, so that a pruned value stays at zero even if zero is out of bounds.
+        if isinstance(original := reparametrized.read(self, f"{key}_orig"), nn.Parameter):
+            clamp_(parameter, original)
+            return original * pruning
+        return clamped(parameter, original) * pruning
 
     def forward(
         self,
@@ -166,7 +187,7 @@ class Model(nn.Module):
             record: "none", "observables", "full", or a list of observable names and signal ids.
             count: Populations whose spikes to count without recording them.
             count_mask: (time, batch), true at the steps to count. By default, all.
-            seed: For membrane noise; by default the model's.
+            seed: For membrane noise. By default that of `state`, or else a new one from PyTorch's global generator.
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
@@ -184,13 +205,22 @@ class Model(nn.Module):
         self, record: str | tuple[str, ...], count: tuple[str, ...], masked: bool, edits: tuple[tuple[str, bool], ...]
     ) -> Plan:
         key, graph = (record, count, masked, edits), self.bundle.graph
-        if key not in self._plans:
-            for population in count:
-                check_spiking(graph, population, "count")
-            with torch.inference_mode(False), torch.device("cpu"):
-                signals = recorded_signals(graph, record)
-                self._plans[key] = make_plan(graph, self._surrogate, self._stopped, signals, count, masked, edits)
-        return self._plans[key]
+        plan, traced = self._plans.get(key, (None, []))
+        if plan is not None and self._fingerprints(plan) == traced:
+            return plan
+        if plan is not None:
+            self._replays.pop(plan, None)
+        for population in count:
+            check_spiking(graph, population, "count")
+        with torch.inference_mode(False), torch.device("cpu"):
+            signals = recorded_signals(graph, record)
+            plan = make_plan(graph, self._surrogate, self._stopped, signals, count, masked, edits)
+        self._plans[key] = plan, self._fingerprints(plan)
+        return plan
+
+    def _fingerprints(self, plan: Plan) -> list[Fingerprint]:
+        """The reference backend runs the steps themselves, so it has nothing that could go stale."""
+        return [] if self.backend == "reference" else plan.fingerprints()
 
     def _run(
         self,
@@ -206,7 +236,7 @@ class Model(nn.Module):
     ) -> Run:
         count, interventions = ids(count, "count"), listed(interventions)
         record = record if isinstance(record, str) else ids(record, "record")
-        seed = self.seed if seed is None else checked_seed(seed, "seed")
+        seed = None if seed is None else checked_seed(seed, "seed")
         graph, like = self.bundle.graph, self._working()
         given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
@@ -219,7 +249,12 @@ class Model(nn.Module):
         program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
         if state is not None:
             check_state(state, self._signature, program, batch, like)
+        plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
         first = 0 if state is None else state.completed_steps
+        if plan.noisy or any(edit.seed is None for edit in edits):
+            seed = noise_seed(seed, state)
+        else:
+            seed = None if state is None else state.noise_seed
 
         for name in self._stopped & given.keys():
             given[name] = x.detach() if isinstance(x := given[name], Tensor) else x
@@ -227,7 +262,8 @@ class Model(nn.Module):
             given[f"noise {name}"] = Draws((steps, batch, graph.populations[name].size), first, f"noise {seed} {name}")
         for index, edit in enumerate(edits):
             shape = (steps, batch, graph.populations[edit.population_id].size)
-            key = f"{type(edit).__name__} {edit.seed} {edit.population_id}"
+            stream = f"{seed} {index}" if edit.seed is None else edit.seed
+            key = f"{type(edit).__name__} {stream} {edit.population_id}"
             given[f"edit {index}"] = Draws(shape, first, key, edit.chance(graph.dt_ms))
         if CLOCK in program.inputs:
             given[CLOCK] = like.expand(steps, batch, 1)
@@ -236,10 +272,9 @@ class Model(nn.Module):
         evaluation = Evaluation(
             plan, steps, batch, scales, self._requested, self.memory_budget, like.device, like.dtype
         )
-        own: Any = self._parameters  # quicker than getattr, which a parametrisation needs
-        parameters = {name: own[key] if key in own else getattr(self, key) for name, key in self._keys.items()}
-        past = ({}, {}) if state is None else (dict(state.values), dict(state.history))
+        parameters = {name: self._bounded(name) for name in self._keys}
+        past = ({}, {}) if state is None else (dict(state.variables), dict(state.history))
         outputs, recordings, counts, variables, history = evaluation.run(
             self._replays[plan], given, kept, parameters, *past
         )
-        return Run(outputs, recordings, State(variables, history, first + steps, self._signature), counts)
+        return Run(outputs, recordings, State(variables, history, first + steps, self._signature, seed), counts)

@@ -15,7 +15,9 @@ from snn.errors import SnnError
 from snn.graph.elements import Graph, Population, Projection
 from snn.kernels import Connectivity, Group, Link, Program
 from snn.kernels.program import Tensors
+from snn.model.sizes import RunSize
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
+from snn.model.watch import Fingerprint, fingerprint
 
 CLOCK = " clock"
 """The input of a program that reads no other: it gives the run its length and batch size."""
@@ -56,8 +58,14 @@ class Plan:
     """Inputs that are needed whole."""
     noisy: tuple[str, ...]
     """Populations that read input `noise <id>`."""
+    size_limit: RunSize
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
+
+    def fingerprints(self) -> list[Fingerprint]:
+        """What the steps that a user wrote do at present. A plan must be made again once this changes."""
+        groups, links = self.program.groups, self.program.incoming
+        return [fingerprint(g, self.steps[name], links[name]) for name, g in groups.items() if g.numbers_vary]
 
     @cached_property
     def _parameter_bytes(self) -> int:
@@ -68,7 +76,7 @@ class Plan:
         return steps * batch * self.program.step_bytes + self._parameter_bytes
 
     def start(self, name: str, learned: Tensors, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """A group's starting state, shaped (states, 1, size). It is made once, unless it depends on a parameter."""
+        """A group's starting state, shaped (states, 1, size). It is made once, unless it may change."""
         key, group = (name, device, dtype), self.program.groups[name]
         if key in self.starts:
             return self.starts[key]
@@ -78,7 +86,7 @@ class Plan:
                 fixed = {k: value.to(like) for k, value in group.fixed.items()}
                 marked = {k: like.new_ones(group.size).requires_grad_() for k in group.learned}
                 start = self._stack(name, fixed | marked, like)
-            if not start.requires_grad:
+            if not start.requires_grad and not group.numbers_vary:
                 return self.starts.setdefault(key, start)
             self.constants[key] = fixed
         return self._stack(name, self.constants[key] | learned, like)
@@ -233,7 +241,9 @@ def make_plan(
                 widths[source], links[source] = sizes[name], Link(source, name, weighted=False)
         states += tuple(state for tally in tallies for state in tally.states)
         steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
-        groups[name] = Group(sizes[name], steps[name], states, signals, fixed, learned)
+        groups[name] = Group(
+            sizes[name], steps[name], states, signals, fixed, learned, isinstance(body, Cells) and body.custom
+        )
     if len({state for group in groups.values() for state in group.states}) < sum(
         len(g.states) for g in groups.values()
     ):
@@ -255,4 +265,5 @@ def make_plan(
         counts,
         tuple(signal for signal in formulas.recorded if signal not in recorded),
         tuple(name for name, body in bodies.items() if isinstance(body, Cells) and body.noise),
+        RunSize(graph, record),
     )

@@ -1,7 +1,7 @@
 """Where a run stopped, and its file format."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,23 +14,38 @@ from snn.graph.codec import digest
 from snn.graph.elements import Graph
 from snn.storage import check_format, read_arrays, write_arrays
 
-FORMAT = 1
+FORMAT = 2
+"""Version 2 added the noise seed."""
 
 
 @dataclass(frozen=True, eq=False)
-class State:
-    """All that a run needs in order to continue. It holds no weights, and stays attached to the autograd graph."""
+class State(Mapping[str, Tensor]):
+    """All that a run needs in order to continue. It holds no weights, and stays attached to the autograd graph.
 
-    values: Mapping[str, Tensor]
-    """(batch, size) by variable, such as "h.voltage" or "x_h.current"."""
+    It is a mapping of its `variables`.
+    """
+
+    variables: Mapping[str, Tensor]
+    """(batch, size) by name, such as "h.voltage" or "x_h.current"."""
     history: Mapping[str, Tensor]
     """(delay, batch, width), oldest first, by the id of each signal that a delayed projection reads."""
     completed_steps: int
     signature: str
     """Identifies the dynamics and wiring that the state belongs to."""
 
+    noise_seed: int | None = None
+    """The stream of random numbers that the run drew from, if it drew any."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping would compare tensors, which has no single answer
+
     def __getitem__(self, variable: str) -> Tensor:
-        return self.values[variable]
+        return self.variables[variable]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
 
     def detach(self) -> "State":
         """The same state, through which no gradient passes."""
@@ -40,8 +55,8 @@ class State:
         return self._map(lambda tensor: tensor.to(device))
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "State":
-        values, history = ({name: function(x) for name, x in part.items()} for part in (self.values, self.history))
-        return replace(self, values=values, history=history)
+        variables, history = ({name: function(x) for name, x in part.items()} for part in (self, self.history))
+        return replace(self, variables=variables, history=history)
 
 
 def signature(graph: Graph) -> str:
@@ -58,8 +73,11 @@ def save_runtime_state(path: str | os.PathLike[str], state: State) -> None:
     """Writes a state as one NPZ file, atomically."""
     if not isinstance(state, State):
         raise SnnError(f"save_runtime_state(path, state): expected a run's .state, got {type(state).__name__}")
-    tensors = {f"{part}:{name}": x for part in ("values", "history") for name, x in getattr(state, part).items()}
+    parts = {"values": state.variables, "history": state.history}
+    tensors = {f"{part}:{name}": x for part, named in parts.items() for name, x in named.items()}
     header = {"snnfuse_state_format": FORMAT, "completed_steps": state.completed_steps, "signature": state.signature}
+    if state.noise_seed is not None:
+        header["noise_seed"] = str(state.noise_seed)  # as text, since a seed may have any number of bits
     write_arrays(path, header | {key: x.detach().cpu().numpy() for key, x in tensors.items()}, compress=True)
 
 
@@ -73,10 +91,14 @@ def load_runtime_state(path: str | os.PathLike[str], device: torch.device | str 
     check_format(f"runtime state {path}", version, FORMAT)
     if not isinstance(steps, int) or steps < 0 or not isinstance(found, str):
         raise SnnError(f"runtime state {path} is altered: its step count or signature is missing")
+    try:
+        seed = int(arrays.pop("noise_seed").item()) if "noise_seed" in arrays else None
+    except ValueError:
+        raise SnnError(f"runtime state {path} is altered: its noise seed is not a whole number") from None
     parts: dict[str, dict[str, Tensor]] = {"values": {}, "history": {}}
     for key, array in arrays.items():
         part, _, name = key.partition(":")
         if part not in parts or array.dtype.kind != "f" or not np.isfinite(array).all():
             raise SnnError(f"runtime state {path}: {key!r} is not a state variable of finite floats")
         parts[part][name] = torch.tensor(array, device=device)
-    return State(parts["values"], parts["history"], steps, found)
+    return State(parts["values"], parts["history"], steps, found, seed)

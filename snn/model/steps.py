@@ -78,6 +78,12 @@ class Cells:
     edits: tuple[tuple[str, bool], ...]
     """Links that bring spikes to add (true) or to drop (false), in order."""
 
+    @property
+    def custom(self) -> bool:
+        """Whether a user wrote any of its models. Such a step may read a Python variable that later changes."""
+        models = (self.population.neuron, self.surrogate, *(projection.synapse for projection, _ in self.synapses))
+        return not all(type(model).__module__.startswith("snn.dynamics.") for model in models)
+
     def initial(self, constants: Tensors) -> Tensors:
         """The starting value of every state variable."""
         models: list[tuple[Neuron | Synapse, Part]] = [(self.population.neuron, self.neuron)]

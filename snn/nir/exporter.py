@@ -76,6 +76,7 @@ class _Writer:
     def __init__(self, model: Model, clock: Clock, per_step: bool) -> None:
         self.model, self.graph, self.clock, self.per_step = model, model.bundle.graph, clock, per_step
         self.dtype = np.float64 if any(w.element_size() == 8 for w in model.parameters()) else np.float32
+        self.weights = model.weights()
         self.nodes: dict[str, nir.NIRNode] = {}
         self.edges: list[tuple[str, str]] = []
         self.names = Names()
@@ -153,7 +154,7 @@ class _Writer:
 
     def _weight(self, parameter_id: str) -> np.ndarray:
         mask = self.graph.parameters[parameter_id].mask
-        return self.model.parameter(parameter_id).detach().cpu().double().numpy() * (1 if mask is None else mask)
+        return self.weights[parameter_id].cpu().double().numpy() * (1 if mask is None else mask)
 
     def _stored(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, dtype=self.dtype, order="C")

@@ -56,6 +56,30 @@ def test_the_cpu_exponential_is_within_two_ulp_and_keeps_special_values():
     torch.testing.assert_close(y[0, 0], x.double().exp().float(), rtol=2.4e-7, atol=0, equal_nan=True)
 
 
+def test_expm1_is_accurate_near_zero_and_keeps_special_values(backend, device):
+    small = torch.logspace(-30, 1.9, 500)
+    x = torch.cat([small, -small, torch.tensor([0, -torch.inf, -200, 200, torch.inf, torch.nan])]).to(device)
+    program, state = program_of({"y": lambda x, c: x.expm1()}, len(x)), {"g": x.new_zeros(0, 1, len(x))}
+    y = scan(program, {"x y": x[None, None]}, {}, {"c": x.new_ones(())}, state, backend=backend).recorded["y"]
+    exact, near = x.double().expm1().float(), ~(x > 1)  # a GPU's own exp loses digits on large arguments
+    torch.testing.assert_close(y[0, 0][near], exact[near], rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(y[0, 0], exact, rtol=2e-5, atol=0, equal_nan=True)
+
+
+def test_only_signals_that_must_be_0_or_1_take_the_binary_path():
+    proven = {
+        "step": lambda x, c: (x > c).float(),
+        "gated": lambda x, c: (x > c).float().masked_fill(x > 5, 0) * (1 - (x < 2).float()),
+    }
+    others = {
+        "ternary": lambda x, c: (x > c).float() - (x < -c).float(),
+        "double": lambda x, c: (x > c).float() + (x > 2 * c).float(),
+        "graded": lambda x, c: (x > c) * c,
+        "clamped": lambda x, c: x.clamp(0, 1),
+    }
+    assert Schedule(program_of(proven | others, 2)).binary == proven.keys()
+
+
 @pytest.mark.parametrize(
     ("function", "named"),
     [

@@ -27,7 +27,7 @@ def test_a_stored_bundle_checkpoint_and_snapshot_give_the_stored_results_and_sta
     spikes = np.load("run/recording.npz")["hidden"]
     assert spikes.any() and np.array_equal(result.recordings["hidden"], spikes)
     np.testing.assert_allclose(result.outputs["y"], np.load("run/outputs.npz")["y"], rtol=1e-5)
-    torch.testing.assert_close(dict(result.runtime_state.values), dict(state.values))
+    torch.testing.assert_close(dict(result.runtime_state.variables), dict(state.variables))
     assert snn.simulate(spec, runtime_state=state).runtime_state.completed_steps == 60
 
 

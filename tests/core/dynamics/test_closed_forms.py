@@ -189,3 +189,33 @@ def test_a_spike_has_the_derivative_of_its_surrogate(surrogate, formula):
     assert count.tolist() == [[0, 0, 1, 1, 1]]
     np.testing.assert_allclose(model.parameter("k.weight").grad[0], formula(distance), rtol=1e-5)
     assert snn.Surrogate.from_json(surrogate.to_json()) == surrogate
+
+
+LONG = 1e9 * ms
+AT_ZERO = {"resting_mv": 0, "reset_mv": 0, "threshold_mv": 100}
+SLOW_CELLS = {
+    # The cell, the signal, and its value after 16 ms of 0.5 nA when nothing leaks.
+    "cuba": (snn.CUBA_LIF(tau_mem=LONG, **AT_ZERO), "voltage", 8),
+    "cuba bias": (snn.CUBA_LIF(tau_mem=1e7 * ms, bias_na=0.25, **AT_ZERO), "voltage", 12),
+    "coba": (snn.COBA_LIF(tau_mem=LONG, **AT_ZERO), "voltage", 8),
+    "integrator": (snn.LeakyIntegrator(tau=LONG, bias_na=0.25), "voltage", 12e-9),
+    "recovery": (snn.AdLIF(tau_mem=LONG, tau_adapt=LONG, coupling_us=1, **AT_ZERO), "recovery", 68e-9),
+}
+
+
+@pytest.mark.parametrize("case", SLOW_CELLS)
+def test_a_very_long_time_constant_keeps_its_input(case, backend, device):
+    (neuron, signal, expected), (net, x) = SLOW_CELLS[case], start(1, 1.0, "continuous")
+    h = net.population("h", size=1, neuron=neuron)
+    net.connect(x, h.excitatory, name="k", synapse=snn.Direct(), weight=[[0.5]])
+    found = trace(net, 16, f"h.{signal}", {"x": torch.ones(16, 1, 1, device=device)}, backend, device)
+    assert found[-1, 0] == pytest.approx(expected, rel=1e-5, abs=0)
+
+
+def test_a_very_slow_rise_and_noise_are_not_lost():
+    opened = one_spike(snn.DoubleExponential(tau_rise=LONG, tau_decay=LONG), steps=4, dt=1.0, weight=1.0)
+    np.testing.assert_allclose(opened, 1e-9 * np.arange(1, 5), rtol=1e-5)
+    for model in (snn.CUBA_LIF, snn.COBA_LIF):
+        torch.manual_seed(0)
+        net, _ = alone(model(tau_mem=LONG, noise_mv=1e4, **AT_ZERO), 4000)
+        assert trace(net, 1).std() == pytest.approx(1e4 * math.sqrt(2e-9), rel=0.05)

@@ -7,6 +7,7 @@ import snn
 from snn import SnnError, ms
 from snn.dynamics.base import REGISTRY
 from snn.kernels import KernelError
+from snn.kernels.cpu.emit import compile_update
 from tests.core.networks import assert_agree, layer, observed, reference, spikes
 
 
@@ -88,13 +89,107 @@ def test_a_field_cannot_hide_a_method():
             scale: float = snn.constant(1.0)
 
 
-def test_graded_spikes_are_refused():
-    class Graded(MyLIF):
-        def step(self, state, drive, c, spike):
-            return super().step(state, drive, c, spike) | {"spikes": 0.5 * spike(state.voltage)}
+SPIKES = {
+    "ternary": lambda v, spike: spike(v - 1) - spike(-v - 1),
+    "graded": lambda v, spike: spike(v - 1) * v.detach(),
+    "multiple": lambda v, spike: spike(v - 1) + spike(v - 2) + spike(v - 3),
+}
 
-    with pytest.raises(SnnError, match="'spikes' must be 0 or 1"):
-        layer(Graded())
+
+@pytest.mark.parametrize("kind", SPIKES)
+def test_spikes_other_than_0_and_1_are_carried(kind, backend, device):
+    class Counting(snn.Neuron):
+        def step(self, state, drive, c, spike):
+            v = (0.5 * state.voltage + drive.jump).clamp(-4, 4)
+            fired = SPIKES[kind](v, spike)
+            return {"voltage": torch.where(fired != 0, 0.0, v), "spikes": fired}
+
+    model = snn.Model(snn.compile(layer(Counting(), snn.Delta())), backend=backend)
+    generator = torch.Generator().manual_seed(0)  # eighths and a halving leak keep the sums nearly exact
+    model.load_weights(
+        {k: torch.randint(-12, 13, w.shape, generator=generator) / 8 for k, w in model.weights().items()}
+    )
+    twin = snn.Model(model.bundle, backend="reference")
+    twin.load_weights(model.weights())
+    x, options = spikes(10, density=0.4), {"record": "h.spikes", "count": "h"}
+    expected = observed(twin, {"x": x}, **options)
+    assert len(expected["h.spikes"].unique()) > 2
+    assert_agree(observed(model.to(device), {"x": x.to(device)}, **options), expected)
+
+
+SETTINGS = {"leak": 0.9}
+
+
+def leaked(v):
+    return SETTINGS["leak"] * v
+
+
+class Scaled(torch.autograd.Function):
+    factor = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * Scaled.factor
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_a_step_follows_the_python_variables_that_it_reads(backend, monkeypatch):
+    start, slope, hard, gain = 0.0, 1.0, True, torch.tensor(1.0)
+
+    class Reading(snn.Neuron):
+        def initial(self, c):
+            return {"voltage": start}
+
+        def step(self, state, drive, c, spike):
+            v = leaked(state.voltage) + gain * Scaled.apply(drive.jump)
+            fired = spike(v - 1)
+            return {"voltage": torch.where(fired > 0, 0.0 if hard else v - 1, v), "spikes": fired}
+
+    class Annealed(snn.Surrogate):
+        def derivative(self, u, c):
+            return 1 / (1 + slope * u.abs()).square()
+
+    bundle, inputs, seen = snn.compile(layer(Reading(), snn.Delta())), {"x": spikes(density=0.4)}, []
+    model = snn.Model(bundle, backend=backend, surrogate=Annealed())
+
+    def compare():
+        expected = observed(snn.Model(bundle, backend="reference", surrogate=Annealed()), inputs, record="h.voltage")
+        for _ in range(4):  # far enough for the call to be replayed
+            assert_agree(observed(model, inputs, record="h.voltage"), expected)
+        assert not any(torch.equal(expected["grad x_h.weight"], earlier) for earlier in seen)
+        seen.append(expected["grad x_h.weight"])
+
+    compare()
+    slope = 25.0
+    compare()
+    start, compiled = 0.5, compile_update.cache_info().misses
+    compare()
+    monkeypatch.setitem(SETTINGS, "leak", 0.7)
+    slope = 12.0
+    compare()
+    assert compile_update.cache_info().misses == compiled  # other numbers compile nothing
+    gain.fill_(1.5)
+    compare()
+    monkeypatch.setattr(Scaled, "factor", 3.0)
+    compare()
+    hard = False
+    compare()
+
+
+def test_a_second_simulation_follows_a_changed_variable():
+    class Driven(snn.Neuron, name="test_driven"):
+        def step(self, state, drive, c, spike):
+            return {"voltage": state.voltage + rise}
+
+    net, rise = snn.Network("driven", dt=1 * ms), 0.0
+    net.output("v", snn.ops.select_final(net.population("h", size=1, neuron=Driven()).voltage, name="last"))
+    spec = snn.ExecutionSpec(bundle=snn.compile(net), options={"duration_ms": 4}, device="cpu")
+    for rise in (2.0, 3.0):
+        assert snn.simulate(spec).outputs["v"].item() == 4 * rise
 
 
 def test_a_step_that_forgets_a_state_is_named():

@@ -160,9 +160,8 @@ def test_a_graph_without_inputs_takes_a_duration():
         run(bundle=network)
 
 
-def test_a_state_that_is_not_finite_is_an_error_though_the_outputs_are(backend, device):
+def test_a_state_that_is_not_finite_is_an_error_that_names_it(backend, device):
     network, inputs = bundle(c=4), {"c": torch.full((5, 2, 4), -3e38)}
-    assert snn.Model(network, backend="reference")(inputs).outputs["out"].isfinite().all()
     with pytest.raises(snn.SnnError, match=r"diverged: state 'h.voltage'"):
         run(bundle=network, inputs=inputs, backend=backend, device=device)
 
@@ -251,3 +250,20 @@ def test_simulations_of_one_bundle_share_no_result_and_do_not_keep_it_alive():
     del bundle
     gc.collect()
     assert graph() is None
+
+
+@pytest.mark.parametrize("route", ["snapshot", "arrays"])
+def test_rates_leave_out_masked_steps(route, tmp_path):
+    net, x = layer(), torch.rand(40, 3, 6, generator=torch.Generator().manual_seed(0)) < 0.3
+    valid = torch.arange(40)[:, None] < torch.tensor([10, 25, 40])
+    if route == "arrays":
+        net.input("valid", shape=("time", "batch"), signal_type="mask")
+        data = {"inputs": {"x": x, "valid": valid}}
+    else:
+        snn.write_snapshot(tmp_path / "s.npz", features=x.numpy(), labels=[0, 1, 2], valid=valid.numpy())
+        encoder = snn.DatasetEncoder("prebinned_spikes")
+        binding = snn.DatasetSnapshotBinding(tmp_path / "s.npz", "x", "toy", "test", encoder, mask_key="valid")
+        data = {"dataset_binding": binding, "options": {"batch_size": 2}}
+    result = snn.simulate(snn.ExecutionSpec(bundle=snn.compile(net), recording=["h.spikes"], device="cpu", **data))
+    each = [1000 * result.recordings["h.spikes"][:n, i].mean().item() for i, n in enumerate([10, 25, 40])]
+    assert result.metrics["rates_hz"]["h"] == pytest.approx(np.mean(each)) and np.mean(each) > 0

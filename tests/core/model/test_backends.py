@@ -35,7 +35,7 @@ CASES = {
 
 def on_both(bundle, inputs, backend, device, surrogate=None, **options):
     """What the backend gives, and what the reference does. The reference is itself compared with float64."""
-    inputs = {name: x.to(device) for name, x in inputs.items()}
+    inputs, options = {name: x.to(device) for name, x in inputs.items()}, options | {"seed": 0}
     model = snn.Model(bundle, backend=backend, surrogate=surrogate).to(device)
     judge = snn.Model(bundle, backend="reference", surrogate=surrogate).to(device)
     actual = observed(model, inputs, **options)
@@ -98,14 +98,14 @@ def test_a_run_split_in_two_equals_the_whole_run(backend, device):
     model, x = snn.Model(snn.compile(net), backend=backend).to(device), spikes(20).to(device)
     changes = [snn.DropSpikes("h", 0.3, seed=1), snn.AddPoissonSpikes("h", 50, seed=2)]
     options = {"record": ["h.spikes", "h.voltage"], "interventions": changes}
-    whole = model({"x": x}, **options)
-    first = model({"x": x[:3]}, **options)  # shorter than the delay
+    whole = model({"x": x}, seed=0, **options)
+    first = model({"x": x[:3]}, seed=0, **options)  # shorter than the delay
     second = model({"x": x[3:]}, first.state, **options)
 
     assert second.state.completed_steps == 20
     for name, recording in whole.recordings.items():
         assert torch.equal(torch.cat([first.recordings[name], second.recordings[name]]), recording)
-    for name, value in whole.state.values.items():
+    for name, value in whole.state.variables.items():
         assert torch.equal(second.state[name], value)
     split = first.outputs["y"] + second.outputs["y"]
     torch.testing.assert_close(split, whole.outputs["y"])

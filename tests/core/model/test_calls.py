@@ -55,7 +55,7 @@ def test_a_bad_call_is_named(inputs, options, message):
 def test_a_call_leaves_nothing_behind():
     model = reference(layer(snn.LIF(noise_mv=3.0)))
     before = torch.get_rng_state()
-    first, again, other = (model({"x": spikes()}, seed=seed).state["h.voltage"] for seed in (None, 0, 1))
+    first, again, other = (model({"x": spikes()}, seed=seed).state["h.voltage"] for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -125,14 +125,18 @@ def test_the_recipe_supplies_the_surrogate_unless_the_model_is_given_one():
 
 def test_a_saved_state_continues_the_run(tmp_path):
     model, x = reference(layer(snn.LIF(noise_mv=1.0), delay=3 * ms)), spikes()
-    snn.save_runtime_state(tmp_path / "état 1", model({"x": x[:11]}).state)
+    snn.save_runtime_state(tmp_path / "état 1", model({"x": x[:11]}, seed=-(2**70)).state)
     resumed = model({"x": x[11:]}, snn.load_runtime_state(tmp_path / "état 1"))
-    assert torch.equal(resumed.state["h.voltage"], model({"x": x}).state["h.voltage"])
+    assert torch.equal(resumed.state["h.voltage"], model({"x": x}, seed=-(2**70)).state["h.voltage"])
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"snnfuse_state_format": 2}, "has format 2"), ({"values:h.voltage": np.full((2, 5), np.nan)}, "h.voltage")],
+    [
+        ({"snnfuse_state_format": 3}, "has format 3"),
+        ({"values:h.voltage": np.full((2, 5), np.nan)}, "h.voltage"),
+        ({"noise_seed": "x"}, "noise seed"),
+    ],
 )
 def test_a_newer_or_damaged_state_file_is_refused(tmp_path, change, message):
     snn.save_runtime_state(tmp_path / "s", reference(layer())({"x": spikes()}).state)
@@ -168,7 +172,7 @@ def test_loading_weights_is_all_or_nothing():
         (lambda: reference(layer())({"x": spikes()}, seed=0.5), "seed: expected a whole number"),
         (lambda: reference(layer())({"x": spikes()}, count=5), "count: expected a name"),
         (lambda: reference(layer())({"x": spikes()}, record=[["h.spikes"]]), "record: expected a name"),
-        (lambda: reference(layer())({"x": spikes()}, interventions=[snn.DropSpikes("h", 0.5, None)]), "seed of Drop"),
+        (lambda: reference(layer())({"x": spikes()}, interventions=[snn.DropSpikes("h", 0.5, "1")]), "seed of Drop"),
         (lambda: reference(layer()).load_weights([1.0]), "expected the parameters.*got a list"),
         (lambda: (m := reference(layer())).load_weights(dict.fromkeys(m.weights(), "1")), "array of numbers"),
         (lambda: snn.Model(snn.compile(layer()), backend="cpu").double().backend, "float64"),

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+import snn
 from snn.model.draws import Draws
+from tests.core.networks import layer, spikes
 
 CPU = torch.device("cpu")
 
@@ -40,3 +43,50 @@ def test_booleans_are_true_with_their_probability(probability, device):
 def test_a_window_has_the_values_of_the_whole_run(probability, device):
     expected = whole((300, 9, 301), probability, device=device)
     assert torch.equal(Draws((200, 9, 301), 100, "a", probability).read(13, 17, device).cpu(), expected[113:117])
+
+
+def noisy_model():
+    return snn.Model(snn.compile(layer(snn.LIF(noise_mv=3))))
+
+
+@pytest.mark.parametrize("source", ["membrane", "intervention"])
+def test_each_call_draws_afresh_from_the_global_generator(source):
+    model = noisy_model() if source == "membrane" else snn.Model(snn.compile(layer()))
+    changes = [snn.AddPoissonSpikes("h", 200)] if source == "intervention" else []
+
+    def call():
+        return model({"x": spikes()}, interventions=changes).state["h.voltage"]
+
+    torch.manual_seed(1)
+    found = [call() for _ in range(5)]
+    assert len({tuple(x.flatten().tolist()) for x in found}) == 5
+    torch.manual_seed(1)
+    assert torch.equal(call(), found[0])
+
+
+def test_a_continued_state_keeps_its_stream(tmp_path):
+    model, x = noisy_model(), spikes()
+    torch.manual_seed(2)
+    expected = model({"x": x}).state["h.voltage"]
+    torch.manual_seed(2)
+    snn.save_runtime_state(tmp_path / "state.npz", model({"x": x[:11]}).state)
+    state = snn.load_runtime_state(tmp_path / "state.npz")
+    assert torch.equal(model({"x": x[11:]}, state).state["h.voltage"], expected)
+    assert not torch.equal(model({"x": x[11:]}, state, seed=5).state["h.voltage"], expected)
+
+
+def test_activation_checkpointing_draws_the_same_noise_again():
+    model, found = noisy_model(), []
+    for wrap in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)):
+        torch.manual_seed(3)
+        loss = wrap(lambda x: model({"x": x}).outputs["y"].square().sum(), spikes())
+        found.append(torch.autograd.grad(loss, model.parameters()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_seeded_and_quiet_calls_and_simulations_leave_the_global_generator_alone():
+    model, quiet, before = noisy_model(), snn.Model(snn.compile(layer())), torch.get_rng_state()
+    model({"x": spikes()}, seed=0), quiet({"x": spikes()})
+    spec = snn.ExecutionSpec(bundle=model.bundle, inputs={"x": spikes()}, interventions=[snn.DropSpikes("h", 0.5)])
+    assert torch.equal(*(snn.simulate(spec).outputs["y"] for _ in range(2)))
+    assert torch.equal(torch.get_rng_state(), before)

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -114,3 +115,57 @@ def test_deleting_a_model_frees_its_memory(backend, device, x):
     del model
     gc.collect()
     assert [ref() for ref in held] == [None] * 3
+
+
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_a_masked_model_can_be_averaged(use_buffers):
+    model, other = (snn.Model(snn.compile(layer(p=0.5)), seed=seed) for seed in (0, 1))
+    average = torch.optim.swa_utils.AveragedModel(model, use_buffers=use_buffers)
+    average.update_parameters(model), average.update_parameters(other)
+    model.load_weights({name: (weight + other.weights()[name]) / 2 for name, weight in model.weights().items()})
+    torch.testing.assert_close(output(average, spikes()), output(model, spikes()))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_kept_loss_does_not_keep_its_input(frozen, model, x):
+    for name in ("x_h.weight", "h_h.weight"):
+        model.parameter(name).requires_grad_(not frozen)
+    losses, inputs = [], []
+    for _ in range(5):
+        copied = x.float()
+        inputs.append(weakref.ref(copied.untyped_storage()))
+        losses.append(output(model, copied).square().mean())
+        losses[-1].backward()
+    del copied
+    gc.collect()
+    assert [ref() for ref in inputs] == [None] * 5
+
+
+@pytest.mark.parametrize("backend", ["cpu"])
+def test_a_second_backward_pass_needs_a_retained_graph_at_every_call(model, x):
+    for _ in range(5):
+        run = model({"x": x})
+        run.outputs["y"].sum().backward(retain_graph=True)
+        run.outputs["y"].sum().backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            run.state["h.voltage"].sum().backward()
+
+
+def test_readouts_of_a_frozen_network_each_have_a_backward_pass_at_every_call():
+    net = layer()
+    net.output("z", snn.readouts.SpikeCount(source=net.populations["h"].spikes, classes=2, name="other"))
+    model = snn.Model(snn.compile(net))
+    for name in ("x_h.weight", "h_h.weight"):
+        model.parameter(name).requires_grad_(False)
+    for turn in range(1, 6):
+        run = model({"x": spikes(density=0.5)}, count="h")
+        for value in run.outputs.values():
+            value.sum().backward()
+        assert torch.equal(model.parameter("other_projection.weight").grad[:, 0], turn * run.counts["h"].sum(0))
+
+
+def test_a_state_is_a_mapping_of_its_variables():
+    state = reference(layer())({"x": spikes()}).state
+    assert isinstance(state, Mapping) and list(state) == ["h.voltage", "x_h.current", "h_h.current"]
+    assert "h.voltage" in state and "h.spikes" not in state and len(state.values()) == 3
+    assert dict(state)["h.voltage"] is state["h.voltage"] and state != state.detach()

@@ -287,7 +287,8 @@ def test_results_are_the_callers_own(build, draw):
         model(draw(1))
     assert runs[0].outputs["y"].any()
     assert_same(
-        [(run.outputs, dict(run.state.values)) for run in runs[2::2]], [(runs[0].outputs, runs[0].state.values)] * 2
+        [(run.outputs, dict(run.state.variables)) for run in runs[2::2]],
+        [(runs[0].outputs, runs[0].state.variables)] * 2,
     )
 
 
@@ -314,7 +315,7 @@ def test_a_repeated_call_still_checks_what_differs(build, draw):
         ({"x": inputs["x"].double()}, state, {}, "float64"),
         ({"x": inputs["x"].cpu().numpy()}, state, {}, "expected a torch tensor"),
         (inputs, dataclasses.replace(state, signature=other.signature), {}, "another network"),
-        (inputs, dict(state.values), {}, "earlier run's .state"),
+        (inputs, dict(state.variables), {}, "earlier run's .state"),
         (inputs, state, {"steps": 5}, "expected 5 steps"),
         (inputs, state, {"seed": "one"}, "seed"),
         (inputs, state, {"record": "all"}, "record"),
@@ -334,7 +335,7 @@ def test_a_repeated_call_follows_its_options_and_its_state(build, draw):
         for step in range(16):
             run = model(draw(step, steps=3), state, **options[step // 4])
             state = run.state.detach()
-            found += run.outputs, run.recordings, run.counts, dict(state.values), state.completed_steps
+            found += run.outputs, run.recordings, run.counts, dict(state.variables), state.completed_steps
         return found
 
     model = build()

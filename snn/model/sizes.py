@@ -1,0 +1,54 @@
+"""Refuses a run whose results or state would pass the size limit, before anything is allocated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from snn.errors import SnnError
+from snn.graph.elements import Graph, Signal
+from snn.inputs.checks import MAX_STEPS
+from snn.storage import check_size
+
+
+@dataclass(frozen=True)
+class _Floats:
+    """How many floats something takes for each sample: once, and at each step."""
+
+    what: str
+    once: int
+    each_step: int = 0
+
+    @classmethod
+    def of(cls, what: str, signals: list[Signal]) -> "_Floats":
+        widths = [[s.width for s in signals if s.is_sequence == sequence] for sequence in (False, True)]
+        return cls(what, *map(sum, widths))
+
+
+class RunSize:
+    """What a graph's runs allocate, when they record these signals by name."""
+
+    def __init__(self, graph: Graph, recorded: Mapping[str, str]) -> None:
+        projections = [k for k in graph.projections.values() if k.enabled]
+        lags: dict[str, int] = {}
+        for k in projections:
+            lags[k.source] = max(lags.get(k.source, 0), k.delay_steps)
+        cells = sum(part.size for table in (graph.populations, graph.projections) for part in table.values())
+        history = sum(lag * graph.signals[source].width for source, lag in lags.items())
+        longest = max(projections, key=lambda k: k.delay_steps, default=None)
+        delays = (
+            f" (projection {longest.id!r} has a delay of {longest.delay_steps:,} steps)" if history and longest else ""
+        )
+        signals = [graph.signals[signal] for signal in recorded.values()]
+        self._parts = [
+            _Floats.of(f"the recordings {list(recorded)} (the recording 'none' keeps nothing)", signals),
+            _Floats.of(f"the outputs {list(graph.outputs)}", list(graph.outputs.values())),
+            _Floats(f"the state{delays}", cells + history),
+        ]
+        # The backward pass holds each target's gradient for as many steps as its projection is delayed.
+        self._backward = _Floats(f"the delayed gradients{delays}", sum(k.delay_steps * k.size for k in projections))
+
+    def check(self, steps: int, samples: int, *, gradients: bool = False) -> None:
+        if steps > MAX_STEPS:
+            raise SnnError(f"a run of {steps:,} steps is past the limit of {MAX_STEPS:,}")
+        parts = [*self._parts, self._backward] if gradients else self._parts
+        floats, what = max((part.once + steps * part.each_step, part.what) for part in parts)
+        check_size(f"{what}, for {steps:,} steps of {samples:,} samples,", 4 * floats * samples)
