@@ -47,12 +47,12 @@ class Group:
     states: tuple[str, ...]
     signals: tuple[str, ...] = ()
     """The results of `step` that links and recordings may use. Names are unique in a program."""
-    binary: frozenset[str] = frozenset()
-    """The signals that are always 0 or 1."""
     fixed: Mapping[str, Tensor] = field(default_factory=dict)
     """Constants that never change, shaped () or (size,). They are data: new values compile nothing."""
     learned: tuple[str, ...] = ()
     """Constants that each call supplies, shaped () or (size,), and that get gradients."""
+    numbers_vary: bool = False
+    """Whether the step may be traced again with other Python numbers. They are then data too, but for 0 and 1."""
 
 
 @dataclass(frozen=True)

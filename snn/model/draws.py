@@ -9,10 +9,19 @@ from torch import Tensor
 from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
-from snn.kernels.rehearsal import cannot_repeat
+from snn.model.state import State
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
 _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
+
+
+def noise_seed(given: int | None, state: State | None) -> int:
+    """The seed of a call that draws: the one given, that of the run being continued, or a new one, as for dropout."""
+    if given is not None:
+        return given
+    if state is not None and state.noise_seed is not None:
+        return state.noise_seed
+    return int(torch.randint(2**62, (), device="cpu"))
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,6 @@ class Draws:
     probability: float | None = None
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        cannot_repeat("the model draws noise or spike edits, whose seed and step a replay would fix")
         return self._hashed(start, stop) if device.type == "cpu" else self._generated(start, stop, device)
 
     def _hashed(self, start: int, stop: int) -> Tensor:

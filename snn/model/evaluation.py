@@ -10,7 +10,7 @@ from snn import kernels
 from snn.graph.elements import Parameter
 from snn.kernels import recording
 from snn.kernels.program import Tensors, read_stream
-from snn.kernels.replay import Replay, Replays
+from snn.kernels.replay import Replays
 from snn.model.interventions import ScaleProjection
 from snn.model.plan import Plan, Results
 
@@ -43,8 +43,8 @@ class Evaluation(NamedTuple):
 
     def run(
         self, replays: Replays, inputs: Mapping[str, Tensor | kernels.Stream], *others: Tensors
-    ) -> tuple[Sequence[Tensors], Replay | None]:
-        """The call, outside any autocast, and its replay: a small one on a fused backend has one once it recurs."""
+    ) -> Sequence[Tensors]:
+        """The call, outside any autocast. A small one on a fused backend is replayed once it recurs."""
         plan, steps, batch, _, requested, budget, device, dtype = self
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
@@ -52,10 +52,9 @@ class Evaluation(NamedTuple):
         size = plan.size(steps, batch)
         where = recording.context(device, size) if budget is None or size <= budget else None
         if where is None or kernels.choose_backend(requested, device, dtype) != _REPLAYED[device.type]:
-            return self(inputs, *others), None
+            return self(inputs, *others)
         whole = {name: self._whole(name, x) for name, x in inputs.items()}
-        replay = replays.find(self, (whole, *others), device, where)  # type: ignore[arg-type]
-        return replay.slot(replay.tensors) if replay else self(whole, *others), replay
+        return replays(self, (whole, *others), device, where)  # type: ignore[arg-type]
 
     def _whole(self, name: str, x: Tensor | kernels.Stream) -> Tensor:
         return x if isinstance(x, Tensor) else read_stream(name, x, 0, self.steps, self.device)
@@ -77,15 +76,29 @@ class Evaluation(NamedTuple):
             for name, group in plan.program.groups.items()
             for variable, row in zip(group.states, result.state[name], strict=True)
         }
+        fault = self._fault(values, rows)
+        tallies = {tally.name: rows[tally.name] + fault for step in plan.steps.values() for tally in step.tallies}
+        for sequence in result.recorded.values():
+            sequence.data.add_(fault)  # in place and unseen by autograd, since a recording may be too large to copy
         for name in plan.returned_inputs:
             whole = self._whole(name, inputs[name]).to(self.dtype)
             result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole
-        found = Results(self.steps, result.recorded, rows, values, valid_steps)
+        found = Results(self.steps, result.recorded, tallies, values, valid_steps)
         outputs, recordings, counts = (
             {name: _apart(formula(found)) for name, formula in formulas.items()}
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
         return outputs, recordings, counts, {name: row for name, row in rows.items() if " " not in name}, result.history
+
+    def _fault(self, parameters: Tensors, variables: Tensors) -> Tensor:
+        """NaN for each sample that met a NaN or an infinity, and otherwise zero. The shape is (batch, 1).
+
+        A cell with a NaN voltage only falls silent, and a kernel never reads the weights of a silent source, so the
+        results alone would look ordinary. Nothing here waits for a GPU.
+        """
+        voltages = [variables[f"{name}.voltage"].detach().sum(1, keepdim=True) for name in self.plan.graph.populations]
+        totals = [x.detach().sum() for x in parameters.values()]
+        return sum([*totals, *voltages], torch.zeros(self.batch, 1, device=self.device, dtype=self.dtype)) * 0
 
     def _scan(
         self, inputs: Mapping[str, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors

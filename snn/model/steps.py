@@ -78,6 +78,12 @@ class Cells:
     edits: tuple[tuple[str, bool], ...]
     """Links that bring spikes to add (true) or to drop (false), in order."""
 
+    @property
+    def custom(self) -> bool:
+        """Whether a user wrote any of its models. Such a step may read a Python variable that later changes."""
+        models = (self.population.neuron, self.surrogate, *(projection.synapse for projection, _ in self.synapses))
+        return not all(type(model).__module__.startswith("snn.dynamics.") for model in models)
+
     def initial(self, constants: Tensors) -> Tensors:
         """The starting value of every state variable."""
         models: list[tuple[Neuron | Synapse, Part]] = [(self.population.neuron, self.neuron)]
@@ -114,11 +120,17 @@ class Cells:
             return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)
 
         result = self.population.neuron.step(before, Drive(parts, zero), self.neuron.read_constants(constants), spike)
-        new |= self.neuron.named(result)
+        # A threshold, a reset or a refractory period would turn NaN into an ordinary number. Zero times NaN or
+        # infinity is NaN, so this term changes no finite voltage, and keeps a fault in the state for good.
+        fault = sum((drives[k.id] for k, _ in self.synapses if k.enabled), before.voltage).detach() * 0
+        new |= self.neuron.named({**result, "voltage": result["voltage"] + fault})
         signals = dict(new)
         for link, add in self.edits:
             name = self.population.spikes.id
-            signals[name] = signals[name].masked_fill(drives[link] > 0, float(add))
+            chosen = drives[link] > 0
+            if add:  # a cell that fires several spikes in a step keeps them
+                chosen = chosen & (signals[name] <= 1)
+            signals[name] = signals[name].masked_fill(chosen, float(add))
         return new, signals
 
 
