@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
 
     from snn.plot.files import save_figures
     from snn.recipes.digits import network
-    from snn.recipes.runner import Recipe
+    from snn.recipes.runner import Recipe, training_folder
     from snn.storage import OutputFolder
     from snn.training.convert import read_digits, write_splits
     from snn.training.convert.splits import splits_folder
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
         if any((folder / name).exists() for name in _PICTURES):
             save_figures(pictures, {}, dpi=120)
 
-    with pictures, splits_folder(data_dir, overwrite=True):
+    with pictures, training_folder(folder), splits_folder(data_dir, overwrite=True):
         counts = write_splits(read_digits(), data_dir, overwrite=True, check=lambda new: recipe.check(new, [args.seed]))
         print("digits:", ", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
         print("training; the first batch compiles the kernels, which later runs reuse", flush=True)

@@ -74,6 +74,11 @@ class Recipe:
         return module, data, Trainer(**config["trainer"] | options | trainer_options)
 
 
+def training_folder(out_dir: Path) -> OutputFolder:
+    """The claim on a run's folder, to be taken before the data is converted."""
+    return OutputFolder(out_dir, [], overwrite=True)
+
+
 def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None = None) -> None:
     """The command line of a recipe's script."""
     program = f"python -m snn.recipes.{name}"
@@ -104,7 +109,7 @@ def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
         claims.enter_context(OutputFolder(args.out_dir, [], overwrite=args.overwrite))
         claims.enter_context(splits_folder(data_dir, overwrite=True, sources=args.sources))
         for run_dir in run_dirs.values():
-            claims.enter_context(OutputFolder(run_dir, [], overwrite=True))
+            claims.enter_context(training_folder(run_dir))
         splits = read_dataset(recipe.name, args.sources)
         counts = write_splits(splits, data_dir, overwrite=True, check=lambda draft: recipe.check(draft, args.seeds))
         del splits  # Training reads the snapshots, so this copy need not stay in memory.
