@@ -9,6 +9,7 @@ import torch
 
 import snn
 from snn.cli import main
+from snn.kernels import choose_backend
 from snn.recipes import runner
 from snn.storage import read_checkpoint
 from snn.training import CrossEntropy, TrainSpec, train
@@ -93,6 +94,7 @@ def test_a_first_recurrent_network_with_every_default_fires_and_learns(tmp_path,
 @pytest.mark.parametrize("flags", ["--backend=triton --device=cpu", "--epochs=0", "--device=abacus"])
 def test_a_refused_demo_leaves_nothing(tmp_path, monkeypatch, flags):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
+    choose_backend.cache_clear()
     with pytest.raises(SystemExit, match="error"):
         main(["demo", f"--out-dir={tmp_path / 'demo'}", *flags.split()])
     assert not list(tmp_path.iterdir())
