@@ -1,21 +1,41 @@
 """Training one rate model through Lightning."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
 from snn.nlb.examples import Examples
 from snn.nlb.models import RateModel
-from snn.training.checkpoints import checkpoint_entry
+from snn.training.averaging import averaged_weights
+from snn.training.batches import ResumableBatches
+from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.guard import check_and_clip
+from snn.training.position import position
 
 _EPOCH_UPDATES = 200  # Between checkpoints. One pass over a few dozen trials would be too short an epoch.
 _WARM_UP_UPDATES = 50
 _MAX_GRADIENT_NORM = 1.0
+
+
+class _TrialOrder(ResumableBatches):
+    """The trials of each batch. All epochs are drawn at once, so that a resumed run can start at any batch."""
+
+    def __init__(self, trainer: Trainer, loader: DataLoader, epochs: int) -> None:
+        self._trainer = trainer
+        self._epochs = [list(islice(loader, len(loader))) for _ in range(epochs)]
+
+    def __len__(self) -> int:
+        return len(self._epochs[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        epoch, done = position(self._trainer)
+        yield from self._epochs[epoch % len(self._epochs)][done:]
 
 
 class RateModule(LightningModule):
@@ -27,13 +47,17 @@ class RateModule(LightningModule):
         self.epochs = -(-self.settings.updates // _EPOCH_UPDATES)
         model.configure(examples.mean, self.settings.smooth_ms)
         self._losses: list[Tensor] = []
+        self._resumed: dict[str, Any] | None = None
+        self._protocol = {"settings": asdict(self.settings), "seed": seed, "trials": len(examples)}
+        self.save_hyperparameters(self._protocol)
 
-    def train_dataloader(self) -> DataLoader:
+    def train_dataloader(self) -> _TrialOrder:
         draws = -(-self.settings.updates // self.epochs) * self.settings.batch_size
         trials: Any = range(len(self.examples))
-        order = torch.Generator().manual_seed(self.seed)
+        order = torch.Generator().manual_seed(self.seed + self.global_rank)
         sampler = RandomSampler(trials, num_samples=draws, generator=order)
-        return DataLoader(trials, self.settings.batch_size, sampler=sampler, generator=order)
+        loader = DataLoader(trials, self.settings.batch_size, sampler=sampler, generator=order)
+        return _TrialOrder(self.trainer, loader, self.epochs)
 
     def configure_optimizers(self) -> Any:
         weights, constants = ([p for p in self.model.parameters() if p.ndim == rank] for rank in (2, 1))
@@ -50,6 +74,11 @@ class RateModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._draws = torch.Generator(self.device).manual_seed(self.seed + 1 + self.global_rank)
+        if self._resumed is not None:
+            self._losses = [loss.to(self.device) for loss in self._resumed["losses"]]
+            # A generator's state fits only its own kind of device, and a checkpoint holds the first process's.
+            if self._resumed["device"] == self.device.type and self.trainer.is_global_zero:
+                self._draws.set_state(self._resumed["draws"])
 
     def training_step(self, trials: Tensor) -> Tensor:
         batch = self.examples.batch(trials, self._draws)
@@ -62,15 +91,23 @@ class RateModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         check_and_clip(dict(self.model.named_parameters()), self._losses[-1], _MAX_GRADIENT_NORM)
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
         for net in self.model.networks:
             net.constrain_()
 
     def on_train_epoch_end(self) -> None:
         self.log("train_loss", torch.stack(self._losses).mean(), prog_bar=True, sync_dist=True)
-        self._losses.clear()
+        if self.trainer.is_last_batch:  # The losses of a stopped epoch go into its checkpoints.
+            self._losses.clear()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        protocol = {"settings": asdict(self.settings), "seed": self.seed, "trials": len(self.examples)}
-        checkpoint["snnfuse"] = checkpoint_entry(self.model.forward_net, protocol)
+        averaged = averaged_weights(self, "model.forward_net", checkpoint)
+        checkpoint["snnfuse"] = checkpoint_entry(self.model.forward_net, self._protocol, averaged)
         checkpoint["nlb"] = self.model.to_payload()
+        draws = self._draws.get_state()
+        checkpoint["nlb_progress"] = {"draws": draws, "device": self._draws.device.type, "losses": list(self._losses)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        accept_checkpoint(self.trainer, checkpoint, self.model.forward_net.bundle, self._protocol)
+        self._resumed = checkpoint.get("nlb_progress")

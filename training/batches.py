@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from snn.inputs import Batch, Snapshot
 from snn.inputs.targets import Target
+from snn.training.position import position
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,23 +89,33 @@ class _Plan:
 
     def __iter__(self) -> Iterator[_Request]:
         epoch = done = 0
+        end = self.count
         if self.training:
-            loop: Any = self.trainer.fit_loop
-            epoch = loop.epoch_progress.current.processed
-            if loop.epoch_progress.current.started > epoch:  # not 0 only if resumed within an epoch
-                done = loop.epoch_loop.batch_progress.current.processed
+            epoch, done = position(self.trainer)
+            end = int(min(end, self.trainer.num_training_batches * self.batch_size))  # `limit_train_batches` cuts it
         order = np.arange(self.count)
         if self.order_seed is not None:
             generator = torch.Generator().manual_seed(self.order_seed + epoch)
             order = torch.randperm(self.count, generator=generator, device="cpu").numpy()
         rank, processes = self.trainer.global_rank, self.trainer.world_size
-        for start in range(done * self.batch_size, self.count, self.batch_size):
+        for start in range(done * self.batch_size, end, self.batch_size):
             whole = order[start : start + self.batch_size]
             own = whole[rank::processes]
             yield _Request(own if len(own) else whole[:1], epoch, len(own), len(own) * processes / len(whole))
 
 
-class Batches:
+class ResumableBatches:
+    """A loader that finds its place from the trainer's `position`, and so has no state of its own to save."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty. Having this method tells Lightning that the loader can go on within an epoch."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Batches(ResumableBatches):
     """An epoch's batches. It is no `DataLoader`, so Lightning adds no sampler that would pad with repeated samples."""
 
     def __init__(
@@ -126,13 +137,6 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self._plan)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Empty: the trainer's own progress says where an epoch goes on. Having it tells Lightning that we resume."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
 
     def __iter__(self) -> Iterator[Share]:
         yield from map(self._encode.__getitem__, self._plan) if self._loader is None else self._loader

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph import Bundle
@@ -15,12 +18,22 @@ from snn.graph.codec import encode
 from snn.model import Model
 from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_checkpoint
 from snn.storage.files import PathLike
+from snn.training.averaging import evaluate_the_average
 from snn.training.guard import NonFiniteError
+from snn.training.position import rewind_to_last_update
+
+INTO_DRAFT = {"into_draft": True}
+"""The `storage_options` for a path that is itself a draft, which the caller then puts in place."""
 
 
-def checkpoint_entry(model: Model, protocol: Mapping[str, Any]) -> dict[str, Any]:
-    """What goes under "snnfuse" in a checkpoint: enough to simulate the trained network with nothing else."""
-    weights = model.weights()
+def checkpoint_entry(
+    model: Model, protocol: Mapping[str, Any], averaged: dict[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """What goes under "snnfuse" in a checkpoint: enough to simulate the trained network with nothing else.
+
+    Under weight averaging, the `averaged` weights are the ones that are scored, and replace the model's own.
+    """
+    weights = model.weights() if averaged is None else averaged
     if broken := [name for name, weight in weights.items() if not math.isfinite(weight.abs().max())]:
         raise NonFiniteError(f"{', '.join(broken)} is not finite; no checkpoint was written")
     return {
@@ -28,6 +41,7 @@ def checkpoint_entry(model: Model, protocol: Mapping[str, Any]) -> dict[str, Any
         "bundle": model.bundle.to_payload(),
         "protocol": dict(protocol),
         "weights": weights,
+        "averaged": averaged is not None,
     }
 
 
@@ -35,14 +49,30 @@ class SafeCheckpointIO(CheckpointIO):
     """A kill during a save leaves the previous file whole, and a load never unpickles an object."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
-        with atomic_write(path) as draft:
-            torch.save(checkpoint, draft)
+        writing = nullcontext(Path(path)) if storage_options == INTO_DRAFT else atomic_write(path)
+        # Given a path in place of an open file, PyTorch would not say why a write failed.
+        with writing as draft, draft.open("wb") as file:
+            torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         Path(path).unlink(missing_ok=True)
+
+
+def accept_checkpoint(
+    trainer: Trainer, checkpoint: dict[str, Any], bundle: Bundle, protocol: Mapping[str, Any]
+) -> None:
+    """Check a checkpoint that Lightning has just read, and prepare it for resuming or for evaluation."""
+    if trainer.state.fn != "fit":
+        check_resumable(checkpoint, bundle, None)
+        evaluate_the_average(checkpoint)
+        return
+    check_resumable(checkpoint, bundle, protocol)
+    if "optimizer_states" not in checkpoint:
+        raise SnnError("the checkpoint holds weights only, so it cannot be resumed; start a new run from its weights")
+    rewind_to_last_update(checkpoint, trainer.accumulate_grad_batches)
 
 
 def check_resumable(checkpoint: Mapping[str, Any], bundle: Bundle, protocol: Mapping[str, Any] | None) -> None:

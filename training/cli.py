@@ -9,15 +9,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from snn.errors import SnnError
 from snn.execution.flags import import_modules
 from snn.graph import Bundle
-from snn.storage import atomic_write
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
 from snn.training.predictions import PredictionWriter
+from snn.training.run_folder import CONFIG
 from snn.training.trainer import Trainer, quiet
 
 
@@ -56,20 +56,6 @@ def build_module(
     return SpikingModule(built, seed, backend, memory_budget)
 
 
-class _SaveConfig(SaveConfigCallback):
-    """Keeps the settings of a `fit` in its folder, once the run has passed its checks."""
-
-    def setup(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.is_global_zero:
-            with atomic_write(trainer.run.folder / self.config_filename) as draft:
-                config = self.config.clone()
-                config.ckpt_path, config.trainer.overwrite = None, False  # they describe one call, not the recipe
-                draft.write_text(self.parser.dump(config), encoding="utf-8")
-
-
 class RecipeCLI(LightningCLI):
     """The YAML says what to build. A checkpoint supplies numbers only."""
 
@@ -91,15 +77,24 @@ class RecipeCLI(LightningCLI):
             settings.trainer.accelerator = "cpu"
         if self.subcommand != "fit":
             settings.trainer.tensorboard = False
-            if settings.ckpt_path in (None, "best", "last"):  # never score untrained weights
-                settings.ckpt_path = str(Path(settings.trainer.out_dir, f"{settings.ckpt_path or 'best'}.ckpt"))
+            settings.ckpt_path = settings.ckpt_path or "best"  # never score untrained weights
+
+    def before_fit(self) -> None:
+        """Have the settings saved with the first checkpoint, unless the run is resumed from that very file."""
+        settings, files = self.config["fit"].clone(), self.trainer.run.files
+        recipes = [Path(path).resolve() for path in settings.config or ()]
+        if settings.ckpt_path is not None and (files.path / CONFIG).resolve() in recipes:
+            return
+        settings.ckpt_path, settings.trainer.overwrite = None, False  # they describe one call, not the recipe
+        files.sources += recipes
+        files.waiting[CONFIG] = self._parser("fit").dump(settings).encode()
 
     def before_predict(self) -> None:
-        self.trainer.callbacks.append(PredictionWriter(self.trainer.run.folder / "predictions.npz"))  # type: ignore[attr-defined]
+        self.trainer.callbacks.append(PredictionWriter(self.trainer.run.files))  # type: ignore[attr-defined]
 
     def after_fit(self) -> None:
         run = self.trainer.run
-        if run.best is not None and run.monitor is not None:
+        if run.best is not None and run.monitor is not None and run.best_model_path:
             self.trainer.print(
                 f"best {run.monitor} {run.best[run.monitor]:.4g} in epoch {run.best['epoch']}: {run.best_path}"
             )
@@ -131,7 +126,7 @@ def _run(subcommand: str, argv: Sequence[str]) -> None:
             build_module,
             SnapshotFolder,
             trainer_class=Trainer,
-            save_config_callback=_SaveConfig,
+            save_config_callback=None,
             seed_everything_default=0,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

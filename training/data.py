@@ -49,6 +49,7 @@ class SnapshotData(LightningDataModule):
         self.batch_size, self.shuffle, self.seed, self.workers = batch_size, shuffle, seed, workers
         for name, least in (("batch_size", 1), ("seed", 0), ("workers", 0)):
             check_count(self, name, least)
+        self.save_hyperparameters({"batch_size": batch_size, "shuffle": shuffle, "order_seed": seed})
         self.metadata = metadata
         self.samples: dict[str, Samples] = {}
 

@@ -29,6 +29,10 @@ class SampleMeans(Metric):
         if samples:
             self.sums.add_(torch.stack([*totals, self.sums.new_full((), samples)]))
 
+    def restore(self, sums: Tensor, first_process: bool) -> None:
+        """Go on from the `sums` of all processes together. One process takes them, so that they count once."""
+        self.update(sums[:-1].to(self.sums).unbind(), int(sums[-1]) if first_process else 0)
+
     def compute(self) -> dict[str, float]:
         *totals, samples = self.sums.tolist()
         return {name: total / samples for name, total in zip(self.names, totals, strict=True)} | {"samples": samples}

@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
@@ -19,12 +20,13 @@ from snn.graph.recipe_checks import trained_parameters
 from snn.model import Model, Run
 from snn.storage import read_checkpoint
 from snn.training import losses
+from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
-from snn.training.checkpoints import check_resumable, checkpoint_entry
+from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
 from snn.training.guard import check_and_clip
 from snn.training.metrics import SampleMeans, activity_problems
-from snn.training.optimizer import build_optimizer
+from snn.training.optimizer import build_optimizer, seek_schedule
 
 _LARGEST_CONFUSION = 100  # classes
 
@@ -69,7 +71,11 @@ class SpikingModule(LightningModule):
         """Those of the latest epoch's last update, before clipping."""
         self.problems: dict[tuple[str, str], str] = {}
         self._confusion_matrix: list[list[int]] | None = None
-        self._pending_loss: Tensor | None = None
+        self._pending: list[tuple[Tensor, list[Tensor], int]] = []  # the batches whose update is still to be made
+        self._resumed_sums: Tensor | None = None
+        settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
+        # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
+        self.save_hyperparameters(settings | {"recipe": self.recipe.to_json()})
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **options: Any) -> Self:  # type: ignore[override]
@@ -94,7 +100,7 @@ class SpikingModule(LightningModule):
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
         self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
-        self._confusion_matrix = self._pending_loss = None
+        self._confusion_matrix, self._pending, self._resumed_sums = None, [], None
         for metric in self.modules():  # an earlier stage may have left part of an epoch, or inference-mode tensors
             if isinstance(metric, Metric):
                 metric.reset()
@@ -105,9 +111,16 @@ class SpikingModule(LightningModule):
 
     on_validation_start = on_test_start = on_fit_start
 
+    def on_train_start(self) -> None:
+        if self._resumed_sums is not None:
+            self._means("train_").restore(self._resumed_sums, self.trainer.is_global_zero)
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, LambdaLR) and config.scheduler.last_epoch == 0 < self.global_step:
+                seek_schedule(config.scheduler, self.global_step)
+
     def training_step(self, share: Share, index: int) -> Tensor:
-        loss = self._step(share, "train_", index)
-        self._pending_loss = loss.detach() if self._pending_loss is None else self._pending_loss + loss.detach()
+        loss, totals = self._step(share, "train_", index)
+        self._pending.append((loss.detach(), totals, share.samples))
         return loss if share.weight == 1 else loss * share.weight
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -116,10 +129,10 @@ class SpikingModule(LightningModule):
             super().backward(loss, *args, **kwargs)
 
     def validation_step(self, share: Share, index: int) -> None:
-        self._step(share, "val_", index)
+        self._means("val_").update(self._step(share, "val_", index)[1], share.samples)
 
     def test_step(self, share: Share, index: int) -> None:
-        self._step(share, "test_", index)
+        self._means("test_").update(self._step(share, "test_", index)[1], share.samples)
 
     def predict_step(self, share: Share, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The samples' indices in the snapshot, and every output."""
@@ -127,12 +140,16 @@ class SpikingModule(LightningModule):
         own = slice(share.samples)
         return share.batch.indices[own], {name: value[..., own, :].cpu() for name, value in outputs.items()}
 
+    def _means(self, stage: str) -> SampleMeans:
+        return cast(SampleMeans, self.means[stage])
+
     def _run(self, share: Share, stage: str, index: int) -> Run:
         epoch = self.current_epoch if stage == "train_" else -1
         noise_seed = zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
         return self.model(share.batch.inputs, record="none", count=self._spiking, seed=noise_seed)
 
-    def _step(self, share: Share, stage: str, index: int) -> Tensor:
+    def _step(self, share: Share, stage: str, index: int) -> tuple[Tensor, list[Tensor]]:
+        """The batch's loss, and each metric's total over its samples."""
         batch, run = share.batch, self._run(share, stage, index)
         run_seconds = next(iter(batch.inputs.values())).shape[0] * self.graph.dt_ms / 1000
         terms: list[Tensor] = []
@@ -154,8 +171,7 @@ class SpikingModule(LightningModule):
         loss = sum(terms[1:], terms[0])
         for name in self._spiking:
             totals.append(run.counts[name].detach().sum() / (self.graph.populations[name].size * run_seconds))
-        cast(SampleMeans, self.means[stage]).update([loss.detach() * share.samples, *totals], share.samples)
-        return loss
+        return loss, [loss.detach() * share.samples, *totals]
 
     def on_train_epoch_end(self) -> None:
         means = self._log_epoch("train_")
@@ -173,9 +189,10 @@ class SpikingModule(LightningModule):
         self._log_epoch("test_")
 
     def _log_epoch(self, stage: str) -> dict[str, float]:
-        metric = cast(SampleMeans, self.means[stage])
+        metric = self._means(stage)
         means = metric.compute() if metric.update_called else {}
-        metric.reset()
+        if stage != "train_" or self.trainer.is_last_batch:  # the sums of a stopped epoch go into its checkpoints
+            metric.reset()
         for name, value in means.items():
             shown = stage + name in ("train_loss", "val_loss", "val_accuracy")
             self.log(stage + name, value, prog_bar=shown, sync_dist=True, reduce_fx="max")  # equal on all processes
@@ -184,9 +201,16 @@ class SpikingModule(LightningModule):
             self.confusion.reset()
         return means
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> Any:
+        recipe, trainer = self.recipe, self.trainer
         # With float16 loss scaling, a fused optimiser would show its gradients to the clipping still scaled.
-        return build_optimizer(self.model, self.recipe.optimizer, self.recipe.parameter_groups, fused=not self._scaled)
+        optimizer = build_optimizer(self.model, recipe.optimizer, recipe.parameter_groups, fused=not self._scaled)
+        if (schedule := recipe.schedule) is None:
+            return optimizer
+        trainer.fit_loop.setup_data()  # Lightning counts an epoch's batches only when it needs them.
+        per_epoch = max(1, math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
+        scheduler = LambdaLR(optimizer, lambda update: schedule.factor(update, per_epoch))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     @property
     def _scaled(self) -> bool:
@@ -194,15 +218,14 @@ class SpikingModule(LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = {name: self.model.parameter(name) for name in self._trained}
-        if self.trainer.is_last_batch:
+        if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
             self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
-        loss, self._pending_loss = cast(Tensor, self._pending_loss), None
+        loss = sum((later for later, _, _ in self._pending[1:]), self._pending[0][0])
         check_and_clip(parameters, loss, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
-        if self.recipe.schedule is not None:
-            per_epoch = math.ceil(self.trainer.num_training_batches / self.trainer.accumulate_grad_batches)
-            factor = self.recipe.schedule.factor(self.trainer.global_step, per_epoch)
-            for group in optimizer.param_groups:
-                group["lr"] = group["initial_lr"] * factor
+        # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
+        for _, totals, samples in self._pending:
+            self._means("train_").update(totals, samples)
+        self._pending.clear()
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:  # the optimiser's own method spends 0.1 ms on profiling hooks
@@ -214,12 +237,16 @@ class SpikingModule(LightningModule):
         self.model.constrain_()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["snnfuse"] = checkpoint_entry(self.model, self._protocol)
+        checkpoint["snnfuse"] = checkpoint_entry(
+            self.model, self._protocol, averaged_weights(self, "model", checkpoint)
+        )
+        if (means := self._means("train_")).update_called:
+            checkpoint["epoch_sums"] = self.trainer.strategy.reduce(means.sums.clone(), reduce_op="sum")
         checkpoint["activity_problems"] = self.problems
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resuming = self.trainer.state.fn == "fit"
-        check_resumable(checkpoint, self.model.bundle, self._protocol if resuming else None)
+        accept_checkpoint(self.trainer, checkpoint, self.model.bundle, self._protocol)
+        self._resumed_sums = checkpoint.get("epoch_sums")
         self.problems = dict(checkpoint.get("activity_problems", {}))
 
     def summary(self) -> dict[str, Any]:

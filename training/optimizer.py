@@ -1,9 +1,10 @@
-"""AdamW for a model's parameters."""
+"""AdamW for a model's parameters, and the schedule of its learning rates."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
+from torch.optim.lr_scheduler import LambdaLR
 
 from snn.graph.recipe import AdamW, ParameterGroup
 from snn.model import Model
@@ -15,7 +16,6 @@ def build_optimizer(
     """Optimise the parameters that require gradients, each at its group's rate. With no groups, all at `settings.lr`.
 
     Learnable constants get no weight decay: it would pull a threshold to 0 mV and a time constant to 1 ms.
-    Each of the optimiser's groups keeps its unscheduled rate as "initial_lr".
     """
     declared = model.bundle.graph.parameters
     members = [(group.parameters, group.lr) for group in groups] or [(list(declared), settings.lr)]
@@ -25,5 +25,13 @@ def build_optimizer(
             chosen = [model.parameter(name) for name in names if declared[name].is_constant == constant]
             if chosen := [parameter for parameter in chosen if parameter.requires_grad]:
                 decay = 0.0 if constant else settings.weight_decay
-                parts.append({"params": chosen, "lr": lr, "initial_lr": lr, "weight_decay": decay})
+                parts.append({"params": chosen, "lr": lr, "weight_decay": decay})
     return torch.optim.AdamW(parts, **asdict(settings), fused=fused)
+
+
+def seek_schedule(scheduler: LambdaLR, update: int) -> None:
+    """Put a schedule at an update. Early checkpoints hold no scheduler's state, but the update is all there is to it."""
+    scheduler.last_epoch = update
+    groups = scheduler.optimizer.param_groups
+    for group, rate, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = rate * factor(update)

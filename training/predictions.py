@@ -1,6 +1,5 @@
 """Writes what `predict` returns to one file."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,15 +7,17 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from snn.storage import write_arrays
+from snn.training.run_folder import RunFolder
 
+PREDICTIONS = "predictions.npz"
 PREDICTIONS_FORMAT = 1
 
 
 class PredictionWriter(Callback):
     """Saves `indices` and an `output.<name>` for each output, in the order of the snapshot, from all processes."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
         self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
 
     def on_predict_batch_end(
@@ -29,12 +30,13 @@ class PredictionWriter(Callback):
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(parts, self._batches)
         self._batches = []
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             batches = [batch for part in parts for batch in part]
             indices, order = torch.cat([indices for indices, _ in batches]).sort()
             arrays = {
                 f"output.{name}": torch.cat([outputs[name] for _, outputs in batches], -2).index_select(-2, order)
                 for name in batches[0][1]
             }
-            write_arrays(self.path, {"snnfuse_format": PREDICTIONS_FORMAT, "indices": indices, **arrays})
-            print(f"wrote the outputs for {len(indices):,} samples to {self.path}")
+            with self.folder.writing() as draft:
+                write_arrays(draft / PREDICTIONS, {"snnfuse_format": PREDICTIONS_FORMAT, "indices": indices, **arrays})
+            print(f"wrote the outputs for {len(indices):,} samples to {self.folder.path / PREDICTIONS}")

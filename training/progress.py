@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from snn.training.position import position
+
 
 class RunProgress(ProgressBar):
     """Counts batches and shows the last epoch's metrics. It redraws by the clock, so short steps pay nothing."""
@@ -25,9 +27,10 @@ class RunProgress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         batches, epochs = trainer.num_training_batches, trainer.max_epochs or -1
         known = epochs > 0 and batches < float("inf")
+        epoch, done = position(trainer)
         self._bar = tqdm(
             total=epochs * batches if known else None,
-            initial=trainer.current_epoch * batches if known else 0,
+            initial=epoch * batches + done if known else 0,
             unit="batch",
             mininterval=0.25 if sys.stderr.isatty() else 5,
             dynamic_ncols=True,

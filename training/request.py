@@ -25,6 +25,7 @@ from snn.storage import read_checkpoint, read_json
 from snn.training.batches import ArraySamples
 from snn.training.data import SnapshotData, with_default_target
 from snn.training.module import SpikingModule
+from snn.training.run_folder import BEST, LAST
 from snn.training.trainer import Trainer, device_options
 
 _ALL_SAMPLES = 2**62
@@ -70,10 +71,10 @@ class TrainResult:
     """What a run ends with. Tensors are by parameter id, on the CPU."""
 
     model: Model
-    """With the last update's weights."""
+    """With the last update's weights or, under weight averaging, their average."""
     parameters: dict[str, Tensor]
     best_parameters: dict[str, Tensor]
-    """Those of the selected epoch."""
+    """Those that had the best score."""
     gradients: dict[str, Tensor]
     """The last update's, before clipping."""
     history: list[dict[str, float]]
@@ -123,24 +124,36 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
             enable_progress_bar=settings.progress,
             **{**device_options(spec.device, spec.backend), **settings.trainer},
         )
+        if settings.initial_weights is not None:
+            trainer.run.files.sources.append(settings.initial_weights)
         trainer.fit(module, datamodule=data, ckpt_path=spec.checkpoint)
         # Other processes of a DDP run must wait for the first one's files, and read them where it put them.
         trainer.strategy.barrier()
-        run, weights = trainer.run, module.model.weights()
-        home = Path(trainer.strategy.broadcast(folder))
-        last, best = home / run.last_path.name, home / run.best_path.name
-        result = TrainResult(
-            model=module.model,
-            parameters=weights,
-            best_parameters=read_checkpoint(best)["snnfuse"]["weights"] if best.exists() else weights,
-            gradients={name: gradient.cpu() for name, gradient in module.gradients.items()},
-            history=read_checkpoint(last)["callbacks"][run.state_key]["history"],
-            metrics=read_json(home / "metrics.json"),
-            last_checkpoint=last if kept else None,
-            best_checkpoint=best if kept and best.exists() else None,
-        )
+        result = _result(trainer, module, Path(trainer.strategy.broadcast(folder)), kept)
         trainer.strategy.barrier()
     return result
+
+
+def _result(trainer: Trainer, module: SpikingModule, folder: Path, kept: bool) -> TrainResult:
+    """Collect the result of a run whose files are in `folder`, which outlasts the call only if it is `kept`."""
+    # Nothing is saved by a `fast_dev_run`, or by a new run that makes no update.
+    saved = trainer.global_step > 0 and not trainer.fast_dev_run  # type: ignore[attr-defined]
+    metrics = read_json(folder / "metrics.json") if saved else trainer.run.metrics(trainer)
+    last = folder / LAST if saved else None
+    best = folder / BEST if saved and metrics["best"] and (folder / BEST).exists() else None
+    if last is not None and (stored := read_checkpoint(last)["snnfuse"]).get("averaged"):
+        module.model.load_weights(stored["weights"])  # Lightning loads the average only if there was more to train.
+    weights = module.model.weights()
+    return TrainResult(
+        model=module.model,
+        parameters=weights,
+        best_parameters=weights if best is None else read_checkpoint(best)["snnfuse"]["weights"],
+        gradients={name: gradient.cpu() for name, gradient in module.gradients.items()},
+        history=trainer.run.history.rows,
+        metrics=metrics,
+        last_checkpoint=last if kept else None,
+        best_checkpoint=best if kept else None,
+    )
 
 
 def _bundle(spec: ExecutionSpec) -> Bundle:

@@ -1,157 +1,84 @@
 """The folder that a run leaves: checkpoints, the history of its epochs, scores and predictions."""
 
 import csv
-import math
-import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
-
-from snn.errors import SnnError
-from snn.storage import atomic_write, read_checkpoint, write_json
-from snn.training.guard import NonFiniteError
+from snn.storage import OutputFolder, array_names, read_checkpoint, read_json, write_json
+from snn.training.history import Row
 
 METRICS_FORMAT = 1
-Row = dict[str, float]
+LOGS, CONFIG, BEST, LAST = "tensorboard", "config.yaml", "best.ckpt", "last.ckpt"
+REPORTS = ("metrics.json", "validation.json", "test.json", "predictions.npz")
+"""The files that describe a finished run's weights, and that further training therefore removes."""
 
 
-class RunCheckpoints(Checkpoint):
-    """After each epoch: adds a row to `metrics.csv`, saves `last.ckpt` and `best.ckpt`, and decides on stopping.
+class RunFolder:
+    """Claims a run's folder for one call of the trainer, and writes its files. Only the first process uses it."""
 
-    Each checkpoint holds the history, so a resumed run selects, stops and logs as an uninterrupted one does, in any
-    folder. Lightning's `CSVLogger` and `ModelCheckpoint` would drop the earlier rows and the best score.
-    A module's `summary()`, if it has one, is added to the JSON files.
-    """
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.sources: list[str | Path] = []
+        """Files that the run reads, and must not replace."""
+        self.waiting: dict[str, bytes] = {}
+        """Files that go in with the next set, so that a run which is refused leaves none of them."""
+        self.written = False
+        """Whether anything has been put in place under the present claim."""
+        self._claim: OutputFolder | None = None
 
-    def __init__(self, folder: Path, monitor: str | None, mode: str | None, patience: int | None) -> None:
-        if mode not in (None, "min", "max"):
-            raise SnnError(f"mode must be 'min' or 'max'; got {mode!r}")
-        if patience is not None and patience < 1:
-            raise SnnError(f"patience must be at least 1 epoch; got {patience}")
-        self.folder, self.monitor, self.mode, self.patience = folder, monitor, mode, patience
-        self.last_path, self.best_path = folder / "last.ckpt", folder / "best.ckpt"
-        self.history: list[Row] = []
-        self.best: Row | None = None
-        self._validated = self._saved = False
+    def locked(self) -> OutputFolder:
+        """Keep other runs out, and finish what a killed one was putting in place, before any file is read."""
+        return OutputFolder(self.path, (), resume=True)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "best": self.best, "monitor": self.monitor}
+    @contextmanager
+    def claimed(self, names: Sequence[str], *, overwrite: bool, resume: bool = False) -> Iterator[None]:
+        """Claim the folder for writing the files `names`."""
+        options: dict[str, Any] = {"sources": self.sources, "ignore": [LOGS], "recognise": _is_early_result}
+        with OutputFolder(self.path, names, overwrite=overwrite, resume=resume, **options) as self._claim:
+            self.written = False
+            yield
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history, self.best = state_dict["history"], state_dict["best"]
-        self.monitor = self.monitor or state_dict["monitor"]
+    def training_names(self, resume: bool) -> list[str]:
+        """The files that training takes over. A new run also removes the settings that an earlier one saved."""
+        settings = [CONFIG] if CONFIG in self.waiting else [] if resume else ["*.yaml"]
+        return [*settings, *REPORTS, "metrics.csv", BEST, LAST]
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.monitor is None:
-            self.monitor = "val_loss" if _validates(trainer) else "train_loss"
-        if trainer.ckpt_path is not None and self.best is not None:
-            kept = trainer.is_global_zero and self._fetch_best(Path(trainer.ckpt_path))
-            if not trainer.strategy.broadcast(kept):
-                self.best = None
-            trainer.should_stop |= self._stalled()
+    @contextmanager
+    def writing(self, remove: Sequence[str] = ()) -> Iterator[Path]:
+        """Yield an empty folder, whose files are then put in place together."""
+        assert self._claim is not None, "the trainer claims the folder before it runs"
+        with self._claim.writing(remove) as draft:
+            for name, content in self.waiting.items():
+                (draft / name).write_bytes(content)
+            yield draft
+        self.waiting, self.written = {}, True
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._validated = not trainer.sanity_checking
-        if trainer.state.fn == "validate":
-            self._write_scores(trainer, "validation.json")
+    def write_report(self, name: str, content: Mapping[str, Any]) -> None:
+        """Put one JSON file in place."""
+        with self.writing() as draft:
+            write_json(draft / name, content)
 
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write_scores(trainer, "test.json")
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            return
-        scores = {name: x for name, x in _scores(trainer).items() if self._validated or not name.startswith("val")}
-        if broken := [name for name, x in scores.items() if name.endswith("loss") and not math.isfinite(x)]:
-            raise NonFiniteError(f"{broken[0]} is not finite in epoch {trainer.current_epoch}; it was not saved")
-        row: Row = {"epoch": trainer.current_epoch, "step": trainer.global_step}
-        row |= {name: x for name, x in scores.items() if math.isfinite(x)}
-        self.history.append(row)
-        if self.monitor not in scores and (self._validated or not _validates(trainer)):
-            raise SnnError(f"cannot select on {self.monitor!r}: the run logs {', '.join(sorted(scores))}")
-        self._validated, self._saved = False, True
-        if self.monitor in row and (self.best is None or self._rank(row) < self._rank(self.best)):
-            self.best = row
-        if trainer.is_global_zero:  # these describe the weights that are about to be replaced
-            for name in ("metrics.json", "validation.json", "test.json", "predictions.npz"):
-                (self.folder / name).unlink(missing_ok=True)
-        # The best goes first: after a kill between the two, the resumed run repeats this epoch.
-        if self.best is row:
-            trainer.save_checkpoint(self.best_path, weights_only=False)
-            if trainer.is_global_zero:
-                _copy(self.best_path, self.last_path)
-        else:
-            trainer.save_checkpoint(self.last_path, weights_only=False)
-        if trainer.is_global_zero:
-            self._write_history()
-        trainer.should_stop |= trainer.strategy.reduce_boolean_decision(self._stalled(), all=False)
+def write_history(folder: Path, rows: Sequence[Row]) -> None:
+    columns = dict.fromkeys(["epoch", "step", *(name for row in rows for name in row)])
+    with (folder / "metrics.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(columns))
+        writer.writeheader()
+        writer.writerows(rows)
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero or not self.history:
-            return
-        if trainer.ckpt_path is not None and not self._saved:  # nothing was left to train
-            resumed = Path(trainer.ckpt_path)
-            if resumed.parent.resolve() != self.folder.resolve() or not self.last_path.exists():
-                _copy(resumed, self.last_path)
-                self._fetch_best(resumed)
-            elif (self.folder / "metrics.json").exists():
-                return
-        self._write_history()
-        progress = {"epochs": len(self.history), "updates": trainer.global_step, "stopped_early": self._stalled()}
-        selection = {"monitor": self.monitor, "best": self.best, "last": self.history[-1]}
-        self._write_json(trainer, "metrics.json", progress | selection)
 
-    def _rank(self, row: Row) -> tuple[float, float]:
-        """Lower is better. Equal scores are told apart by the validation loss."""
-        monitor = str(self.monitor)
-        higher = self.mode == "max" if self.mode else "accuracy" in monitor
-        return row.get(monitor, math.nan) * (-1 if higher else 1), row.get("val_loss", 0.0)
-
-    def _stalled(self) -> bool:
-        if self.patience is None or self.best is None:
-            return False
-        return sum(self.monitor in row and row["epoch"] > self.best["epoch"] for row in self.history) >= self.patience
-
-    def _fetch_best(self, resumed: Path) -> bool:
-        """Bring the best checkpoint of the run being resumed into this folder, if it can still be found."""
-        for path in filter(Path.is_file, (resumed.with_name(self.best_path.name), resumed)):
-            saved = read_checkpoint(path).get("callbacks", {}).get(self.state_key, {})
-            if self.best is not None and saved.get("history", [])[-1:] == [self.best]:
-                if path.resolve() != self.best_path.resolve():
-                    _copy(path, self.best_path)
-                return True
+def _is_early_result(file: Path) -> bool:
+    """Whether a run of release 0.1 wrote this file. That release kept no record of the files in a folder."""
+    if file.suffix == ".ckpt":
+        return bool(read_checkpoint(file))
+    if file.suffix == ".npz":
+        return {"snnfuse_format", "indices"} <= set(array_names(file))
+    if file.suffix == ".json":
+        content = read_json(file)
+        return isinstance(content, dict) and "format" in content and ("monitor" in content or "checkpoint" in content)
+    if file.name not in ("metrics.csv", CONFIG) or not read_checkpoint(file.with_name(LAST)):
         return False
-
-    def _write_history(self) -> None:
-        columns = list(dict.fromkeys(name for row in self.history for name in row))
-        with atomic_write(self.folder / "metrics.csv") as draft, draft.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            writer.writerows(self.history)
-
-    def _write_scores(self, trainer: Trainer, name: str) -> None:
-        if trainer.is_global_zero:
-            scores = {key: x if math.isfinite(x) else None for key, x in _scores(trainer).items()}
-            self._write_json(trainer, name, {**scores, "checkpoint": trainer.ckpt_path and str(trainer.ckpt_path)})
-
-    def _write_json(self, trainer: Trainer, name: str, content: dict[str, Any]) -> None:
-        summary: dict[str, Any] = getattr(trainer.lightning_module, "summary", dict)()
-        write_json(self.folder / name, {"format": METRICS_FORMAT, **content, **summary})
-
-
-def _validates(trainer: Trainer) -> bool:
-    """Lightning's own flag stays set for a data module that has no validation split to give."""
-    return trainer.enable_validation and trainer.val_dataloaders != []
-
-
-def _scores(trainer: Trainer) -> Row:
-    """The logged metrics, with no more digits than float32 holds."""
-    return {name: float(f"{torch.as_tensor(x).item():.7g}") for name, x in trainer.callback_metrics.items()}
-
-
-def _copy(source: Path, target: Path) -> None:
-    with atomic_write(target) as draft:
-        shutil.copyfile(source, draft)
+    text = file.read_bytes()
+    return b"\nckpt_path: null" in text if file.name == CONFIG else text.startswith(b"epoch,step,")

@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
     bundle = load_network(args.bundle, None).bundle
     if bundle.training is None:
         raise SnnError(f"{args.bundle} has no training recipe; write it with snn.compile(net, training=TrainSpec(...))")
-    resumed = args.out_dir / "last.ckpt" if args.resume == "last" else args.resume
+    resumed = args.out_dir / f"{args.resume}.ckpt" if args.resume in ("last", "best") else args.resume
     spec = ExecutionSpec(bundle=bundle, seed=args.seed, device=args.device, backend=args.backend, checkpoint=resumed)
     if args.input_file or args.target_file:
         if args.dataset_file or args.validation_file or not (args.input_file and args.target_file):

@@ -1,9 +1,10 @@
 """Lightning's Trainer, set up for short steps and safe files."""
 
 import logging
+import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,13 +16,21 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from snn.errors import SnnError
 from snn.execution.spec import resolve_device
-from snn.storage import claim_out_dir
 from snn.storage.files import existing_file
+from snn.storage.scratch import naming_full_disk
 from snn.training.checkpoints import SafeCheckpointIO
+from snn.training.guard import NonFiniteError
+from snn.training.predictions import PREDICTIONS, PredictionWriter
 from snn.training.progress import RunProgress
-from snn.training.run_folder import RunCheckpoints
+from snn.training.run_checkpoints import RunCheckpoints
+from snn.training.run_folder import LOGS
 
-_LOGS = "tensorboard"
+_NEEDLESS_WARNINGS = (
+    "smaller than the logging interval",
+    "length of `list` across ranks is zero",
+    "LeafSpec",
+    r"add the following callbacks: \['Timer'\]",  # A run that `max_time` stopped may be resumed without a limit.
+)
 
 
 class Trainer(lightning.Trainer):
@@ -63,15 +72,14 @@ class Trainer(lightning.Trainer):
         callbacks = [*(callbacks or ()), self.run]
         if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks.append(RunProgress())
-        if logger is None and tensorboard:
-            logger = TensorBoardLogger(out_dir, name=_LOGS, default_hp_metric=False)
+        self._board = TensorBoardLogger(out_dir, name=LOGS) if logger is None and tensorboard else None
         with quiet(), _refusing_misconfiguration():
             super().__init__(
                 default_root_dir=out_dir,
                 max_epochs=max_epochs,
                 accelerator=accelerator or device_options("auto")["accelerator"],
                 devices=devices,
-                logger=logger or False,
+                logger=logger or self._board or False,
                 callbacks=callbacks,
                 plugins=[*(plugins or ()), SafeCheckpointIO()],
                 enable_progress_bar=enable_progress_bar,
@@ -91,19 +99,113 @@ class Trainer(lightning.Trainer):
         """Train a network.
 
         Args:
-            ckpt_path: A checkpoint to resume from, or "last" for the one in `out_dir`.
+            ckpt_path: A checkpoint to resume from, or "last" or "best". A job that SLURM has requeued resumes from
+                its own `last.ckpt`, whatever is given.
         """
-        if ckpt_path is not None:
-            ckpt_path = existing_file(self.run.last_path if ckpt_path == "last" else ckpt_path)
-        if self.is_global_zero:
-            folder = self.run.folder
-            resuming_here = ckpt_path is not None and ckpt_path.parent.resolve() == folder.resolve()
-            never_started = all(path.name == _LOGS for path in folder.glob("*"))  # a refused run leaves an empty log
-            claim_out_dir(folder, self._overwrite or resuming_here or never_started)
+        run, files = self.run, self.run.files
         if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
             self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
-        with quiet(), _refusing_misconfiguration():
-            super().fit(model, train_dataloaders, val_dataloaders, datamodule, ckpt_path)
+        with files.locked() if self._writes else nullcontext():
+            path = run.last_path if run.requeue.restarts(run.last_path) else self._checkpoint(ckpt_path)
+            resume = path is not None and path.parent.resolve() == run.folder.resolve()
+            with self._running(files.training_names(resume), overwrite=self._overwrite, resume=resume):
+                super().fit(model, train_dataloaders, val_dataloaders, datamodule, path)
+
+    def validate(
+        self,
+        model: lightning.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: str | Path | None = None,
+        verbose: bool = True,
+        datamodule: lightning.LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        """Score the validation data, and write `validation.json`.
+
+        Args:
+            ckpt_path: A checkpoint to score, or "best" or "last".
+            weights_only: Has no effect: a checkpoint is always read as data only.
+        """
+        with self._running(["validation.json"]):
+            return super().validate(model, dataloaders, self._checkpoint(ckpt_path), verbose, datamodule)
+
+    def test(
+        self,
+        model: lightning.LightningModule | None = None,
+        dataloaders: Any = None,
+        ckpt_path: str | Path | None = None,
+        verbose: bool = True,
+        datamodule: lightning.LightningDataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        """Score the test data, and write `test.json`.
+
+        Args:
+            ckpt_path: A checkpoint to score, or "best" or "last".
+            weights_only: Has no effect: a checkpoint is always read as data only.
+        """
+        with self._running(["test.json"]):
+            return super().test(model, dataloaders, self._checkpoint(ckpt_path), verbose, datamodule)
+
+    def predict(
+        self,
+        model: lightning.LightningModule | None = None,
+        dataloaders: Any = None,
+        datamodule: lightning.LightningDataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: str | Path | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        """Compute the outputs for the test data.
+
+        Args:
+            ckpt_path: A checkpoint to run, or "best" or "last".
+            weights_only: Has no effect: a checkpoint is always read as data only.
+        """
+        callbacks = self.callbacks  # type: ignore[attr-defined]
+        with self._running([PREDICTIONS] if any(isinstance(each, PredictionWriter) for each in callbacks) else []):
+            return super().predict(model, dataloaders, datamodule, return_predictions, self._checkpoint(ckpt_path))
+
+    def _checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
+        """The file that `ckpt_path` names.
+
+        As in Lightning, a `ModelCheckpoint` of the caller's own decides what is "best". Unlike there, both names also
+        work in a new process, and a missing "last" is refused instead of scoring untrained weights.
+        """
+        if ckpt_path == "best":
+            chosen = (getattr(callback, "best_model_path", "") for callback in self.checkpoint_callbacks)
+            ckpt_path = next(filter(None, chosen), self.run.best_path)
+        elif ckpt_path == "last":
+            ckpt_path = self.run.last_path
+        return None if ckpt_path is None else existing_file(ckpt_path)
+
+    @property
+    def _writes(self) -> bool:
+        return self.is_global_zero and not self.fast_dev_run  # type: ignore[attr-defined]
+
+    @contextmanager
+    def _running(self, names: Sequence[str], *, overwrite: bool = True, resume: bool = False) -> Iterator[None]:
+        """Hold the folder for a call that writes the files `names`, and report its failures as `SnnError`."""
+        with ExitStack() as stack:
+            if names and self._writes:
+                stack.enter_context(self.run.files.claimed(names, overwrite=overwrite, resume=resume))
+                stack.enter_context(self._removing_log_if_refused())
+            with quiet(), _refusing_misconfiguration(), naming_full_disk(self.run.folder):
+                yield
+
+    @contextmanager
+    def _removing_log_if_refused(self) -> Iterator[None]:
+        """Lightning starts a log before the data and the checkpoint are checked. A refused call must leave none."""
+        log = None if self._board is None else Path(self._board.log_dir)
+        new_log = None if log is None or log.exists() else log
+        try:
+            yield
+        except SnnError as error:
+            if new_log is not None and not self.run.files.written and not isinstance(error, NonFiniteError):
+                shutil.rmtree(new_log, ignore_errors=True)
+                with suppress(OSError):
+                    new_log.parent.rmdir()
+            raise
 
 
 def device_options(device: str | torch.device, backend: str = "auto") -> dict[str, Any]:
@@ -129,7 +231,7 @@ def quiet() -> Iterator[None]:
         logger.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            for text in ("smaller than the logging interval", "length of `list` across ranks is zero", "LeafSpec"):
+            for text in _NEEDLESS_WARNINGS:
                 warnings.filterwarnings("ignore", f".*{text}")
             yield
     finally:

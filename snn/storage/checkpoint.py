@@ -33,4 +33,18 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
     check_format(f"checkpoint {path}", ours.get("format"), CHECKPOINT_FORMAT)
     if missing := [key for key in ("bundle", "protocol", "weights") if key not in ours]:
         raise SnnError(f"checkpoint {path} is incomplete: it lacks {missing}")
+    if "current_model_state" in checkpoint and "averaged" not in ours:
+        _take_the_average(checkpoint)
     return checkpoint
+
+
+def _take_the_average(checkpoint: dict[str, Any]) -> None:
+    """Migrate an early checkpoint of a run with weight averaging, whose "weights" are the optimiser's own.
+
+    The average, which is what validation scored, is in Lightning's "state_dict", under the keys of that release.
+    """
+    weights, prefix = checkpoint["snnfuse"]["weights"], "model.forward_net." if "nlb" in checkpoint else "model."
+    for name in weights:
+        key = name.replace("%", "%25").replace(":", "%3A").replace(".", ":")
+        weights[name] = checkpoint["state_dict"].get(prefix + (key if ":" in key else f"{key}%"), weights[name])
+    checkpoint["snnfuse"]["averaged"] = True

@@ -79,16 +79,16 @@ def test_ckpt_path_imports_nothing_that_a_checkpoint_names(tmp_path, config, mon
     (tmp_path / "planted.py").write_text("class Module: pass\ndef build(): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
     main(["fit", config])
-    path = tmp_path / "fit" / "last.ckpt"
-    checkpoint = read_checkpoint(path)
-    assert "hyper_parameters" not in checkpoint
+    last, path = tmp_path / "fit" / "last.ckpt", tmp_path / "fit" / "planted.ckpt"
+    checkpoint = read_checkpoint(last)
+    assert not {"_class_path", "_instantiator"} & checkpoint["hyper_parameters"].keys()
     for planted in ({"_class_path": "planted.Module", "_instantiator": "planted.build"}, {"network": "planted.build"}):
         torch.save(checkpoint | {"hyper_parameters": planted, "datamodule_hyper_parameters": planted}, path)
         main(["test", config, f"--ckpt_path={path}"])
         snn.training.SpikingModule.load_from_checkpoint(path)
     main(["fit", config, f"--ckpt_path={path}", "--trainer.max_epochs=3"])
     assert "planted" not in sys.modules
-    assert read_checkpoint(path)["epoch"] == 2
+    assert read_checkpoint(last)["epoch"] == 2
     main(["test", config, "--import", "planted"])
     assert sys.modules.pop("planted")
 

@@ -20,10 +20,10 @@ import torch
 from tests.training.test_resume import noisy_spec
 from tests.training.tiny import run
 
-def save_half_and_die(checkpoint, path, save=torch.save):
-    save(checkpoint, path)
+def save_half_and_die(checkpoint, file, save=torch.save):
+    save(checkpoint, file)
     if checkpoint["epoch"] == 2:
-        os.truncate(path, os.path.getsize(path) // 2)
+        file.truncate(file.tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
 torch.save = save_half_and_die

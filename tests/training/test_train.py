@@ -39,7 +39,9 @@ class Watch(Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, share, index):
         self.batches.append(share.batch)
-        self.rates.append([group["lr"] for group in trainer.optimizers[0].param_groups])
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.rates.append([group["lr"] for group in optimizer.param_groups])
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
