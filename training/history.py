@@ -37,7 +37,12 @@ class History:
 
     @property
     def rows(self) -> list[Row]:
-        return [*self.scheduled, self.closing] if self.closing else self.scheduled
+        """The scheduled rows and the closing one, which is merged into a row that has the same step."""
+        if not self.closing:
+            return self.scheduled
+        if self.scheduled and self.scheduled[-1]["step"] == self.closing["step"]:
+            return [*self.scheduled[:-1], self.scheduled[-1] | self.closing]
+        return [*self.scheduled, self.closing]
 
     @property
     def best(self) -> Row | None:

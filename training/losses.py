@@ -37,8 +37,8 @@ def objective_loss(objective: Objective, output: Tensor, target: Tensor, mask: T
     return _time_mean(losses, mask).mean()
 
 
-def budget_penalty(penalty: SpikeBudgetPenalty, counts: list[Tensor], seconds: float) -> Tensor:
-    """`counts` holds the (batch, cells) spike totals of each of the penalty's signals."""
+def budget_penalty(penalty: SpikeBudgetPenalty, counts: list[Tensor], seconds: float | Tensor) -> Tensor:
+    """`counts` holds the (batch, cells) spike totals of each signal, over `seconds`: one time, or one a sample."""
     rates = torch.stack([count.mean(1) for count in counts]) / seconds
     return penalty.strength * torch.relu(rates - penalty.ceiling_hz).square().mean()
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 import zlib
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -17,6 +18,7 @@ from snn.errors import SnnError
 from snn.graph import Bundle, load_bundle
 from snn.graph.recipe import CrossEntropy, TrainSpec
 from snn.graph.recipe_checks import trained_parameters
+from snn.inputs import Batch
 from snn.model import Model, Run
 from snn.storage import read_checkpoint
 from snn.training import losses
@@ -56,6 +58,7 @@ class SpikingModule(LightningModule):
             self.model.parameter(name).requires_grad_(name in trained)
         self._trained = [name for name in self.graph.parameters if name in trained]
         self._spiking = tuple(name for name, population in self.graph.populations.items() if population.spiking)
+        self._masks = [name for name, declared in self.graph.inputs.items() if declared.signal_type == "mask"]
         self._classifiers = [objective for objective in self.recipe.objectives if isinstance(objective, CrossEntropy)]
 
         accuracies = [
@@ -143,15 +146,23 @@ class SpikingModule(LightningModule):
     def _means(self, stage: str) -> SampleMeans:
         return cast(SampleMeans, self.means[stage])
 
-    def _run(self, share: Share, stage: str, index: int) -> Run:
+    def _valid_steps(self, batch: Batch) -> Tensor | None:
+        """The (time, batch) steps that are not padding: the snapshot's, or those that any mask input keeps."""
+        if batch.mask is not None or not self._masks:
+            return batch.mask
+        return reduce(torch.logical_or, (cast(Tensor, batch.inputs[name]).bool() for name in self._masks))
+
+    def _run(self, share: Share, stage: str, index: int, valid: Tensor | None = None) -> Run:
         epoch = self.current_epoch if stage == "train_" else -1
         noise_seed = zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
-        return self.model(share.batch.inputs, record="none", count=self._spiking, seed=noise_seed)
+        return self.model(share.batch.inputs, record="none", count=self._spiking, count_mask=valid, seed=noise_seed)
 
     def _step(self, share: Share, stage: str, index: int) -> tuple[Tensor, list[Tensor]]:
         """The batch's loss, and each metric's total over its samples."""
-        batch, run = share.batch, self._run(share, stage, index)
-        run_seconds = next(iter(batch.inputs.values())).shape[0] * self.graph.dt_ms / 1000
+        batch, valid = share.batch, self._valid_steps(share.batch)
+        run = self._run(share, stage, index, valid)
+        steps = next(iter(batch.inputs.values())).shape[0] if valid is None else valid.sum(0)
+        seconds = steps * self.graph.dt_ms / 1000  # one number, or one for each sample
         terms: list[Tensor] = []
         totals: list[Tensor] = []
         for objective in self.recipe.objectives:
@@ -167,10 +178,11 @@ class SpikingModule(LightningModule):
         for penalty in self.recipe.regularizers:
             counts = [run.counts[self.graph.signals[signal].owner] for signal in penalty.signals]
             stated = self.recipe.presentation_ms
-            terms.append(losses.budget_penalty(penalty, counts, stated / 1000 if stated else run_seconds))
+            terms.append(losses.budget_penalty(penalty, counts, stated / 1000 if stated else seconds))
         loss = sum(terms[1:], terms[0])
         for name in self._spiking:
-            totals.append(run.counts[name].detach().sum() / (self.graph.populations[name].size * run_seconds))
+            spikes, size = run.counts[name].detach(), self.graph.populations[name].size
+            totals.append(spikes.sum() / (size * seconds) if valid is None else (spikes.mean(1) / seconds).sum())
         return loss, [loss.detach() * share.samples, *totals]
 
     def on_train_epoch_end(self) -> None:
@@ -242,11 +254,13 @@ class SpikingModule(LightningModule):
         )
         if (means := self._means("train_")).update_called:
             checkpoint["epoch_sums"] = self.trainer.strategy.reduce(means.sums.clone(), reduce_op="sum")
-        checkpoint["activity_problems"] = self.problems
+        checkpoint["activity_problems"], checkpoint["confusion_matrix"] = self.problems, self._confusion_matrix
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         accept_checkpoint(self.trainer, checkpoint, self.model.bundle, self._protocol)
-        self._resumed_sums = checkpoint.get("epoch_sums")
+        if self.trainer.state.fn == "fit":
+            self._resumed_sums = checkpoint.get("epoch_sums")
+            self._confusion_matrix = checkpoint.get("confusion_matrix")
         self.problems = dict(checkpoint.get("activity_problems", {}))
 
     def summary(self) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def build_optimizer(
 
 
 def seek_schedule(scheduler: LambdaLR, update: int) -> None:
-    """Put a schedule at an update. Early checkpoints hold no scheduler's state, but the update is all there is to it."""
+    """Put a schedule at an update. Early checkpoints hold no scheduler's state, which this makes up for."""
     scheduler.last_epoch = update
     groups = scheduler.optimizer.param_groups
     for group, rate, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):

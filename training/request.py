@@ -136,8 +136,7 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
 
 def _result(trainer: Trainer, module: SpikingModule, folder: Path, kept: bool) -> TrainResult:
     """Collect the result of a run whose files are in `folder`, which outlasts the call only if it is `kept`."""
-    # Nothing is saved by a `fast_dev_run`, or by a new run that makes no update.
-    saved = trainer.global_step > 0 and not trainer.fast_dev_run  # type: ignore[attr-defined]
+    saved = trainer.run.leaves_files(trainer)
     metrics = read_json(folder / "metrics.json") if saved else trainer.run.metrics(trainer)
     last = folder / LAST if saved else None
     best = folder / BEST if saved and metrics["best"] and (folder / BEST).exists() else None

@@ -70,6 +70,10 @@ class RunCheckpoints(ModelCheckpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._validated = self._trained = self._stop_saved = False
+        for other in trainer.checkpoint_callbacks:
+            same_folder = isinstance(other, ModelCheckpoint) and other is not self and other.dirpath == self.dirpath
+            if same_folder and getattr(other, "filename", None) == self.filename:
+                raise SnnError(f"a ModelCheckpoint would overwrite {self.best_path}; give it another filename")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         history = self.history
@@ -107,10 +111,11 @@ class RunCheckpoints(ModelCheckpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         logged, monitor, finished = trainer.callback_metrics, self.history.monitor, trainer.is_last_batch
-        if monitor not in logged and (self._validated or not position.validates(trainer)):
+        metrics = {name: x for name, x in logged.items() if name not in self._validation_names}
+        all_measured = (finished or metrics) and (self._validated or not position.validates(trainer))
+        if all_measured and monitor not in logged:
             raise SnnError(f"cannot select on {monitor!r}: the run logs {', '.join(sorted(logged))}")
         self._validated = False
-        metrics = {name: x for name, x in logged.items() if name not in self._validation_names}
         improved = self._record(trainer, metrics, scheduled=finished, same_weights=not averages_at_epoch_end(trainer))
         self._save(trainer, best=improved, last=not self._stop_saved)
         if self.requeue.due(trainer):
@@ -123,7 +128,7 @@ class RunCheckpoints(ModelCheckpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._publish()
-        if not trainer.is_global_zero or _is_dry_run(trainer) or not (self._trained or trainer.ckpt_path):
+        if not trainer.is_global_zero or not self.leaves_files(trainer):
             return
         if not self._trained:  # The resumed run had nothing left to do.
             resumed = Path(str(trainer.ckpt_path))
@@ -134,6 +139,10 @@ class RunCheckpoints(ModelCheckpoint):
         with self.files.writing() as draft:
             write_history(draft, self.history.rows)
             write_json(draft / "metrics.json", self.metrics(trainer))
+
+    def leaves_files(self, trainer: Trainer) -> bool:
+        """Whether the latest `fit` has a `last.ckpt`. A `fast_dev_run` has none, nor has a run of no batches."""
+        return not _is_dry_run(trainer) and (self._trained or trainer.ckpt_path is not None)
 
     def metrics(self, trainer: Trainer) -> dict[str, Any]:
         """The content of `metrics.json`."""

@@ -28,15 +28,15 @@ class RunFolder:
         """Whether anything has been put in place under the present claim."""
         self._claim: OutputFolder | None = None
 
-    def locked(self) -> OutputFolder:
-        """Keep other runs out, and finish what a killed one was putting in place, before any file is read."""
-        return OutputFolder(self.path, (), resume=True)
+    def output(self, names: Sequence[str], *, overwrite: bool = False, resume: bool = False) -> OutputFolder:
+        """A claim on the folder for writing the files `names`."""
+        options: dict[str, Any] = {"sources": self.sources, "ignore": [LOGS], "recognise": _is_early_result}
+        return OutputFolder(self.path, names, overwrite=overwrite, resume=resume, **options)
 
     @contextmanager
-    def claimed(self, names: Sequence[str], *, overwrite: bool, resume: bool = False) -> Iterator[None]:
-        """Claim the folder for writing the files `names`."""
-        options: dict[str, Any] = {"sources": self.sources, "ignore": [LOGS], "recognise": _is_early_result}
-        with OutputFolder(self.path, names, overwrite=overwrite, resume=resume, **options) as self._claim:
+    def claimed(self, names: Sequence[str], *, overwrite: bool, resume: bool) -> Iterator[None]:
+        """Hold the claim that `writing` uses."""
+        with self.output(names, overwrite=overwrite, resume=resume) as self._claim:
             self.written = False
             yield
 
@@ -80,5 +80,4 @@ def _is_early_result(file: Path) -> bool:
         return isinstance(content, dict) and "format" in content and ("monitor" in content or "checkpoint" in content)
     if file.name not in ("metrics.csv", CONFIG) or not read_checkpoint(file.with_name(LAST)):
         return False
-    text = file.read_bytes()
-    return b"\nckpt_path: null" in text if file.name == CONFIG else text.startswith(b"epoch,step,")
+    return file.read_bytes().startswith(b"# lightning.pytorch==" if file.name == CONFIG else b"epoch,step,")

@@ -18,17 +18,18 @@ from snn.errors import SnnError
 from snn.execution.spec import resolve_device
 from snn.storage.files import existing_file
 from snn.storage.scratch import naming_full_disk
-from snn.training.checkpoints import SafeCheckpointIO
+from snn.training.checkpoints import INTO_DRAFT, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
 from snn.training.predictions import PREDICTIONS, PredictionWriter
 from snn.training.progress import RunProgress
 from snn.training.run_checkpoints import RunCheckpoints
-from snn.training.run_folder import LOGS
+from snn.training.run_folder import LAST, LOGS
 
 _NEEDLESS_WARNINGS = (
     "smaller than the logging interval",
     "length of `list` across ranks is zero",
     "LeafSpec",
+    "loading a checkpoint outside the 'fit' stage",  # Evaluation needs only the averaged weights, and gets them.
     r"add the following callbacks: \['Timer'\]",  # A run that `max_time` stopped may be resumed without a limit.
 )
 
@@ -105,7 +106,8 @@ class Trainer(lightning.Trainer):
         run, files = self.run, self.run.files
         if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
             self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
-        with files.locked() if self._writes else nullcontext():
+        # The folder is locked, and what a killed run was putting in place is finished, before any file is read.
+        with files.output([], resume=True) if self._writes else nullcontext():
             path = run.last_path if run.requeue.restarts(run.last_path) else self._checkpoint(ckpt_path)
             resume = path is not None and path.parent.resolve() == run.folder.resolve()
             with self._running(files.training_names(resume), overwrite=self._overwrite, resume=resume):
@@ -165,6 +167,16 @@ class Trainer(lightning.Trainer):
         callbacks = self.callbacks  # type: ignore[attr-defined]
         with self._running([PREDICTIONS] if any(isinstance(each, PredictionWriter) for each in callbacks) else []):
             return super().predict(model, dataloaders, datamodule, return_predictions, self._checkpoint(ckpt_path))
+
+    def save_checkpoint(
+        self, filepath: str | Path, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Save a checkpoint. If it replaces the run's `last.ckpt`, the folder's record of its files is kept true."""
+        if not self._writes or Path(filepath).resolve() != self.run.last_path.resolve():
+            super().save_checkpoint(filepath, weights_only, storage_options)
+            return
+        with self.run.files.output([LAST], resume=True) as folder, folder.writing() as draft:
+            super().save_checkpoint(draft / LAST, weights_only, INTO_DRAFT)
 
     def _checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
         """The file that `ckpt_path` names.

@@ -13,7 +13,7 @@ import snn
 from snn.cli import main
 from snn.storage import read_checkpoint
 from snn.training import SpikeBudgetPenalty
-from tests.training.tiny import STEPS, WIDTH, assert_identical, run, tiny_bundle, tiny_snapshot, tiny_spec
+from tests.training.tiny import STEPS, WIDTH, assert_identical, contents, run, tiny_bundle, tiny_snapshot, tiny_spec
 
 ROOT = Path(__file__).parents[2]
 
@@ -189,3 +189,26 @@ def test_a_missing_recipe_is_named_in_a_few_lines(config, capsys):
     assert "absent.yaml" in said
     assert "snn fit --help" in said
     assert said.count("\n") < 6
+
+
+def test_the_saved_settings_arrive_with_the_first_checkpoint_and_are_never_replaced_when_read(tmp_path, config):
+    out = tmp_path / "fit"
+    main(["fit", config, "--trainer.fast_dev_run=true"])
+    assert not out.exists()
+    main(["fit", config])
+    before, saved = contents(out), out / "config.yaml"
+    for flags, message in (([config, "--trainer.monitor=typo"], "cannot select"), ([f"--config={saved}"], "inputs")):
+        with pytest.raises(SystemExit, match=message):
+            main(["fit", *flags, "--trainer.overwrite=true"])
+    assert contents(out) == before
+    saved.write_text(edited := saved.read_text().replace("max_epochs: null", "max_epochs: 3"))
+    main(["fit", f"--config={saved}", "--ckpt_path=last"])
+    assert (saved.read_text(), read_checkpoint(out / "last.ckpt")["epoch"]) == (edited, 2)
+
+
+def test_the_commands_score_the_average_that_selected_the_checkpoint(tmp_path, config):
+    averaging = "--trainer.callbacks+=lightning.pytorch.callbacks.EMAWeightAveraging"
+    for command in ("fit", "validate"):
+        main([command, config, averaging, "--trainer.callbacks.decay=0.7", "--trainer.val_check_interval=2"])
+    fitted, validated = (json.loads((tmp_path / "fit" / f"{x}.json").read_text()) for x in ("metrics", "validation"))
+    assert validated["val_loss"] == fitted["best"]["val_loss"]

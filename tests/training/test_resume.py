@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, ModelCheckpoint, Timer
 
 import snn
 from snn.storage import read_checkpoint
@@ -63,6 +63,143 @@ def test_a_checkpoint_from_within_an_epoch_resumes_bit_identically(tmp_path, ste
     whole = run(spec, epochs=3, trainer={"callbacks": [every_step]})
     resumed = run(replace(spec, checkpoint=tmp_path / "steps" / f"step={step}.ckpt"), epochs=3)
     assert_identical(resumed.parameters, whole.parameters)
+
+
+class OutOfTime(Timer):
+    """The callback behind `max_time`, with a clock that counts batches."""
+
+    def __init__(self, batches):
+        super().__init__({"seconds": batches}, verbose=False)
+        self.batches = 0
+
+    state_key = "Timer"
+
+    def time_elapsed(self, stage="train"):
+        return self.batches
+
+    def on_train_batch_start(self, *_):
+        self.batches += 1
+
+
+SETTINGS = {
+    "plain": lambda: {},
+    "validation within epochs": lambda: {"val_check_interval": 2},
+    "accumulation": lambda: {"accumulate_grad_batches": 2, "val_check_interval": 1},
+    "averaging": lambda: {"callbacks": [EMAWeightAveraging(decay=0.7, update_starting_at_epoch=0)]},
+    "fewer batches, rare validation": lambda: {"limit_train_batches": 2, "check_val_every_n_epoch": 2},
+}
+
+
+def assert_same_run(resumed, whole):
+    assert_identical(resumed.parameters, whole.parameters)
+    assert_identical(resumed.best_parameters, whole.best_parameters)
+    assert resumed.history == whole.history
+    for key in ("best", "last", "epochs", "updates", "stopped_early"):
+        assert resumed.metrics[key] == whole.metrics[key]
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("limit", ["max_steps", "max_time"])
+def test_a_run_stopped_after_every_batch_ends_like_an_uninterrupted_one(tmp_path, setting, limit):
+    spec, out, settings = noisy_spec(tmp_path), tmp_path / "run", SETTINGS[setting]
+    whole, checkpoint = run(spec, epochs=2, trainer=settings()), None
+    for stop in range(1, whole.metrics["updates"]):
+        trainer = settings()
+        if limit == "max_steps":
+            trainer["max_steps"] = stop
+        else:  # Under accumulation, the first and third stops come with a gradient half summed.
+            batches = min(stop, 2) if setting == "accumulation" else 1
+            trainer["callbacks"] = [*trainer.get("callbacks", ()), OutOfTime(batches)]
+        checkpoint = run(replace(spec, checkpoint=checkpoint), epochs=2, out_dir=out, trainer=trainer).last_checkpoint
+    assert_same_run(run(replace(spec, checkpoint=checkpoint), epochs=2, out_dir=out, trainer=settings()), whole)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_best_checkpoint_resumes_too(tmp_path, setting):
+    spec, settings = noisy_spec(tmp_path), SETTINGS[setting]
+    first = run(spec, epochs=2, out_dir=tmp_path / "run", trainer=settings())
+    resumed = run(replace(spec, checkpoint=first.best_checkpoint), epochs=4, trainer=settings())
+    assert_same_run(resumed, run(spec, epochs=4, trainer=settings()))
+
+
+def test_a_run_stopped_in_its_first_epoch_reports_what_it_did(tmp_path):
+    spec = tiny_spec(tmp_path, validation_binding=None)
+    result = run(spec, out_dir=tmp_path / "run", trainer={"max_steps": 2})
+    assert [(row["step"], row["train_samples"]) for row in result.history] == [(2, 8)]
+    assert result.metrics["best"] == result.history[0]
+    assert_identical(read_checkpoint(result.best_checkpoint)["snnfuse"]["weights"], result.parameters)
+    assert result.gradients.keys() == result.parameters.keys()
+
+
+def test_patience_is_spent_at_the_same_epoch_after_a_stop(tmp_path):
+    spec = tiny_spec(tmp_path)
+    options = {"epochs": 9, "patience": 1, "monitor": "val_samples"}  # only a lower loss breaks the tie
+    spec = replace(spec, bundle=tiny_bundle(optimizer=AdamW(lr=1e-30)))
+    whole = run(spec, trainer={"val_check_interval": 1}, **options)
+    stopped = run(spec, out_dir=tmp_path / "run", trainer={"val_check_interval": 1, "max_steps": 4}, **options)
+    resumed = run(replace(spec, checkpoint=stopped.last_checkpoint), trainer={"val_check_interval": 1}, **options)
+    assert_same_run(resumed, whole)
+    assert (whole.metrics["updates"], whole.metrics["stopped_early"]) == (6, True)
+
+
+class Killed(Exception):
+    """Stands for the end of the process."""
+
+
+class Preempted(Callback):
+    """Sends this process SLURM's warning in the middle of an update, and ends the run at the next batch."""
+
+    def __init__(self, update, warning=True):
+        self.update, self.warning = update, warning
+
+    def on_after_backward(self, trainer, module):
+        if trainer.global_step == self.update - 1 and self.warning:
+            signal.raise_signal(signal.SIGUSR1)
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == self.update:
+            raise Killed
+
+
+@pytest.fixture
+def scontrol_calls(tmp_path, monkeypatch):
+    """Puts the test in a mock SLURM job, and returns the file that lists the calls of its `scontrol`."""
+    if sys.platform == "win32":
+        pytest.skip("Windows has no SLURM signals")
+    (script := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path / "calls"}"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    job = {"JOB_ID": "77", "JOB_NAME": "train", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in job.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    return tmp_path / "calls"
+
+
+@pytest.mark.parametrize(("update", "overwrite"), [(1, False), (2, True), (3, False)])
+def test_a_job_that_slurm_requeues_resumes_from_the_update_it_was_making(tmp_path, scontrol_calls, update, overwrite):
+    spec, out, trainer = noisy_spec(tmp_path), tmp_path / "run", {"val_check_interval": 2}
+    with pytest.raises(Killed):
+        run(spec, epochs=2, out_dir=out, overwrite=overwrite, trainer=trainer | {"callbacks": [Preempted(update)]})
+    assert scontrol_calls.read_text() == "requeue 77\n"
+    assert read_checkpoint(out / "last.ckpt")["global_step"] == update
+    assert not list(out.glob("hpc*"))
+    from_the_start = Preempted(0)  # would end a run that began again
+    resumed = run(spec, epochs=2, out_dir=out, overwrite=overwrite, trainer=trainer | {"callbacks": [from_the_start]})
+    assert_same_run(resumed, run(spec, epochs=2, trainer=trainer))
+
+
+def test_a_job_restarted_without_warning_resumes_and_another_job_does_not(tmp_path, scontrol_calls, monkeypatch):
+    spec, out = noisy_spec(tmp_path), tmp_path / "run"
+    with pytest.raises(Killed):
+        run(spec, epochs=2, out_dir=out, trainer={"callbacks": [Preempted(4, warning=False)]})
+    for job, restarts in (("77", "0"), ("78", "1")):
+        monkeypatch.setenv("SLURM_JOB_ID", job)
+        monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+        with pytest.raises(snn.SnnError, match="not empty"):
+            run(spec, epochs=2, out_dir=out)
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    assert_same_run(run(spec, epochs=2, out_dir=out, trainer={"callbacks": [Preempted(0)]}), run(spec, epochs=2))
+    assert not scontrol_calls.exists()
 
 
 def test_resuming_into_another_folder_brings_the_best_checkpoint_along(tmp_path):

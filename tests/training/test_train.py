@@ -218,6 +218,33 @@ def test_per_step_targets_train_under_a_mask_whatever_the_padding(tmp_path, kind
     assert results[0].history[-1]["train_loss"] < results[0].history[0]["train_loss"]
 
 
+@pytest.mark.parametrize("source", ["snapshot", "arrays"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_rates_and_their_penalty_count_only_each_samples_valid_steps(tmp_path, source, backend):
+    net = tiny_network()
+    if source == "arrays":
+        net.input("valid", shape=("time", "batch"), signal_type="mask")
+    spikes = np.random.default_rng(0).random((20, 4, WIDTH)) < 0.6  # The padding is not silent.
+    valid, labels = np.arange(20)[:, None] < np.array([5, 9, 14, 20]), np.arange(4) % 3
+    data = {"inputs": {"x": torch.tensor(spikes), "valid": torch.tensor(valid)}, "targets": {"label": labels}}
+    if source == "snapshot":
+        snn.write_snapshot(tmp_path / "s.npz", features=spikes, labels=labels, valid=valid)
+        encoder = snn.DatasetEncoder("prebinned_spikes")
+        binding = snn.DatasetSnapshotBinding(tmp_path / "s.npz", "x", "s", "train", encoder, "label", mask_key="valid")
+        data = {"dataset_binding": binding}
+    budget = [SpikeBudgetPenalty(signals=["h.spikes"], ceiling_hz=1, strength=0.01)]
+    free, held = (
+        run(snn.ExecutionSpec(bundle=tiny_bundle(net, regularizers=terms), backend=backend, **data)).history[0]
+        for terms in ([], budget)
+    )
+    model = snn.Model(tiny_bundle())
+    alone = [model({"x": torch.tensor(spikes[valid[:, i], i : i + 1])}, count=["h"]) for i in range(4)]
+    rates = np.array([each.counts["h"].mean().item() for each in alone]) / (valid.sum(0) * 0.002)
+    assert rates.min() > 1
+    assert held["train_rate_hz/h"] == pytest.approx(rates.mean(), rel=1e-5)
+    assert held["train_loss"] - free["train_loss"] == pytest.approx(0.01 * np.square(rates - 1).mean(), rel=1e-4)
+
+
 def dense_spec(targets, **recipe):
     spikes = torch.rand(STEPS, 4, WIDTH, generator=torch.Generator().manual_seed(0)) < 0.5
     return snn.ExecutionSpec(bundle=tiny_bundle(**recipe), inputs={"x": spikes}, targets=targets, backend="reference")
