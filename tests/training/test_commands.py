@@ -201,7 +201,7 @@ def test_the_saved_settings_arrive_with_the_first_checkpoint_and_are_never_repla
         with pytest.raises(SystemExit, match=message):
             main(["fit", *flags, "--trainer.overwrite=true"])
     assert contents(out) == before
-    saved.write_text(edited := saved.read_text().replace("max_epochs: null", "max_epochs: 3"))
+    saved.write_text(edited := saved.read_text().replace("epochs: 2", "epochs: 3"))
     main(["fit", f"--config={saved}", "--ckpt_path=last"])
     assert (saved.read_text(), read_checkpoint(out / "last.ckpt")["epoch"]) == (edited, 2)
 
