@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from snn.nlb.datasets import Dataset
 from snn.nlb.nwb import Recording, Units
-from snn.nlb.windows import scored_windows
+from snn.nlb.windows import Windows, first_bin, scored_windows
 
 _SHORTEST = 0.8  # Of the condition's mean length.
 
@@ -22,14 +22,20 @@ def build_psth(
     labels = np.stack([recording.column(name)[rows] for name in dataset.conditions], 1)
     bins = dataset.bins(bin_ms)
     conditions = np.unique(labels[~np.isnan(labels).any(1)], axis=0)
-    members, firsts, defined = [], [], np.zeros((len(conditions), bins), bool)
+    members, firsts, inside, defined = [], [], [], np.zeros((len(conditions), bins), bool)
     for index, condition in enumerate(conditions):
         own = rows[(labels == condition).all(1)]
         windows = scored_windows(recording, dataset, own, bin_ms, overlap=False)
         lengths = windows.stop - windows.first
         kept = lengths >= _SHORTEST * lengths.mean()
         members.append(own[kept])
-        firsts.append((windows.stop - bins if dataset.timing else windows.first)[kept])
+        windows = Windows(windows.first[kept], windows.stop[kept])
+        # Trials are aligned on the bin of their event. Unless the window starts a whole number of bins from the event,
+        # some of them start a bin later than the others, and add nothing to the first bin of the mean.
+        event = first_bin(recording.times(dataset.event)[own[kept]], bin_ms)
+        offset = (windows.stop - event).max() - bins if dataset.timing else (windows.first - event).min()
+        firsts.append(event + offset)
+        inside.append(~windows.outside(event + offset, bins))
         defined[index, :: -1 if dataset.timing else 1] = np.arange(bins) < lengths[kept].min()
     sets = recording.heldin, recording.heldout
     psth = np.full((len(conditions), bins, sum(len(units.ids) for units in sets)), np.nan, np.float32)
@@ -39,7 +45,7 @@ def build_psth(
     by_condition = _summing(np.repeat(np.arange(len(members)), [len(own) for own in members]), len(members))
     column = 0
     for units in sets:
-        observed = units.observed.covers(edges[:, :-1])
+        observed = units.observed.covers(edges[:, :-1]) & np.concatenate(inside)
         trials = by_condition @ observed.astype(float)
         for smoothed in _smoothed(units, edges, dataset.psth_sigma):
             np.divide(by_condition @ (smoothed * observed), trials, out=psth[..., column], where=defined & (trials > 0))

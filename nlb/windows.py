@@ -8,6 +8,11 @@ from snn.nlb.datasets import Dataset
 from snn.nlb.nwb import Recording
 
 
+def first_bin(ms: np.ndarray, bin_ms: int) -> np.ndarray:
+    """The first bin that starts at or after each time."""
+    return np.ceil(np.round(ms, 6) / bin_ms).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class Windows:
     """Each trial's bins `[first, stop)`, counted from the start of the recording."""
@@ -18,7 +23,7 @@ class Windows:
     @classmethod
     def between(cls, start_ms: np.ndarray, stop_ms: np.ndarray, bin_ms: int, overlap: bool) -> "Windows":
         """The bins that start in each span. Without `overlap`, a span ends where the next trial's begins."""
-        first, stop = (np.ceil(np.round(ms, 6) / bin_ms).astype(np.int64) for ms in (start_ms, stop_ms))
+        first, stop = first_bin(start_ms, bin_ms), first_bin(stop_ms, bin_ms)
         if not overlap:
             stop[:-1] = np.where(first[1:] >= first[:-1], np.minimum(stop[:-1], first[1:]), stop[:-1])
         return cls(first, stop)

@@ -1,5 +1,7 @@
 """A generated NWB session, and the official preparation done the plain way, on a dense table of milliseconds."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import h5py
@@ -95,3 +97,12 @@ def cut(table, width, start, stop):
     """The rows of `table` whose first millisecond is in `[start, stop)`."""
     labels = np.arange(len(table)) * width
     return table[(labels >= start) & (labels < stop)]
+
+
+def aligned_mean(table, width, events, before, after):
+    """The mean over trials at each distance from the event's bin, cut to the length of one trial."""
+    by_distance = defaultdict(list)
+    for event in events:
+        for row in cut(np.arange(len(table)), width, event + before, event + after):
+            by_distance[row - math.ceil(event / width)].append(table[row])
+    return np.array([np.mean(by_distance[key], 0) for key in sorted(by_distance)])[: (after - before) // width]

@@ -7,7 +7,7 @@ import pytest
 from snn.errors import SnnError
 from snn.nlb import Smoothing, evaluate, from_arrays, prepare, read_data, split_masks, submission, write_h5
 from snn.nlb.datasets import Group
-from tests.nlb.recordings import HELDOUT, Session, cut
+from tests.nlb.recordings import HELDOUT, Session, aligned_mean, cut
 
 MAZE = ("move_onset_time", -250, 450, ("trial_type", "trial_version"))
 # dataset: event, window, conditions, lag, sigma
@@ -66,11 +66,23 @@ def test_reaching_datasets_match_a_dense_table(session, nwb, dataset, width):
         labels, smooth = np.stack([session.trials[c] for c in conditions], 1), session.binned(width, sigma)
         for index, label in enumerate(np.unique(labels, axis=0)):
             own = (labels == label).all(1)
-            expected = windows(smooth, own & (split != b"none"), before, after).mean(0)
+            expected = aligned_mean(smooth, width, session.ms(event)[own & (split != b"none")], before, after)
             np.testing.assert_allclose(target["psth"][index], expected, atol=1e-7)
             np.testing.assert_array_equal(target["eval_cond_idx"][index], np.flatnonzero(own[split == b"val"]))
     if dataset == "area2_bump":
         np.testing.assert_array_equal(target["eval_decode_mask"], [[True, False]] * 4 + [[False, True]] * 4)
+
+
+def test_a_psth_aligns_trials_on_the_bin_of_their_event(session, tmp_path):
+    """Onsets at 2,985 and 5,395 ms have windows that start 13 and 12 bins of 20 ms before the onset's bin."""
+    trials = {name: column[:2] for name, column in session.trials.items()}
+    trials |= {"move_onset_time": np.array([2.985, 5.395]), "trial_type": np.zeros(2)}
+    pair = replace(session, trials=trials)
+    psth = prepare(pair.write(tmp_path / "a.nwb"), "mc_maze", 20).target["mc_maze_20"]["psth"]
+    smooth = pair.binned(20, sigma=70)
+    early, late = smooth[150 - 13 : 150 + 22], smooth[270 - 12 : 270 + 23]
+    np.testing.assert_allclose(psth[0, 0], early[0], atol=1e-7)
+    np.testing.assert_allclose(psth[0, 1:], (early[1:] + late[:-1]) / 2, atol=1e-7)
 
 
 @pytest.mark.parametrize("width", [5, 20])
