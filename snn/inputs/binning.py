@@ -12,7 +12,11 @@ from snn.inputs.encoders import Encoder, Request
 from snn.inputs.streams import EventStream, Value
 from snn.kernels.cache import jit
 
-# How far below a bin's start, relative to it, a stored time may lie and still mean that start; by item size.
+# A time may lie this many steps below the start of a bin and still mean that start. Subtracting a trial's start from
+# the clock of a long session leaves errors far larger than the rounding of the small times that result.
+_GRID_TOLERANCE = 1e-6
+
+# A coarse float type needs more room than that at late times: this share of the time, by the type's size in bytes.
 # float16 is so coarse that it gets its own rounding alone. The others also get that of the arithmetic behind them.
 _ROUNDING = {2: 2.0**-11, 4: 2.0**-23, 8: 2.0**-50}
 
@@ -26,7 +30,7 @@ def _cells(
     for i in range(len(sample)):
         position = time_ms[i] / dt_ms
         nearest = np.rint(position)
-        step = nearest if nearest - position <= rounding * position else nearest - 1
+        step = nearest if nearest - position <= max(_GRID_TOLERANCE, rounding * position) else nearest - 1
         cells[i] = (sample[i] * steps + np.int64(step)) * width + channel[i] if step < steps else -1
     return cells
 
@@ -56,11 +60,11 @@ def _repeats(cells: np.ndarray, starts: np.ndarray, samples: np.ndarray) -> tupl
     return repeats, most
 
 
-def _times(what: str, times: np.ndarray) -> np.ndarray:
+def _times(what: str, times: np.ndarray, dt_ms: float) -> np.ndarray:
     if times.ndim != 1 or (times.size and times.dtype.kind != "f"):
         raise SnnError(f"{what} must be one-dimensional and floating point, got {times.dtype} of shape {times.shape}")
     times = times.astype(np.float64 if times.itemsize == 8 else np.float32, copy=False)
-    if times.size and not 0 <= times.min() <= times.max() < np.inf:
+    if times.size and not (float(times.min()) / dt_ms >= -_GRID_TOLERANCE and times.max() < np.inf):
         raise SnnError(f"{what} must be finite and non-negative, got values from {times.min()} to {times.max()}")
     return times
 
@@ -80,7 +84,7 @@ class EventBin(Encoder):
         self.steps, self.width = request.steps(), request.width
         sample = checks.coordinates(f"event_sample of {what}", arrays["sample"], total)
         channel = checks.coordinates(f"event_channel of {what}", arrays["channel"], self.width)
-        times = _times(f"event_time_ms of {what}", arrays["time_ms"])
+        times = _times(f"event_time_ms of {what}", arrays["time_ms"], request.dt_ms)
         checks.equal_lengths(what, {"event_sample": sample, "event_time_ms": times, "event_channel": channel})
         checks.whole(f"samples * steps * channels of {what}", total * self.steps * self.width, 1, 2**62)
 

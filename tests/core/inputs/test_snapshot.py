@@ -110,6 +110,28 @@ def test_a_time_on_the_grid_starts_its_bin(tmp_path, dtype):
         assert encoded(graph(0.1), snapshot(tmp_path, events(times.astype(dtype)), encoder))[:, 0, 0].all()
 
 
+@pytest.mark.parametrize("dt_ms", [0.1, 1.0])
+@pytest.mark.parametrize("kind", ["event_bin", "event_count"])
+def test_events_cut_from_a_long_session_stay_in_their_bins(tmp_path, kind, dt_ms):
+    seconds = (3_360_992 + np.arange(1000) * dt_ms) / 1000
+    binding = snapshot(tmp_path, events((seconds - seconds[0]) * 1000), DatasetEncoder(kind, 1000 * dt_ms))
+    assert (encoded(graph(dt_ms), binding)[:, 0, 0] == 1).all()
+
+
+@pytest.mark.parametrize("dt_ms", [0.1, 2.0])
+def test_the_grid_reaches_a_millionth_of_a_step_below_each_bin(tmp_path, dt_ms):
+    def steps_of(*positions):
+        arrays = events(np.array(positions) * dt_ms, channels=np.arange(len(positions)))
+        binding = snapshot(tmp_path, arrays, DatasetEncoder("event_bin", 10 * dt_ms))
+        return np.argwhere(encoded(graph(dt_ms), binding)[:, 0]).tolist()
+
+    assert steps_of(-0.9e-6, 3 - 1.1e-6, 3 - 0.9e-6) == [[0, 0], [2, 1], [3, 2]]
+    with pytest.warns(UserWarning, match="cropped 1 of 2 events"):
+        assert steps_of(10 - 1.1e-6, 10 - 0.9e-6) == [[9, 0]]
+    with pytest.raises(snn.SnnError, match="non-negative"):
+        steps_of(-1.1e-6)
+
+
 def test_bins_are_left_closed_and_right_open(tmp_path):
     arrays = events(np.array([0.0, 0.999999, 1.0, 1.5], "f4"), channels=np.arange(4))
     assert encoded(graph(), snapshot(tmp_path, arrays, EVENTS))[:, 0].argmax(0).tolist() == [0, 0, 1, 1]
