@@ -7,6 +7,7 @@ from typing import Any, Literal
 import h5py
 import nir
 import numpy as np
+from nir.serialization import hdf2dict
 
 from snn.dynamics import CUBA_LIF, Delta, ExponentialCurrent, LeakyIntegrator, Neuron, Synapse
 from snn.errors import SnnError
@@ -148,9 +149,22 @@ def _read(path: str | PathLike[str]) -> nir.NIRGraph:
     try:
         with h5py.File(file) as stored:
             stored.visititems(lambda _, item: sizes.append(getattr(item, "nbytes", 0)))
-        check_size(f"the arrays in {file}", sum(sizes))
-        return _graph(nir.read(file, type_check=False))
+            check_size(f"the arrays in {file}", sum(sizes))
+            fields = hdf2dict(stored["node"])
+        return _graph(nir.dict2NIRNode(_without_type_checks(fields)))
     except SnnError:
         raise
     except (OSError, AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise SnnError(f"{file} is damaged, or is not a graph that nir {nir.version} reads: {error!r}") from None
+
+
+def _without_type_checks(fields: dict[str, Any]) -> dict[str, Any]:
+    """A stored node, with nir's check of declared shapes turned off at every depth.
+
+    Exporters declare wrong shapes, as Rockpool does for a subgraph's input, and `nir.read` can skip the check only for
+    the outermost graph. `read_wiring` checks the widths that the weights and cells really have.
+    """
+    if fields["type"] != "NIRGraph":
+        return fields
+    nodes = {name: _without_type_checks(node) for name, node in fields["nodes"].items()}
+    return fields | {"nodes": nodes, "type_check": False}
