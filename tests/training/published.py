@@ -4,9 +4,9 @@ import h5py
 import numpy as np
 
 
-def write_heidelberg(path, seconds, units, labels):
+def write_heidelberg(path, seconds, units, labels, time_type=np.float16):
     with h5py.File(path, "w") as file:
-        for name, rows, dtype in (("times", seconds, np.float16), ("units", units, np.uint16)):
+        for name, rows, dtype in (("times", seconds, time_type), ("units", units, np.uint16)):
             ragged = file.create_dataset(f"spikes/{name}", (len(rows),), h5py.vlen_dtype(dtype))
             for index, row in enumerate(rows):
                 ragged[index] = np.array(row, dtype)

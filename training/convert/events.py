@@ -1,27 +1,33 @@
 """Datasets of timestamped events: SHD and SSC, and N-MNIST."""
 
-import gzip
+import io
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath, PurePosixPath
+from typing import IO
 
 import numpy as np
 
 from snn.errors import SnnError
 from snn.storage import check_size
+from snn.storage.compressed import COMPRESSED_SUFFIXES, open_unpacked
 from snn.storage.files import PathLike, existing_file
 from snn.training.convert.splits import Events, Splits, integer_labels
 
 _SIDE = 34
 _CLOCK_OVERFLOW_ROW, _CLOCK_PERIOD_US = 240, 2**13
 _EVENT_BYTES = 10  # in a snapshot: sample, channel and time
+_UNPACK_BYTES = 2**22  # between two checks of the size limit
 _SPLIT_WORDS = {"train": "train", "valid": "validation", "validation": "validation", "test": "test"}
 
 
 def read_shd(*sources: PathLike) -> Splits:
-    """SHD or SSC (Cramer et al. 2020) from HDF5 files, or a folder of them, with train, valid or test in each name."""
+    """SHD or SSC (Cramer et al. 2020) from HDF5 files, or a folder of them, with train, valid or test in each name.
+
+    Each may be gzipped or zipped.
+    """
     files: dict[str, Path] = {}
     for source in map(Path, sources):
         for file in _hdf5_files(source) if source.is_dir() else [existing_file(source)]:
@@ -32,14 +38,30 @@ def read_shd(*sources: PathLike) -> Splits:
                 raise SnnError(f"{files[name]} and {file} both hold a {name} split; list the files of one dataset")
             files[name] = file
     if not files:
-        raise SnnError(f"found no .h5 file in {', '.join(map(str, sources))}")
+        raise SnnError(f"found no .h5, .h5.gz or .h5.zip file in {', '.join(map(str, sources))}")
     return {name: _heidelberg(file) for name, file in files.items()}
 
 
 def _hdf5_files(folder: Path) -> list[Path]:
-    """Unpacked files, and gzipped ones that have no unpacked twin."""
-    packed = [file for file in folder.glob("[!.]*.h5.gz") if not file.with_suffix("").exists()]
-    return sorted([*folder.glob("[!.]*.h5"), *packed])
+    """One copy of each HDF5 file: the unpacked one, if the folder also holds it compressed."""
+    copies: dict[str, Path] = {}
+    for suffix in ("", *COMPRESSED_SUFFIXES):
+        for file in folder.glob(f"[!.]*.h5{suffix}"):
+            copies.setdefault(file.name.removesuffix(suffix), file)
+    return sorted(copies.values())
+
+
+def _seekable(path: Path) -> IO[bytes]:
+    """The file's unpacked bytes. HDF5 is read out of order, so a compressed file is unpacked once, into memory."""
+    if path.suffix.lower() not in COMPRESSED_SUFFIXES:
+        check_size(str(path), path.stat().st_size)
+        return path.open("rb")
+    unpacked = io.BytesIO()
+    with open_unpacked(path) as stream:
+        while block := stream.read(_UNPACK_BYTES):
+            check_size(f"{path}, unpacked,", unpacked.tell() + len(block))
+            unpacked.write(block)
+    return unpacked
 
 
 def _heidelberg(path: Path) -> Events:
@@ -47,17 +69,18 @@ def _heidelberg(path: Path) -> Events:
 
     keys = ("spikes/times", "spikes/units", "labels")
     try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream, h5py.File(stream) as file:
+        with _seekable(path) as stream, h5py.File(stream) as file:
             if missing := [key for key in keys if not isinstance(file.get(key), h5py.Dataset)]:
                 raise SnnError(f"{path} lacks the datasets {missing}; expected the layout of SHD and SSC")
             check_size(str(path), sum(file[key].nbytes for key in keys))
             seconds, units, labels = (file[key][()] for key in keys)
-    except (OSError, EOFError, zlib.error) as error:
+    except OSError as error:
         raise SnnError(f"{path} is truncated, altered or not an HDF5 file ({error})") from None
     if seconds.dtype != object or units.dtype != object or list(map(np.shape, seconds)) != list(map(np.shape, units)):
         raise SnnError(f"{path}: spikes/times and spikes/units must be ragged, with equal lengths for each sample")
-    # Widen first: float16 holds only whole milliseconds past one second.
-    times = [row.astype(np.float32) * 1000 for row in seconds]
+    check_size(f"the events of {path}", sum(map(np.size, seconds)) * _EVENT_BYTES)
+    # Widen float16, which holds only whole milliseconds past one second. Narrowing float64 could change an event's bin.
+    times = [row.astype(np.promote_types(row.dtype, np.float32)) * 1000 for row in seconds]
     return Events(integer_labels(labels, len(times), path), times, list(units))
 
 
