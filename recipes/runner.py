@@ -20,6 +20,7 @@ from snn.training.convert.command import read_dataset
 from snn.training.convert.splits import SPLITS, snapshot_path, splits_folder
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
+from snn.training.run_folder import RunFolder
 from snn.training.trainer import Trainer, device_options, quiet
 
 
@@ -59,8 +60,7 @@ class Recipe:
         tested = read_json(out_dir / "test.json")
         scores = {key: value for key, value in tested.items() if key.startswith(("test_", "confusion"))}
         metrics = scores | read_json(out_dir / "metrics.json") | scores
-        claim = OutputFolder(out_dir, ["metrics.json"], resume=True, recognise=lambda _: True)
-        with claim as folder, folder.writing() as draft:
+        with OutputFolder(out_dir, ["metrics.json"], resume=True) as folder, folder.writing() as draft:
             write_json(draft / "metrics.json", metrics)
         return module, data, metrics
 
@@ -76,7 +76,8 @@ class Recipe:
 
 def training_folder(out_dir: Path) -> OutputFolder:
     """The claim on a run's folder, to be taken before the data is converted."""
-    return OutputFolder(out_dir, [], overwrite=True)
+    run = RunFolder(out_dir)
+    return run.output(run.training_names(resume=False), overwrite=True)
 
 
 def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None = None) -> None:

@@ -1,6 +1,5 @@
 """Pictures of training: learning curves and the confusion matrix."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Sequence
 from os import PathLike
@@ -15,6 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from snn.errors import SnnError
 from snn.plot.canvas import axes, legend, plain
 from snn.plot.signals import as_array
+from snn.storage.tables import read_csv_rows
 
 _MOST_NUMBERED_CLASSES = 20  # beyond this, a count no longer fits in its square
 
@@ -24,17 +24,19 @@ def _read_curves(path: Path) -> dict[str, dict[float, float]]:
     if not path.is_file():
         raise SnnError(f"{path} does not exist; expected a training run's folder or its metrics.csv")
     values: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file, restval="")
-        if "epoch" not in (rows.fieldnames or ()):
-            raise SnnError(f"{path} has no 'epoch' column; its columns are {rows.fieldnames}")
-        for row in rows:
-            try:
-                for name, cell in row.items():
-                    if cell and row["epoch"] and name not in ("epoch", "step"):
-                        values[name][float(row["epoch"]) + 1].append(float(cell))
-            except (TypeError, ValueError):
-                raise SnnError(f"{path}, line {rows.line_num}: expected one number for each column") from None
+    rows = read_csv_rows(path)
+    _, names = next(rows, (0, list[str]()))
+    if "epoch" not in names:
+        raise SnnError(f"{path} has no 'epoch' column; its columns are {names}")
+    for line, cells in rows:
+        try:
+            # A row may stop short of the last columns, but may not pass them.
+            row = {name: float(cell) for name, cell in zip(names[: len(cells)], cells, strict=True) if cell}
+        except ValueError:
+            raise SnnError(f"{path}, line {line}: expected one number for each column") from None
+        for name, value in row.items():
+            if "epoch" in row and name not in ("epoch", "step"):
+                values[name][row["epoch"] + 1].append(value)
     return {name: {epoch: fmean(curve[epoch]) for epoch in sorted(curve)} for name, curve in values.items()}
 
 

@@ -5,7 +5,6 @@ from snn.storage.checkpoint import CHECKPOINT_FORMAT, read_checkpoint
 from snn.storage.files import (
     atomic_write,
     check_format,
-    claim_out_dir,
     file_digest,
     output_file,
     read_json,
@@ -21,7 +20,6 @@ __all__ = [
     "atomic_write",
     "check_format",
     "check_size",
-    "claim_out_dir",
     "file_digest",
     "output_file",
     "read_array",

@@ -102,14 +102,3 @@ def check_format(what: object, found: object, supported: int) -> None:
         raise SnnError(f"{what}: expected a format version from 1 to {supported}, found {found!r}")
     if found > supported:
         raise SnnError(f"{what} has format {found}, and this release reads up to {supported}; upgrade snnfuse")
-
-
-def claim_out_dir(path: PathLike, overwrite: bool = False) -> Path:
-    """Check an output folder and make it. Nothing in it is deleted."""
-    folder = Path(path)
-    if folder.exists() and not folder.is_dir():
-        raise SnnError(f"{folder}: expected an output folder, found a file")
-    if folder.is_dir() and not overwrite and any(folder.iterdir()):
-        raise SnnError(f"{folder} is not empty; choose another folder, or pass --overwrite")
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder

@@ -75,6 +75,7 @@ class OutputFolder:
         self._scratch = self._root / scratch.SUFFIX
         self._plan = self._scratch / "plan.json"
         self._release = ExitStack()
+        self._digests: dict[tuple[int, ...], str] = {}
 
     def __enter__(self) -> Self:
         if self._root.is_file():
@@ -124,7 +125,7 @@ class OutputFolder:
         remove = sorted(set(remove), key=self._position, reverse=True)
         old = self._check_replaceable([*remove, *new], record)
         kept = {name: digest for name, digest in record.items() if name not in remove}
-        files = kept | {name: file_digest(draft / name) for name in new}
+        files = kept | {name: self._digest(draft / name) for name in new}
         write_json(draft / RECORD, {"format": RECORD_FORMAT, "files": files})
         scratch.flush(draft)
         if self._replaces_earlier and len(old) == 1 and list(old) == new:
@@ -206,11 +207,19 @@ class OutputFolder:
         if not file.is_file() or file.resolve() != file:
             return None
         if name in record:
-            return record[name] if file_digest(file) == record[name] else None
+            return record[name] if self._digest(file) == record[name] else None
         with suppress(SnnError):  # A file that cannot be read as a result is not one.
             if self._recognise is not None and self._recognise(file):
                 return file_digest(file)
         return None
+
+    def _digest(self, file: Path) -> str:
+        """A file's digest. It is read again only if it has changed, since training replaces its files every epoch."""
+        status = file.stat()
+        identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns  # A rename keeps all four.
+        if identity not in self._digests:
+            self._digests[identity] = file_digest(file)
+        return self._digests[identity]
 
     def _inside(self, name: str) -> Path:
         """The path of `name`, unless a link or a file is in its way, or it leads out of the folder."""

@@ -109,3 +109,10 @@ def test_a_recipe_keeps_its_earlier_data_if_the_new_data_is_refused(tmp_path):
         runner.main("shd", network, [str(tmp_path / "shd_train.h5"), f"--out-dir={tmp_path / 'out'}", "--overwrite"])
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.npz")} == before
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["data"]
+
+
+def test_a_demo_that_would_replace_a_users_file_is_refused_before_it_writes_data(tmp_path):
+    (tmp_path / "metrics.csv").write_text("mine")
+    with pytest.raises(SystemExit, match=r"metrics\.csv is not a result"):
+        main(["demo", f"--out-dir={tmp_path}", "--overwrite"])
+    assert [path.name for path in tmp_path.iterdir()] == ["metrics.csv"]

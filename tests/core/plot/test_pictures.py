@@ -104,7 +104,7 @@ def test_learning_curves_average_each_epoch_of_a_sparse_log(tmp_path):
 
 
 def test_a_damaged_log_is_named_by_line(tmp_path):
-    (tmp_path / "metrics.csv").write_text("epoch,train_loss\n0,1\n1,oops\n")
+    (tmp_path / "metrics.csv").write_text("epoch;train_loss;\n0;1;\n1;oops;\n")
     with pytest.raises(snn.SnnError, match=r"metrics\.csv, line 3"):
         plot.learning_curves(tmp_path / "metrics.csv")
 
