@@ -12,12 +12,12 @@ setup: .venv/installed
 	$(PIP) --editable ".[dev]"
 # The oracle for the NLB tests pins a pandas that no longer installs, and runs on the current one.
 	$(PIP) --no-deps nlb_tools
+# These peers would bring packages that replace torch.
+	$(PIP) --no-deps spikingjelly snnlab loguru
 	touch $@
 
 .venv/peers: .venv/installed
 	$(PIP) --editable ".[bench]"
-# These two would bring packages that replace torch.
-	$(PIP) --no-deps spikingjelly snnlab
 	touch $@
 
 demo: setup

@@ -1,5 +1,6 @@
 """A model as a NIR graph."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -50,8 +51,10 @@ def to_nir(
     writer.finish()
     result = nir.NIRGraph(nodes=writer.nodes, edges=writer.edges, metadata={"dt": dt_ms / 1000, "method": method})
     if path is not None:
+        content = io.BytesIO()  # HDF5 cannot close a file cleanly once a write to a full disk has failed
+        nir.write(content, result)
         with atomic_write(path) as draft:
-            nir.write(draft, result)
+            draft.write_bytes(content.getbuffer())
     return result
 
 

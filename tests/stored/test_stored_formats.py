@@ -10,8 +10,10 @@ import torch
 import snn
 from snn.training import train
 
+STORED = Path(__file__).parent
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda folder: folder.name, autouse=True)
+
+@pytest.fixture(params=sorted(path.parent for path in STORED.glob("v*/last.ckpt")), ids=lambda folder: folder.name)
 def project(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "project"))
 
@@ -21,7 +23,7 @@ def snapshot():
     return snn.DatasetSnapshotBinding("snapshot.npz", "x", "stored", "train", encoder, target_id="label")
 
 
-def test_a_stored_bundle_checkpoint_and_snapshot_give_the_stored_results_and_state():
+def test_a_stored_bundle_checkpoint_and_snapshot_give_the_stored_results_and_state(project):
     spec = snn.ExecutionSpec(bundle="bundle", checkpoint="last.ckpt", dataset_binding=snapshot(), device="cpu")
     result, state = snn.simulate(spec), snn.load_runtime_state("state.npz")
     spikes = np.load("run/recording.npz")["hidden"]
@@ -31,6 +33,12 @@ def test_a_stored_bundle_checkpoint_and_snapshot_give_the_stored_results_and_sta
     assert snn.simulate(spec, runtime_state=state).runtime_state.completed_steps == 60
 
 
-def test_a_stored_checkpoint_resumes():
+def test_a_stored_checkpoint_resumes(project):
     spec = snn.ExecutionSpec(bundle="bundle", checkpoint="last.ckpt", dataset_binding=snapshot(), device="cpu")
     assert [row["epoch"] for row in train(spec, epochs=2, progress=False).history] == [0, 1]
+
+
+def test_a_version_2_state_continues_its_noise():
+    model, x = snn.Model(snn.load_bundle(STORED / "v2/bundle")), (torch.arange(240) % 7 == 0).view(20, 2, 6)
+    run = model({"x": x[10:]}, snn.load_runtime_state(STORED / "v2/state.npz"))
+    np.testing.assert_allclose(run.state["h.voltage"].detach(), np.load(STORED / "v2/voltage.npy"), rtol=1e-5)
