@@ -1,16 +1,19 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
 from snn.kernels.backends import BACKENDS, choose_backend
-from snn.kernels.connectivity import Connectivity
+from snn.kernels.links import Dense, Identity, LinkKind, Masked
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
 __all__ = [
     "BACKENDS",
-    "Connectivity",
+    "Dense",
     "Group",
+    "Identity",
     "KernelError",
     "Link",
+    "LinkKind",
+    "Masked",
     "Program",
     "Result",
     "Step",

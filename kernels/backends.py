@@ -55,6 +55,10 @@ def obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | No
         return f"needs tensors on an NVIDIA GPU, not {device}"
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "needs a GPU of compute capability 8.0 or later, and this one has {}.{}".format(*capability)
+    from snn.kernels.private.triton import private  # only now, since it imports Triton
+
+    if private.missing:
+        return f"needs {private.missing[0]}, which this release of Triton lacks"
     return _missing_build_tool()
 
 

@@ -8,7 +8,6 @@ import hashlib
 import inspect
 import linecache
 import os
-import pickle
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 import numba
-from numba.core import caching, compiler, serialize
-from numba.core.ccallback import CFunc
+
+from snn.kernels.private.numba import cached_cfunc, cached_njit
 
 
 def cache_folder() -> Path:
@@ -31,7 +30,7 @@ def cache_folder() -> Path:
 @cache
 def generated_module(source: str) -> ModuleType:
     """Run source that we generated, as a module named by its hash. Source is never read back from disk."""
-    name = f"snn_generated_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+    name = _module_name(source)
     module, filename = ModuleType(name), f"<{name}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     sys.modules[name] = module
@@ -39,50 +38,58 @@ def generated_module(source: str) -> ModuleType:
     return module
 
 
+def saved_source(source: str) -> Path:
+    """Writes generated source to a file for a person to read, and returns its path."""
+    path = cache_folder() / "source" / f"{_module_name(source)}.py"
+    _write(path, source.encode())
+    return path
+
+
 def jit(function: Callable[..., Any]) -> Any:
     """`numba.njit`, without the GIL, cached until a file in the function's folder changes."""
-    dispatcher: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    dispatcher._cache = _MachineCode(function, Path(inspect.getfile(function)).parent)
-    return dispatcher
+    return cached_njit(function, _MachineCode(function, Path(inspect.getfile(function)).parent))
 
 
 def c_function(function: Callable[..., Any], signature: Any, folder: Path) -> Any:
-    """`numba.cfunc`, cached until the function or a file in `folder` changes."""
-    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
-    compiled._cache = _MachineCode(function, folder)
-    compiled.compile()
-    return compiled
+    """`numba.cfunc`, cached until the function or a file under `folder` changes."""
+    return cached_cfunc(function, signature, _MachineCode(function, folder))
+
+
+def _module_name(source: str) -> str:
+    return f"snn_generated_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
+
+
+def _write(path: Path, content: bytes) -> None:
+    """By renaming, so that processes can share the folder."""
+    cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    os.replace(file.name, path)
 
 
 @cache
 def _source_digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
-class _MachineCode(caching.NullCache):
-    """Replaces Numba's cache, which misses edits to callees, and loads damaged code or fails on it."""
+class _MachineCode:
+    """One function's entries in the cache. Each starts with the checksum of the rest."""
 
     def __init__(self, function: Callable[..., Any], folder: Path) -> None:
         self._name, self._folder = f"{function.__module__}.{function.__qualname__}", folder
 
-    def _path(self, signature: Any, codegen: Any) -> Path:
-        key = self._name, _source_digest(self._folder), signature, codegen.magic_tuple(), numba.__version__, sys.version
-        return cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.numba"
+    def _path(self, key: object) -> Path:
+        identity = self._name, _source_digest(self._folder), key, numba.__version__, sys.version
+        return cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.numba"
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
+    def load(self, key: object) -> bytes | None:
         with contextlib.suppress(OSError):
-            entry = self._path(sig, target_context.codegen()).read_bytes()
+            entry = self._path(key).read_bytes()
             if entry[:32] == hashlib.sha256(entry[32:]).digest():
-                return compiler.CompileResult._rebuild(target_context, *pickle.loads(entry[32:]))
+                return entry[32:]
         return None
 
-    def save_overload(self, sig: Any, cres: Any) -> None:
-        if cres.library.has_dynamic_globals:  # it holds addresses that are valid in this process only
-            return
-        payload, path = serialize.dumps(cres._reduce()), self._path(sig, cres.codegen)
+    def save(self, key: object, code: bytes) -> None:
         with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(payload).digest() + payload)
-            os.replace(file.name, path)
+            _write(self._path(key), hashlib.sha256(code).digest() + code)

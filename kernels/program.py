@@ -1,24 +1,44 @@
 """What a scan computes: groups of cells, each with an elementwise step function, joined by delayed links."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import networkx as nx
 import torch
 from torch import Tensor
 
-from snn.kernels.connectivity import Connectivity
-from snn.kernels.padding import padded
+from snn.kernels.cycles import components, find_cycle
+from snn.kernels.fused.padding import padded
+from snn.kernels.links import Dense, LinkKind
 
-Tensors = dict[str, Tensor]
+Name = Hashable
+"""What a program calls an input, group, link, signal, state or constant. Names are compared, and never parsed."""
+Tensors = dict[Any, Tensor]
+"""By name."""
 Step = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
 """`step(state, drives, constants) -> (new state, signals)`, elementwise. Drives are keyed by link name."""
 
 
 class KernelError(ValueError):
     """A step function, program or backend that cannot run."""
+
+
+class Role(StrEnum):
+    """What a tensor is to a scan."""
+
+    INPUT = auto()
+    WEIGHT = auto()
+    LEARNED = auto()
+    STATE = auto()
+    HISTORY = auto()
+    RECORDED = auto()
+
+
+Key = tuple[Role, Any]
+"""Identifies an argument or a result of a scan. A state goes in by group, and comes out by (group, index)."""
 
 
 class Stream(Protocol):
@@ -31,7 +51,7 @@ class Stream(Protocol):
         """Steps `[start, stop)`, as bool, uint8 or floats."""
 
 
-def read_stream(name: str, stream: Stream, start: int, stop: int, device: torch.device) -> Tensor:
+def read_stream(name: Name, stream: Stream, start: int, stop: int, device: torch.device) -> Tensor:
     x = stream.read(start, stop, device)
     if x.shape != (stop - start, *stream.shape[1:]) or x.device != device:
         raise ValueError(f"stream {name!r} gave shape {tuple(x.shape)} on {x.device} for steps {start} to {stop}")
@@ -44,95 +64,101 @@ class Group:
 
     size: int
     step: Step
-    states: tuple[str, ...]
-    signals: tuple[str, ...] = ()
+    states: tuple[Name, ...]
+    signals: tuple[Name, ...] = ()
     """The results of `step` that links and recordings may use. Names are unique in a program."""
-    fixed: Mapping[str, Tensor] = field(default_factory=dict)
+    fixed: Mapping[Any, Tensor] = field(default_factory=dict)
     """Constants that never change, shaped () or (size,). They are data: new values compile nothing."""
-    learned: tuple[str, ...] = ()
+    learned: tuple[Name, ...] = ()
     """Constants that each call supplies, shaped () or (size,), and that get gradients."""
     numbers_vary: bool = False
     """Whether the step may be traced again with other Python numbers. They are then data too, but for 0 and 1."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Link:
-    """Gives group `target` the drive `source[t - delay] @ weight`."""
+    """Gives group `target` the drive `kind.product(source[t - delay], weight)`. The source is an input or a signal."""
 
-    source: str
-    target: str
+    source: Name
+    target: Name
     delay: int = 0
-    weighted: bool = True
-    """If false, the source is an input as wide as the target, or 1 wide, and is the drive itself."""
-    connectivity: Connectivity | None = None
+    kind: LinkKind = field(default_factory=Dense)
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     """Inputs (by width), groups, the links between them, and the signals to return at every step."""
 
-    inputs: Mapping[str, int]
-    groups: Mapping[str, Group]
-    links: Mapping[str, Link]
-    recorded: tuple[str, ...] = ()
+    inputs: Mapping[Any, int]
+    groups: Mapping[Any, Group]
+    links: Mapping[Any, Link]
+    recorded: tuple[Name, ...] = ()
 
     @cached_property
-    def owners(self) -> dict[str, str]:
+    def owners(self) -> dict[Name, Name]:
         """The group that emits each signal that is linked or recorded."""
         used = {link.source for link in self.links.values()} | set(self.recorded)
         return {signal: name for name, group in self.groups.items() for signal in group.signals if signal in used}
 
     @cached_property
-    def widths(self) -> dict[str, int]:
+    def widths(self) -> dict[Name, int]:
         """The width of every input and used signal."""
         return {**self.inputs, **{signal: self.groups[name].size for signal, name in self.owners.items()}}
 
     @cached_property
-    def lags(self) -> dict[str, int]:
+    def lags(self) -> dict[Name, int]:
         """How many past steps of each input and used signal the links reach."""
         return {s: max((k.delay for k in self.links.values() if k.source == s), default=0) for s in self.widths}
 
     @cached_property
-    def delayed(self) -> tuple[str, ...]:
+    def delayed(self) -> tuple[Name, ...]:
         """The inputs and signals that have a history."""
         return tuple(signal for signal, lag in self.lags.items() if lag)
 
     @cached_property
+    def weight_shapes(self) -> dict[Name, tuple[int, ...]]:
+        """By link, for those that have a weight."""
+        shapes = {
+            name: link.kind.weight_shape(self.widths[link.source], self.groups[link.target].size)
+            for name, link in self.links.items()
+        }
+        return {name: tuple(shape) for name, shape in shapes.items() if shape is not None}
+
+    @cached_property
+    def capturable(self) -> bool:
+        """Whether every kind of link allows a call to be captured."""
+        return all(link.kind.capturable for link in self.links.values())
+
+    @cached_property
     def step_bytes(self) -> int:
-        """About what a step of one sample keeps. Recordings play no part, so they cannot change any order of sums."""
+        """An estimate of the memory that one step of one sample keeps, from which the length of a chunk is set.
+
+        What is recorded plays no part in it, so that recording a signal cannot change the order of any sum.
+        """
         floats = sum(padded(group.size) * (len(group.states) + 1) for group in self.groups.values())
         return 4 * floats + sum(self.inputs.values())
 
     @cached_property
-    def connectivity(self) -> dict[str, Connectivity]:
-        return {name: link.connectivity for name, link in self.links.items() if link.connectivity}
-
-    @cached_property
-    def incoming(self) -> dict[str, tuple[str, ...]]:
+    def incoming(self) -> dict[Name, tuple[Name, ...]]:
         """The links into each group."""
         return {name: tuple(k for k, link in self.links.items() if link.target == name) for name in self.groups}
 
     @cached_property
-    def stages(self) -> tuple[tuple[str, ...], ...]:
-        """The strongly connected components, sources first. Within one, groups are in update order."""
-        index = {name: i for i, name in enumerate(self.groups)}
-        names = list(index)
-        wiring, instant = nx.empty_graph(len(names), nx.DiGraph), nx.empty_graph(len(names), nx.DiGraph)
-        for link in self.links.values():
-            if link.source in self.owners:
-                edge = index[self.owners[link.source]], index[link.target]
-                wiring.add_edge(*edge)
-                if link.delay == 0:
-                    instant.add_edge(*edge)
-        if not nx.is_directed_acyclic_graph(instant):
-            raise KernelError(f"a cycle has no delay: {' -> '.join(names[i] for i, _ in nx.find_cycle(instant))}")
-        order = list(nx.lexicographical_topological_sort(instant))
-        parts = nx.condensation(wiring)
-        members = (parts.nodes[part]["members"] for part in nx.lexicographical_topological_sort(parts))
-        return tuple(tuple(names[i] for i in order if i in part) for part in members)
+    def stages(self) -> tuple[tuple[Name, ...], ...]:
+        """The strongly connected components, sources first. Within one, a group follows its undelayed sources."""
+        names = list(self.groups)
+        inner = [link for link in self.links.values() if link.source in self.owners]
+        edges = [(self.owners[link.source], link.target) for link in inner]
+        undelayed = [edge for edge, link in zip(edges, inner, strict=True) if link.delay == 0]
+        if cycle := find_cycle(undelayed):
+            raise KernelError(f"a cycle has no delay: {' -> '.join(map(str, cycle))}")
+        same_step = nx.DiGraph(undelayed)
+        same_step.add_nodes_from(names)
+        order = list(nx.lexicographical_topological_sort(same_step, names.index))
+        return tuple(tuple(sorted(part, key=order.index)) for part in components(names, edges))
 
     @cached_property
-    def recurrent(self) -> frozenset[str]:
+    def recurrent(self) -> frozenset[Name]:
         """The links that start and end in one stage."""
         stage = {name: i for i, names in enumerate(self.stages) for name in names}
         inner = {k: link for k, link in self.links.items() if link.source in self.owners}
@@ -144,7 +170,7 @@ class Result(NamedTuple):
 
     recorded: Tensors
     """(time, batch, width) floats, by signal."""
-    state: dict[str, tuple[Tensor, ...]]
+    state: dict[Name, tuple[Tensor, ...]]
     """Each group's states, as (batch, size)."""
     history: Tensors
     """(lag, batch, width) floats, oldest first, for each input and signal that a delayed link reads."""

@@ -1,6 +1,10 @@
-"""The scan as a plain PyTorch loop over the step functions, on any device and in any float type."""
+"""The scan as a plain PyTorch loop over the step functions, on any device and in any float type.
+
+Autograd differentiates it, products included. So it also checks each kind's own `transpose` and `weight_gradient`.
+"""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,23 +16,23 @@ _READ_STEPS = 64  # how much of a stream is in memory at once
 
 def reference_scan(
     program: Program,
-    inputs: Mapping[str, Tensor | Stream],
-    weights: Mapping[str, Tensor],
-    learned: Mapping[str, Tensor],
-    state: Mapping[str, Tensor],
-    history: Mapping[str, Tensor],
+    inputs: Mapping[Any, Tensor | Stream],
+    weights: Mapping[Any, Tensor],
+    learned: Mapping[Any, Tensor],
+    state: Mapping[Any, Tensor],
+    history: Mapping[Any, Tensor],
     steps: int,
 ) -> Result:
     like = next(iter(state.values()))
     batch = like.shape[1]
-    weights = {**weights, **{name: mask.masked(weights[name]) for name, mask in program.connectivity.items()}}
+    weights = {name: program.links[name].kind.prepare(weights[name]) for name in program.weight_shapes}
     constants = {
         name: {k: v.to(like) for k, v in group.fixed.items()} | {k: learned[k] for k in group.learned}
         for name, group in program.groups.items()
     }
     states = {name: dict(zip(group.states, state[name], strict=True)) for name, group in program.groups.items()}
     past = {signal: list(values) for signal, values in history.items()}
-    recorded: dict[str, list[Tensor]] = {signal: [] for signal in program.recorded}
+    recorded: dict[Any, list[Tensor]] = {signal: [] for signal in program.recorded}
 
     def advance(now: Tensors) -> None:
         for name in (name for stage in program.stages for name in stage):
@@ -36,7 +40,7 @@ def reference_scan(
             for key in program.incoming[name]:
                 link = program.links[key]
                 source = past[link.source][-link.delay] if link.delay else now[link.source]
-                drives[key] = source @ weights[key] if link.weighted else source.expand(batch, group.size)
+                drives[key] = link.kind.product(source, weights.get(key)).expand(batch, group.size)
             states[name], signals = group.step(dict(states[name]), drives, dict(constants[name]))
             states[name] = {k: states[name][k].to(like).expand(batch, group.size) for k in group.states}
             now |= {k: signals[k].to(like).expand(batch, group.size) for k in group.signals}

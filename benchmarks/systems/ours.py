@@ -1,5 +1,6 @@
 """snnfuse, through `snn.Model` with its default settings."""
 
+import copy
 import math
 from functools import partial
 
@@ -127,7 +128,8 @@ class OurRunner(TorchRunner):
         return self._loss_of(self.inputs["x"], self.labels)
 
     def peak_bytes(self) -> int | None:
-        vars(self.model).update(self.model.__getstate__())  # or the buffers kept between calls would go uncounted
+        # A copy has kept no buffers from earlier calls, which would go uncounted.
+        self.model = copy.deepcopy(self.model, {id(parameter): parameter for parameter in self.model.parameters()})
         return super().peak_bytes()
 
     @torch.no_grad()

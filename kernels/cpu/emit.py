@@ -1,6 +1,5 @@
 """Writes and compiles the Numba function for one update: one step of one group, for a tile of samples."""
 
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 from numba import types
 
 from snn.kernels.cache import c_function, generated_module
-from snn.kernels.expression import spell
-from snn.kernels.pointwise import Pointwise
+from snn.kernels.fused.passes import Buffer, Update
+from snn.kernels.tracing.expression import spell
 
 
-def emit(rule: Pointwise, spikes: Sequence[bool]) -> str:
-    """Its ports are the carry, the feeds, the rows and the emits, of which `spikes` marks those stored as bytes."""
+def update_source(update: Update, binary: frozenset[Buffer]) -> str:
+    """The function's views are the carry, the feeds, the table rows and the emits. Binary emits are stored as bytes."""
+    rule, spikes = update.rule, [view.buffer in binary for view in update.emits]
     reads = (*rule.carry, *rule.feeds, *rule.rows)
-    ports = range(len(reads) + len(rule.emits))
+    views = range(len(reads) + len(rule.emits))
     lines, names = spell(
         (*rule.next_carry, *rule.emits), {x: f"simd.load(p{i} + j)" for i, x in enumerate(reads)}, "numba"
     )
@@ -29,7 +29,7 @@ def emit(rule: Pointwise, spikes: Sequence[bool]) -> str:
             "from snn.kernels.cpu import simd",
             "def update(addresses, strides, samples, cells):",
             "    for b in range(samples):",
-            *(f"        p{i} = simd.port(addresses + {8 * i}, strides + {8 * i}, b)" for i in ports),
+            *(f"        p{i} = simd.row_address(addresses + {8 * i}, strides + {8 * i}, b)" for i in views),
             "        for k in range(0, cells, 16):",
             "            j = 4 * k",
             *(f"            {line}" for line in lines),

@@ -1,83 +1,47 @@
-"""Executes passes on the CPU: one call of the machine for each chunk."""
+"""Executes passes on the CPU: one job of the machine for each chunk, or for each segment of it."""
 
-import math
-from collections.abc import Mapping
-from functools import cache, partial
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import chain
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snn.kernels.cpu import wiring
-from snn.kernels.cpu.assemble import Assembly, odd_pitch
-from snn.kernels.cpu.lowlevel import VECTOR
-from snn.kernels.cpu.machine import JOB
-from snn.kernels.cpu.record import WORTH_BORROWING, perform, recording
-from snn.kernels.cpu.rows import BOOLEANS
+from snn.kernels.cpu import memory
+from snn.kernels.cpu.assemble import Assembly, CpuHolds
+from snn.kernels.cpu.emit import update_source
+from snn.kernels.cpu.links import FAST_FORMS
+from snn.kernels.cpu.links.base import CpuLink, Routine
+from snn.kernels.cpu.records import BOOLEANS, PACKED, BufferRecord, Job
+from snn.kernels.cpu.segments import Compiled, LinkOperation, Segment, Stepwise, cut, leaves, shared_buffers
 from snn.kernels.cpu.sharing import OFFER_BYTES
-from snn.kernels.cpu.threads import compiled, job_functions, launcher
-from snn.kernels.cpu.transposes import TURNED_ROWS, transpose
-from snn.kernels.engine import Engine
-from snn.kernels.padding import LANES, padded
-from snn.kernels.program import Program
-from snn.kernels.schedule import Buffer, Pass
+from snn.kernels.cpu.threads import launcher, sharing_functions
+from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
+from snn.kernels.fused.padding import ceil_div, padded
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Stage, WeightGradient, windows
+from snn.kernels.native import may_be_repeated, run_native
+from snn.kernels.program import Name, Program, Tensors
 
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
 _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
-_FEW_ROWS = 64
-_CONNECTION = 100  # multiply-adds of a GEMM that take as long as one connection of a turned product
-_PAGE = 4096
-_HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
-
-_assemblies: WeakKeyDictionary[Pass, dict[frozenset[str], Assembly]] = WeakKeyDictionary()
+_SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third of a chunk's bytes
 
 
-@cache
-def _zeros(cells: int) -> Tensor:
-    return torch.zeros(cells, dtype=torch.float32, device="cpu")
+class _Division(NamedTuple):
+    """A pass, divided between the machine and PyTorch for one choice of routines."""
+
+    segments: tuple[Segment, ...]
+    assemblies: dict[int, Assembly]
+    """By the identity of each `Compiled`."""
+    shared: list[Buffer]
+    """The scratch buffers that cross from one segment to another."""
 
 
-def _described(buffer: Buffer, tensor: Tensor) -> tuple[int, ...]:
-    """The machine's record of a buffer that the scan supplies."""
-    item, strides = tensor.itemsize, tensor.stride()
-    if buffer.kind == "tape":  # only the machine reads it, so each tile has its own stretch
-        row = item * tensor.shape[3]
-        return tensor.data_ptr(), item, item * strides[0], -1, row, tensor.shape[1] * row, 0, 0
-    if buffer.kind == "carry":
-        strides = strides[0], 0, strides[1]
-    elif buffer.kind == "table":
-        strides = strides[0], 0, 0
-    else:
-        strides = 0, strides[0], strides[1]
-    plane, time, batch = strides[0] * item, strides[1] * item, strides[2] * item
-    return tensor.data_ptr(), BOOLEANS if tensor.dtype == torch.bool else item, plane, time, batch, batch, 0, 0
-
-
-def _follow(described: np.ndarray, inputs: dict[int, tuple[Buffer, Tensor]]) -> None:
-    """Describes inputs anew, since a replay may have pointed them at other memory."""
-    for place, (buffer, tensor) in inputs.items():
-        record = _described(buffer, tensor)
-        described[place : place + len(record)] = record
-
-
-def _total(planes: Tensor) -> Tensor:
-    """`planes.sum(0)`, which is slow for so few."""
-    if len(planes) > 2:
-        return planes.sum(0)
-    if len(planes) == 2:
-        return planes[0] + planes[1]
-    return planes[0] if recording() else planes[0].contiguous()  # a recording hands out a copy anyway
-
-
-def _division(program: Program, weights: int, steps: int, batch: int) -> tuple[int, int]:
-    """How many slices the batch is cut into, and how many threads run them or help with their products.
-
-    Each slice costs a thread's start and a copy of the gradients, so it must have more work than that.
-    """
-    threads, rows = torch.get_num_threads(), steps * batch
-    slices = min(threads, batch, 1 + rows * program.step_bytes // (4 * weights + _THREAD_START))
-    return slices, threads if rows * weights > _WORTH_HELPERS else slices
+_fast_links: WeakKeyDictionary[Program, dict[Name, CpuLink]] = WeakKeyDictionary()
+_divisions: WeakKeyDictionary[Pass, dict[tuple[Routine | None, ...], _Division]] = WeakKeyDictionary()
 
 
 class CpuEngine(Engine):
@@ -86,117 +50,208 @@ class CpuEngine(Engine):
     memory_budget = 512 << 20
     chunk_bytes = recompute_bytes = 24 << 20
 
-    def __init__(
-        self, program: Program, weights: Mapping[str, Tensor], steps: int, batch: int, device: torch.device
-    ) -> None:
+    def __init__(self, program: Program, weights: Tensors, steps: int, batch: int, device: torch.device) -> None:
         super().__init__(program, weights, steps, batch, device)
-        self.keeps_tape = not recording()  # a recording's memory is its own
-        self._slices, self._threads = _division(program, sum(map(Tensor.numel, weights.values())), steps, batch)
-        self._own: dict[Buffer, tuple[Tensor, tuple[int, ...]]] = {}
+        self.keeps_tape = not may_be_repeated()
+        self._links = _fast_links.setdefault(program, {})
+        self._lasting: dict[Buffer, tuple[Tensor, BufferRecord]] = {}
+        """The engine's own buffers that last from chunk to chunk."""
+        # Each slice of the batch costs a thread's start and a copy of the gradients, so it must have more work than
+        # that. Threads without a slice can still help with large products.
+        threads, rows, size = torch.get_num_threads(), steps * batch, sum(map(Tensor.numel, weights.values()))
+        self._slices = min(threads, batch, 1 + rows * program.step_bytes // (4 * size + _THREAD_START))
+        self._threads = threads if rows * size > _WORTH_HELPERS else self._slices
 
-    def untaped_bytes(self, copied: int, binary: frozenset[str]) -> int:
-        """Only signals and inputs last a whole chunk. Signals count thrice, as a third of a chunk's bytes is plenty."""
+    def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
+        """Only signals and copied inputs last a whole chunk, unless PyTorch runs a link."""
+        if not all(type(link.kind) in FAST_FORMS for link in self.program.links.values()):
+            return self.program.step_bytes
         groups = self.program.groups.values()
         signals = (padded(group.size) * (1 if s in binary else 4) for group in groups for s in group.signals)
-        return max(3 * sum(signals) + copied, 1)
+        return max(_SIGNALS_SHARE * sum(signals) + copied, 1)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _HUGE_PAGES:
-            return super().empty(*shape, dtype=dtype)
-        raw = np.empty(size + VECTOR, np.uint8)
-        skip = -raw.ctypes.data % VECTOR
-        return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
+        return memory.empty(*shape, dtype=dtype)
 
     def sequence(self, steps: int, batch: int, width: int, *, dtype: torch.dtype = torch.float32) -> Tensor:
         if self._slices == 1:
             return super().sequence(steps, batch, width, dtype=dtype)
         return self.empty(batch, steps, width, dtype=dtype).transpose(0, 1)  # which keeps the slices apart
 
-    def run(self, work: Pass, buffers: dict[Buffer, Tensor], start: int, stop: int) -> None:
-        turned = frozenset(filter(self._turns, self.connectivity) if work.backward else ())
-        if turned not in (known := _assemblies.setdefault(work, {})):
-            known[turned] = Assembly(work, turned)
-        assembly = known[turned]
+    def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
+        routine = self._routine(work, operation)
+        return routine.description if routine else PYTORCH_FORM
+
+    def sources(self, work: Pass, stage: Stage) -> list[str]:
+        return [update_source(update, work.binary) for update in stage.updates]
+
+    def run(self, work: Pass, buffers: Buffers, start: int, stop: int) -> None:
+        division = self._divide(work)
+        buffers = buffers | {buffer: self.whole_chunk(work, buffer, stop - start) for buffer in division.shared}
+        self._run_segments(work, division, division.segments, buffers, start, (0, stop - start))
+        self.keep_first_steps(work, buffers)
+
+    def _run_segments(
+        self,
+        work: Pass,
+        division: _Division,
+        segments: Iterable[Segment],
+        buffers: Buffers,
+        chunk_start: int,
+        rows: tuple[int, int],
+    ) -> None:
+        """Runs segments for a range of the chunk's rows."""
+        for segment in segments:
+            if isinstance(segment, Compiled):
+                start, stop = chunk_start + rows[0], chunk_start + rows[1]
+                self._run_job(work, division.assemblies[id(segment)], buffers, chunk_start, start, stop)
+            elif isinstance(segment, Stepwise):
+                for window in windows(rows[1], segment.window, work.backward):
+                    self._run_segments(work, division, segment.segments, buffers, chunk_start, window)
+            else:
+                self.run_in_pytorch(work, segment, buffers, *rows)
+
+    def first_steps(self, d_drive: Buffer, count: int) -> Tensor:
+        return self._lasting[d_drive][0][:count] if d_drive in self._lasting else super().first_steps(d_drive, count)
+
+    def weight_gradients(self) -> Tensors:
+        lasting, self._lasting = self._lasting, {}
+        sums = {buffer.name: x for buffer, (x, _) in lasting.items() if buffer.holds is CpuHolds.GRADIENT_SUMS}
+        return super().weight_gradients() | {name: self._links[name].gradient(x) for name, x in sums.items()}
+
+    def _routine(self, work: Pass, operation: LinkOperation) -> Routine | None:
+        """The compiled routine for an operation, if its kind of link has one."""
+        name, kind = operation.name, operation.link.kind
+        if name not in self._links:
+            program, link = self.program, operation.link
+            sources = program.widths[link.source]
+            cells = program.groups[link.target].size if name in program.links else sources
+            self._links[name] = FAST_FORMS.get(type(kind), CpuLink)(kind, sources, cells)
+        if isinstance(operation, WeightGradient):
+            return self._links[name].weight_gradient()
+        if not work.backward:
+            return self._links[name].product()
+        steps_at_once = 1 if name in self.program.recurrent else self.steps
+        return self._links[name].transpose(ceil_div(self.batch, self._slices) * steps_at_once)
+
+    def _divide(self, work: Pass) -> _Division:
+        choice = tuple([self._routine(work, operation) for operation in work.link_operations])
+        known = _divisions.setdefault(work, {})
+        if choice not in known:
+            routines = dict(zip(work.link_operations, choice, strict=True))
+            segments = cut(work.stages, lambda operation: routines[operation] is not None)
+            shared, assemblies = shared_buffers(segments), {}
+            for job in (leaf for leaf in leaves(segments) if isinstance(leaf, Compiled)):
+                used = {buffer for stage in job.stages for buffer in stage.buffers()} - shared
+                own = {buffer: lead for buffer, lead in work.scratch.items() if buffer in used}
+                assemblies[id(job)] = Assembly(work, job.stages, routines, own)
+            known[choice] = _Division(segments, assemblies, [buffer for buffer in work.scratch if buffer in shared])
+        return known[choice]
+
+    def _run_job(
+        self, work: Pass, assembly: Assembly, buffers: Buffers, chunk_start: int, start: int, stop: int
+    ) -> None:
         layout = assembly.layout(self.steps, self.batch, self._slices)
-        arena = self.empty(layout.arena, dtype=torch.uint8)
-        base = arena.data_ptr()
-        table: list[int] = []
-        inputs: dict[int, tuple[Buffer, Tensor]] = {}
-        for buffer in assembly.buffers:
-            if (tensor := buffers.get(buffer)) is not None:
-                if buffer.kind == "signal" and buffer.name in self.program.inputs and tensor.nbytes >= WORTH_BORROWING:
-                    inputs[len(table)] = buffer, tensor
-                table += _described(buffer, tensor)
-            elif row := layout.private.get(buffer):
-                table += base + row[0], *row[1:]
+        arena = self.empty(self._slices * layout.slice_bytes, dtype=torch.uint8)
+        records, inputs = [], {}
+        for place, buffer in enumerate(assembly.buffers):
+            if buffer in buffers:
+                records.append(_record_of(buffer, buffers[buffer]))
+                if buffer.holds is Holds.SIGNAL and buffer.name in self.program.inputs:
+                    inputs[place] = buffer, buffers[buffer]
+            elif private := layout.private.get(buffer):
+                records.append(BufferRecord(arena.data_ptr() + private.address, *private[1:]))
             else:
-                if buffer not in self._own:
-                    self._own[buffer] = self._make(work, buffer, layout.block)
-                table += self._own[buffer][0].data_ptr(), 4, *self._own[buffer][1]
-        described = np.array(table, np.int64)
-        offers = np.zeros(self._slices * OFFER_BYTES // 8, np.int64)
-        job = np.zeros(JOB.itemsize // 8, np.int64)
-        fields = {"address": job.ctypes.data, "buffers": described.ctypes.data, "offers": offers.ctypes.data}
-        fields |= {"start": start, "stop": stop, "unwritten": stop == self.steps, "workspace": base}
-        fields |= {"slices": self._slices, "batch": self.batch, **assembly.fields, **layout.fields, **job_functions()}
-        job[3:] = [fields[name] for name in (JOB.names or ())[3:]]  # after the counts
-        if inputs:
-            perform(partial(_follow, described, inputs))
-        perform(launcher(job, self._threads), (described, offers, arena, assembly, {**buffers}, {**self._own}))
+                if buffer not in self._lasting:
+                    self._lasting[buffer] = self._make(work, assembly, buffer, layout.block)
+                records.append(self._lasting[buffer][1])
+        table = np.array([*chain(*records)], np.int64).reshape(len(records), -1)
+        offers = np.zeros(self._slices * OFFER_BYTES, np.uint8)
+        words = np.empty(len(Job._fields), np.int64)
+        multiply, give_way = sharing_functions()
+        words[:] = Job(
+            slices_taken=0,
+            slices_finished=0,
+            idle_threads=0,
+            address=words.ctypes.data,
+            chunk_start=chunk_start,
+            start=start,
+            stop=stop,
+            backward=work.backward,
+            first_gradients=stop == self.steps,
+            batch=self.batch,
+            slices=self._slices,
+            tile=layout.tile,
+            block=layout.block,
+            buffers=table.ctypes.data,
+            views=assembly.views.ctypes.data,
+            view_count=len(assembly.views),
+            operations=assembly.operations.ctypes.data,
+            phases=assembly.phases.ctypes.data,
+            phase_count=len(assembly.phases),
+            workspace=arena.data_ptr(),
+            workspace_bytes=layout.slice_bytes,
+            most_rows=layout.needed.rows,
+            most_events=layout.needed.events,
+            offers=offers.ctypes.data,
+            multiply=multiply,
+            give_way=give_way,
+        )
+        launch = launcher(words, self._threads)
+        uses = table, offers, arena, assembly, {**buffers}, {**self._lasting}
+        run_native(_following(table, inputs, launch) if may_be_repeated() else launch, uses)
 
-    def _turns(self, link: str) -> bool:
-        """Whether a link's backward product is faster connection by connection than as a GEMM."""
-        rows = -(-self.batch // self._slices) * (1 if link in self.program.recurrent else self.steps)
-        return self.connectivity[link].density * _CONNECTION < min(max(rows, 3), TURNED_ROWS)
+    def _make(self, work: Pass, assembly: Assembly, buffer: Buffer, block: int) -> tuple[Tensor, BufferRecord]:
+        """One of the engine's lasting buffers."""
+        if buffer.holds is Holds.D_DRIVE:  # a ring of one block of steps, and of the later steps that delays read
+            lead = work.scratch[buffer]
+            ring = block + lead
+            rows, end = self.sequence(ring, self.batch, memory.odd_pitch(work.widths[buffer])), self.steps % ring
+            for past_the_end in rows[end : end + lead], rows[: max(end - block, 0)]:
+                if len(past_the_end):
+                    past_the_end.zero_()
+            return rows, _record_of(buffer, rows)._replace(ring=ring)
+        if buffer.holds is CpuHolds.GRADIENT_SUMS:
+            sums = self._links[buffer.name].gradient_sums(self._slices)
+            return sums, BufferRecord(sums.data_ptr(), row_stride=4 * sums.stride(1), thread_stride=4 * sums.stride(0))
+        if buffer.holds is CpuHolds.ZEROS or buffer.name not in self.weights:
+            zeros = _zeros(padded(max(work.widths.values())))
+            return zeros, BufferRecord(zeros.data_ptr())
+        weight, routine = self.weights[buffer.name].detach(), assembly.weight_routines[buffer]
+        packed = self._links[buffer.name].packed_weight(routine, weight, self.steps * self.batch)
+        return packed, BufferRecord(packed.data_ptr(), row_stride=packed.itemsize * packed.stride(0))
 
-    def _make(self, work: Pass, buffer: Buffer, block: int) -> tuple[Tensor, tuple[int, ...]]:
-        """A buffer that lasts from chunk to chunk, with its strides and ring as the machine takes them."""
-        if buffer.kind == "zero":
-            return _zeros(padded(max(work.widths.values()))), (0, 0, 0, 0, 0, 0)
-        if buffer.kind == "push":
-            ring, pitch = block + work.scratch[buffer], odd_pitch(work.widths[buffer])
-            rows, end = self.sequence(ring, self.batch, pitch), self.steps % ring
-            # Nothing comes back from after the last step.
-            for after in rows[end : end + work.scratch[buffer]], rows[: max(end - block, 0)]:
-                if len(after):
-                    after.zero_()
-            return rows, (0, 4 * rows.stride(0), 4 * rows.stride(1), 4 * rows.stride(1), 0, ring)
-        weight, mask = self.weights[buffer.name].detach(), self.connectivity.get(buffer.name)
-        if buffer.kind in ("wiring", "turned") and mask:
-            return wiring.packed(mask, weight, buffer.kind == "turned"), (0, 0, 0, 0, 0, 0)
-        transposed = buffer.kind == "transposed"
-        sources, cells = weight.shape[:: -1 if transposed else 1]
-        if buffer.kind == "gradient":  # each slice sums its own
-            sums = self.empty(self._slices, sources, padded(cells))
-            return sums, (0, 0, 4 * sums.stride(1), 0, 4 * sums.stride(0), 0)
-        if transposed or mask or not self._reads_in_place(weight):
-            packed = self.empty(sources, odd_pitch(cells))
-            view = packed[:, :cells].T if transposed else packed[:, :cells]
-            if transposed and min(sources, cells) >= 8:  # several times as fast as PyTorch's copy
-                source = weight.contiguous()
-                sizes = packed.data_ptr(), 4 * packed.stride(0), source.data_ptr(), cells, sources
-                perform(partial(compiled(transpose, 5).ctypes, *sizes), (packed, source))
-            else:
-                view.copy_(weight)
-            if mask:
-                mask.clear_(view)
-            weight = packed
-        return weight, (0, 0, 4 * weight.stride(0), 0, 0, 0)
 
-    def _reads_in_place(self, weight: Tensor) -> bool:
-        """Whether a weight is safe to read where it is, and is read too little to repay an aligned copy."""
-        end = weight.data_ptr() + weight.nbytes
-        past = end + 4 * (-weight.shape[1] % LANES)  # the last vector reaches here, which cannot fault within a page
-        safe = weight.is_contiguous() and (end - 1) // _PAGE == (past - 1) // _PAGE
-        aligned = weight.shape[1] % LANES == 0 and weight.nbytes <= 1 << 15
-        return safe and (aligned or self.steps * self.batch <= _FEW_ROWS)
+@cache
+def _zeros(cells: int) -> Tensor:
+    return torch.zeros(cells, dtype=torch.float32, device="cpu")
 
-    def first_steps(self, push: Buffer, count: int) -> Tensor:
-        return self._own[push][0][:count]
 
-    def weight_gradients(self) -> dict[str, Tensor]:
-        own, self._own, self._masked = self._own, {}, {}
-        sums = {buffer.name: tensor for buffer, (tensor, _) in own.items() if buffer.kind == "gradient"}
-        sums = {link: _total(x[:, :, : self.weights[link].shape[1]]) for link, x in sums.items()}
-        return sums | {link: mask.clear_(sums[link]) for link, mask in self.connectivity.items() if link in sums}
+def _record_of(buffer: Buffer, x: Tensor) -> BufferRecord:
+    """The record of a tensor, whose axes are those that `Holds` lists."""
+    address, size, strides = x.data_ptr(), x.itemsize, x.stride()
+    first, second = size * strides[0], size * strides[1]
+    if buffer.holds is Holds.TABLE:
+        return BufferRecord(address, plane_stride=first)
+    if buffer.holds is Holds.CARRY:
+        return BufferRecord(address, plane_stride=first, row_stride=second, sample_stride=second)
+    if buffer.holds is Holds.TAPE:  # only the machine reads it, so it may order the rows as it likes
+        row = size * x.shape[3]
+        return BufferRecord(
+            address, plane_stride=first, time_stride=PACKED, row_stride=row, sample_stride=x.shape[1] * row
+        )
+    element = BOOLEANS if x.dtype == torch.bool else size
+    return BufferRecord(address, element, time_stride=first, row_stride=second, sample_stride=second)
+
+
+def _following(
+    table: np.ndarray, inputs: dict[int, tuple[Buffer, Tensor]], launch: Callable[[], None]
+) -> Callable[[], None]:
+    """`launch`, after finding the inputs anew: by the time of a repeat, those tensors may have other memory."""
+
+    def follow_and_launch() -> None:
+        for place, (buffer, x) in inputs.items():
+            table[place] = _record_of(buffer, x)
+        launch()
+
+    return follow_and_launch

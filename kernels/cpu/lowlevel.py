@@ -3,7 +3,6 @@
 from typing import Any
 
 import numba
-import numpy as np
 
 VECTOR = 64
 """Bytes."""
@@ -12,7 +11,3 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, 
 internal = numba.njit(**_OPTIONS)
 """For functions that only compiled code calls."""
 inlined = numba.njit(forceinline=True, **_OPTIONS)
-
-
-def record_type(fields: str) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in fields.split()])

@@ -4,21 +4,44 @@ Both add the terms of each result in ascending order of source, so which one run
 Widths and strides here are in bytes, unless they count sources.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
 
 from snn.kernels.cpu import simd, tiles
-from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal, record_type
+from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
+from snn.kernels.cpu.records import record_type
 from snn.kernels.cpu.simd import read_word
 
 _DEPTH = 1024  # sources per GEMM block
 _ROWS = 120  # rows per GEMM block: that many stay in the L2 cache
 
-TASK = record_type("targets count width add a value ends depth a_step b b_row b_strip")
-"""With a `depth`, a GEMM, and `a` lists the left rows. Without, a sum of events, and `a` lists their rows'
-offsets from `b`. Events without a `value` are ones."""
+
+class Task(NamedTuple):
+    """`targets[r] (+)= a[r] @ b`, as a GEMM or as a sum of events. Threads can share it in parts."""
+
+    targets: int
+    """The list of the addresses of `rows` rows, each `width` long."""
+    rows: int
+    width: int
+    add: bool
+    a: int
+    """For a GEMM, the list of the left rows' addresses. For events, the list of their rows' offsets from `b`."""
+    value: int
+    """The list of the events' values, or 0 if all are one."""
+    ends: int
+    """The list of where each target's events end."""
+    depth: int
+    """The number of sources of a GEMM, or 0 for a sum of events."""
+    a_step: int
+    b: int
+    b_row: int
+    b_strip: int
+    """From one strip of 16 columns of `b` to the next."""
+
+
+TASK = record_type(Task)
 
 
 @internal
@@ -72,7 +95,7 @@ def _share(size: int, unit: int, part: int, parts: int) -> int:
 def multiply(address: int, part: int, parts: int) -> None:
     """Do one part of the task at `address`: a range of rows or of columns, whichever it has more of."""
     task = carray(simd.pointer(address), 1, TASK)[0]
-    count = task.count
+    count = task.rows
     top, bottom, left, right = 0, count, 0, task.width
     if parts > 1 and 4 * count > right:
         top, bottom = _share(count, np.int64(6), part, parts), _share(count, np.int64(6), part + 1, parts)

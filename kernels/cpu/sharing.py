@@ -4,13 +4,11 @@ from typing import Any
 
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import inlined, internal
+from snn.kernels.cpu.records import IDLE_THREADS, SLICES_FINISHED
 
 OFFER_BYTES = 128
 """Each slice of the batch makes its offers on cache lines of its own."""
 _FREE, _DONE, _PARTS, _TASK = range(0, 32, 8)  # an offer's words. Parts can be taken while the first is positive
-
-FINISHED, _IDLE = 8, 16
-"""Where a job counts its finished slices and its idle threads, in bytes."""
 
 _WORTH_SHARING = 1 << 19  # bytes of weights times rows: some 5 microseconds, well above a hand-over
 _LONG, _SHORTEST = 1 << 23, 120  # a longer task is cut up in any case, into parts of at least this length
@@ -43,7 +41,7 @@ def multiply(job: Any, offer: int, task: int, size: int, length: int) -> None:
     """
     others = 0
     if size > _WORTH_SHARING:
-        idle = simd.watch(job.address + _IDLE)
+        idle = simd.watch(job.address + IDLE_THREADS)
         others = min(idle, size // _WORTH_SHARING)
         pieces = min(size // _LONG, length // _SHORTEST)
         if pieces > others + 1:
@@ -64,13 +62,13 @@ def multiply(job: Any, offer: int, task: int, size: int, length: int) -> None:
 
 @internal
 def help_others(job: Any) -> None:
-    simd.fetch_add(job.address + _IDLE, 1)
+    simd.fetch_add(job.address + IDLE_THREADS, 1)
     turns = 0
-    while simd.watch(job.address + FINISHED) < job.slices and turns < _PATIENCE:
+    while simd.watch(job.address + SLICES_FINISHED) < job.slices and turns < _PATIENCE:
         turns += 1
         for offer in range(job.offers, job.offers + job.slices * OFFER_BYTES, OFFER_BYTES):
             if simd.watch(offer + _FREE) > 0:
                 _take_parts(job, offer)
                 turns = 0
         _wait(job, turns)
-    simd.fetch_add(job.address + _IDLE, -1)
+    simd.fetch_add(job.address + IDLE_THREADS, -1)

@@ -9,12 +9,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import models, register_model
 
 from snn.kernels.cpu import instructions as write
 from snn.kernels.cpu.instructions import FLOAT_LANES, I8, I32, I64, INT_LANES, constant, define, llvm
-from snn.kernels.padding import LANES
+from snn.kernels.fused.padding import LANES
+from snn.kernels.private.numba import cgutils
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -149,7 +149,7 @@ read_float = define(types.float32, (_ADDRESS,), lambda builder, at: write.load(b
 read_int = define(types.int32, (_ADDRESS,), lambda builder, at: write.load(builder, at, I32))
 read_word = define(types.int64, (_ADDRESS,), lambda builder, at: write.load(builder, at, I64))
 read_byte = define(types.uint8, (_ADDRESS,), lambda builder, at: write.load(builder, at, I8))
-port = define(
+row_address = define(
     _ADDRESS, (_ADDRESS,) * 3, lambda b, at, by, n: b.add(write.load(b, at, I64), b.mul(write.load(b, by, I64), n))
 )
 write_float = define(types.void, (_ADDRESS, types.float32), write.store)

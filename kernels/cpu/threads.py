@@ -17,6 +17,7 @@ from numba import types
 
 from snn.kernels.cache import c_function
 from snn.kernels.cpu import machine, products
+from snn.kernels.private.pytorch import openmp_parallel
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -29,17 +30,10 @@ def compiled(function: Any, arguments: int) -> Any:
 
 
 @cache
-def _openmp() -> Any:
-    spawn = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if spawn:
-        spawn.argtypes, spawn.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return spawn
-
-
-@cache
-def job_functions() -> dict[str, int]:
-    give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if _openmp() else None
-    return {"multiply": compiled(products.multiply, 3).address, "give_way": give_way or 0}
+def sharing_functions() -> tuple[int, int]:
+    """A job's `multiply` and `give_way`."""
+    give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if openmp_parallel() else None
+    return compiled(products.multiply, 3).address, give_way or 0
 
 
 def _on_pool(function: Any, argument: int, threads: int) -> None:
@@ -51,7 +45,7 @@ def _spawning(function: Any, argument: int, threads: int) -> Callable[[], None]:
     """What calls a C function on `threads` threads at once, or on as many as there are to be had."""
     if threads == 1:
         return partial(function, argument)
-    if spawn := _openmp():
+    if spawn := openmp_parallel():
         return partial(spawn, function, argument, threads, 0)
     return partial(_on_pool, function, argument, threads)  # a PyTorch build without that interface
 
@@ -74,7 +68,7 @@ def thread_shares(count: int, most: int) -> list[tuple[int, int]]:
 
 
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
-    """`map` with a thread for each item. It pays only if `function` releases the GIL."""
+    """`map` with a thread for each item. That is faster only if `function` releases the GIL."""
     if len(items) == 1:
         return [function(items[0])]
     futures: list[Future[U]] = [Future() for _ in items]

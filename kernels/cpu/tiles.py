@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 
 from snn.kernels.cpu import instructions as write
 from snn.kernels.cpu.lowlevel import VECTOR
+from snn.kernels.private.numba import cgutils
 
 _AHEAD_ROWS, AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
 

@@ -5,9 +5,9 @@ from typing import Any
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
 
-COLUMN = 2 * VECTOR
-"""The length of a column that `turn` makes."""
-TURNED_ROWS = COLUMN // 4
+COLUMN_BYTES = 2 * VECTOR
+"""The length of a column that `rows_to_columns` makes."""
+COLUMN_ROWS = COLUMN_BYTES // 4
 
 
 @inlined
@@ -28,8 +28,8 @@ def transpose(target: int, pitch: int, source: int, rows: int, columns: int) -> 
 
 
 @internal
-def turn(rows: Any, first: int, end: int, width: int, columns: int, back: bool) -> None:
-    """Copy up to `TURNED_ROWS` listed, padded rows to the columns at an address, or `back`.
+def rows_to_columns(rows: Any, first: int, end: int, width: int, columns: int, back: bool) -> None:
+    """Copy up to `COLUMN_ROWS` listed, padded rows to the columns at an address, or `back`.
 
     Rows past the `end` repeat the last.
     """
@@ -39,7 +39,7 @@ def turn(rows: Any, first: int, end: int, width: int, columns: int, back: bool) 
         e, f, g, h = rows[min(r + 4, last)], rows[min(r + 5, last)], rows[min(r + 6, last)], rows[min(r + 7, last)]
         for j in range(0, 4 * width, 32):
             across = a + j, b + j, c + j, d + j, e + j, f + j, g + j, h + j
-            down = _spaced(columns + j // 4 * COLUMN + 4 * (r - first), COLUMN)
+            down = _spaced(columns + j // 4 * COLUMN_BYTES + 4 * (r - first), COLUMN_BYTES)
             if back:
                 simd.transpose(across, down)
             else:

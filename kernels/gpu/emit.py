@@ -2,16 +2,25 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
-from snn.kernels.expression import spell
-from snn.kernels.gpu.launch import HALF, ceil_div, power_of_two
+from snn.kernels.fused.padding import ceil_div, padded, power_of_two
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View
+from snn.kernels.gpu.links import FAST_FORMS
+from snn.kernels.gpu.links.base import LoopSite
 from snn.kernels.gpu.tiling import Scheme, Tiling
-from snn.kernels.padding import padded
-from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
+from snn.kernels.tracing.expression import spell
 
 _HEADER = "import triton\nimport triton.language as tl\n\nfrom snn.kernels.gpu import functions, recurrence\n"
 _BUFFERED_ROWS = 64  # loads in flight wait in shared memory, 512 bytes each
 _SCALARS = "steps, batch, begin, end"
+
+
+class _Holds(StrEnum):
+    """A link's weight as the time loop of a forward pass reads it, and as that of a backward pass does."""
+
+    WEIGHT = auto()
+    TRANSPOSED_WEIGHT = auto()
 
 
 @dataclass(frozen=True)
@@ -54,50 +63,29 @@ class _Writer:
     def pointer(self, buffer: Buffer) -> str:
         return self.arguments.setdefault(buffer, f"p{len(self.arguments)}")
 
-    def row(self, port: Port) -> str:
-        """The address of a port's row at step `t`."""
-        step = f"t + {port.shift}" + (f" + steps.to(tl.int64) * {port.plane}" if port.plane else "")
-        return f"{self.pointer(port.buffer)} + ({step}) * batch * {padded(self.work.widths[port.buffer])}"
+    def row(self, view: View) -> str:
+        """The address of a view's row at step `t`."""
+        step = f"t + {view.shift}" + (f" + steps.to(tl.int64) * {view.plane}" if view.plane else "")
+        return f"{self.pointer(view.buffer)} + ({step}) * batch * {padded(self.work.widths[view.buffer])}"
 
     def product(self, loop: _Loop, product: Product, g: str, size: int) -> str:
         """Adds what a link inside the stage needs to the loop, and returns the expression for its product."""
-        assert product.link is not None
-        tiling, source, n = self.tiling, product.source, len(loop.setup)
-        width, weight = self.work.widths[source.buffer], self.pointer(Buffer("matrix", product.link))
-        span = power_of_two(padded(width))
-        if tiling.scheme is Scheme.SOLO:
-            return self._solo_product(loop, source, weight, g, size)
-
-        depth = max(span // tiling.warps, 16 if tiling.scheme is Scheme.TILES else 32)
-        loop.setup.append(f"k{n} = tl.arange(0, {tiling.warps})[:, None] * {depth} + tl.arange(0, {depth})[None, :]")
-        x = f"recurrence.receive({self.row(source)}, samples, batch, k{n}, {width})"
-        if tiling.scheme is Scheme.EVENTS:
-            return f"recurrence.event_product({x}, {weight}, {g}cells, {width}, {size}, {tiling.picks})"
-        loop.setup.append(f"w{n} = recurrence.weights({weight}, tl.ravel(k{n}), {g}cells, {width}, {size})")
-        loop.setup.append(f"w{n} = tl.reshape(w{n}, {tiling.warps, depth, tiling.cells})")
-        loop.setup.append(f"high{n}, low{n}, unit{n} = recurrence.halves(w{n}, 1)")
-        return f"recurrence.tile_product({x}, high{n}, low{n}, unit{n}, {source.buffer in self.work.binary})"
-
-    def _solo_product(self, loop: _Loop, source: Port, weight: str, g: str, size: int) -> str:
-        tiling, width = self.tiling, self.work.widths[source.buffer]
-        span, item = power_of_two(padded(width)), HALF.itemsize if source.buffer in self.work.binary else 4
-        # As many shares as there are threads for each vector of four cells: the rest of a sum is within a thread.
-        shares = min(max(128 * tiling.warps // power_of_two(padded(size)), 1), 16)
-        pack = min(8 // item, span // shares)
-        # Loads of fewer words than threads take on the layout of the weights, rather than impose their own.
-        words = min(span // pack, 4 * shares // pack, 16 * tiling.warps)
-        loads = (f"tl.arange({first}, {first + words})" for first in range(0, ceil_div(width, pack), words))
-        sources = (f"{load} * {pack} + {j}" for load in loads for j in range(pack))
-        blocks = [f"recurrence.weights({weight}, {k}, {g}cells, {width}, {size})" for k in sources]
-        for i, block in enumerate(blocks[: round(tiling.held * span / words)]):  # the rest are loaded at every step
-            blocks[i] = f"w{len(loop.setup)}"
-            loop.setup.append(f"{blocks[i]} = {block}")
-        row = f"{self.row(source)} + tile * {padded(width)}"
-        return f"recurrence.plain_product({row}, ({', '.join(blocks)},), {width}, {shares}, {pack})"
+        source, holds = product.source.buffer, _Holds.TRANSPOSED_WEIGHT if self.work.backward else _Holds.WEIGHT
+        site = LoopSite(
+            tiling=self.tiling,
+            setup=loop.setup,
+            weight=self.pointer(Buffer(holds, product.name)),
+            row=self.row(product.source),
+            cells=f"{g}cells",
+            sources=self.work.widths[source],
+            size=size,
+            binary=source in self.work.binary,
+        )
+        return FAST_FORMS[type(product.link.kind)].loop_product(site)
 
     def update(self, loop: _Loop, update: Update, g: str) -> None:
         """Adds a group to the loop, with `g` before the names of its variables."""
-        rule, tiling, carry = update.rule, self.tiling, Buffer("carry", update.group)
+        rule, tiling, carry = update.rule, self.tiling, Buffer(Holds.CARRY, update.group)
         size, solo = self.work.widths[carry], tiling.scheme is Scheme.SOLO
         pitch, products = padded(size), () if tiling.scheme is Scheme.STEPPED else update.products
         shape = tiling.samples, power_of_two(pitch) if solo else tiling.cells
@@ -106,7 +94,7 @@ class _Writer:
             f"{self.pointer(carry)} + (batch.to(tl.int64) * {i} + samples[:, None]) * {size} + {g}cells[None, :]"
             for i in range(len(rule.carry))
         ]
-        table = f"{self.pointer(Buffer('table', update.group))} + {g}cells[None, :]"
+        table = f"{self.pointer(Buffer(Holds.TABLE, update.group))} + {g}cells[None, :]"
         loop.setup += [
             f"{g}cells = piece * {shape[1]} + tl.arange(0, {shape[1]})",
             f"{at} = samples[:, None] * {pitch} + {g}cells[None, :]",
@@ -115,17 +103,17 @@ class _Writer:
             *(f"{g}r{i} = tl.load({table} + {i * size}, {g}cells[None, :] < {size}, 1)" for i in range(len(rule.rows))),
         ]
 
-        for i, port in enumerate(update.feeds):
-            own = [product for product in products if port and product.target == port.buffer]
+        for i, view in enumerate(update.feeds):
+            own = [product for product in products if view and product.target == view.buffer]
             feed = f"{g}f{i}"
-            if port is None or (own and not own[0].add):
+            if view is None or (own and not own[0].add):
                 loop.step.append(f"{feed} = tl.zeros({shape}, tl.float32)")
             elif products:
-                loop.early[feed] = f"tl.load({self.row(port)} + {at}, {inside}, 0)"
+                loop.early[feed] = f"tl.load({self.row(view)} + {at}, {inside}, 0)"
             else:
-                loop.step.append(f"{feed} = tl.load({self.row(port)} + {at}, {inside}, 0)")
+                loop.step.append(f"{feed} = tl.load({self.row(view)} + {at}, {inside}, 0)")
             if total := " + ".join([self.product(loop, product, g, size) for product in own]):
-                if solo and any(self.work.links[str(product.link)].delay == 0 for product in own):
+                if solo and any(product.link.delay == 0 for product in own):
                     loop.step += ["tl.debug_barrier()", f"{feed} += recurrence.combine({total})"]
                 else:
                     loop.products.append(f"{feed}_shares = {total}")
@@ -136,9 +124,9 @@ class _Writer:
         known = {node: f"{g}{letter}{i}" for letter, nodes in leaves for i, node in enumerate(nodes)}
         lines, names = spell((*rule.next_carry, *rule.emits), known, "triton")
         loop.step += lines
-        for port, node in zip(update.emits, rule.emits, strict=True):
-            store = "recurrence.send" if port.buffer in self.polled else "tl.store"
-            loop.step.append(f"{store}({self.row(port)} + {at}, tl.broadcast_to({names[node]}, {shape}), {inside})")
+        for view, node in zip(update.emits, rule.emits, strict=True):
+            store = "recurrence.send" if view.buffer in self.polled else "tl.store"
+            loop.step.append(f"{store}({self.row(view)} + {at}, tl.broadcast_to({names[node]}, {shape}), {inside})")
         loop.step += [f"{g}c{i} = tl.broadcast_to({names[node]}, {shape})" for i, node in enumerate(rule.next_carry)]
         loop.finish += [f"tl.store({address}, {g}c{i}, {real})" for i, address in enumerate(carried)]
 
@@ -175,7 +163,7 @@ def emit(work: Pass, stage: Stage, tiling: Tiling) -> Source:
         loops, slices = [writer.loop(stage.updates)], [1]
     else:
         loops = [writer.loop([update]) for update in stage.updates]
-        slices = [ceil_div(work.widths[Buffer("carry", update.group)], tiling.cells) for update in stage.updates]
+        slices = [ceil_div(work.widths[Buffer(Holds.CARRY, update.group)], tiling.cells) for update in stage.updates]
     shared = f"{', '.join(writer.arguments.values())}, {_SCALARS}"
     main = [
         "piece = first_slice + tl.program_id(0) % slices",

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
-from triton.compiler import ASTSource
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from snn.kernels.fused.padding import ceil_div
+from snn.kernels.private.triton import INTERPRETED, ASTSource, cache_settings, load
+
 HALF = torch.float32 if INTERPRETED else torch.bfloat16
 """Spikes and split floats are stored as this. The interpreter has no bfloat16 arithmetic."""
 
@@ -31,17 +32,8 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def shared_bytes(device: torch.device) -> int:
-    """The shared memory that one program may use. The interpreter pretends to be an H100."""
+    """The shared memory that one program may use. Without a GPU, it is that of an H100."""
     return chip(device).shared_memory_per_block_optin if device.type == "cuda" else 227 << 10
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The least that is at least `n`."""
-    return 1 << (n - 1).bit_length()
 
 
 class Kernel:
@@ -70,13 +62,11 @@ class Kernel:
         device = torch.cuda.current_device()
         if device not in self._loaded:
             try:
-                compiled = self.compile(args)
-                compiled._init_handles()
+                compiled = load(self.compile(args))
             except (OSError, ValueError, RuntimeError, ImportError):  # Triton's cache may be damaged or read-only
-                with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-                    triton.knobs.cache.dir = folder
-                    compiled = self.compile(args)
-                    compiled._init_handles()
+                with tempfile.TemporaryDirectory() as folder, cache_settings.scope():
+                    cache_settings.dir = folder
+                    compiled = load(self.compile(args))
             self._loaded[device] = compiled
         return self._loaded[device]
 

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snn.kernels.gpu.launch import HALF, Kernel, ceil_div, multiprocessors, power_of_two, shared_bytes
-from snn.kernels.padding import padded
+from snn.kernels.fused.padding import ceil_div, padded, power_of_two
+from snn.kernels.gpu.launch import HALF, Kernel, multiprocessors, shared_bytes
 
 
 class Parts(NamedTuple):
@@ -184,18 +184,18 @@ def product(x: Parts, shift: int, weight: Tensor, out: Tensor) -> None:
     _launch(kernel, programs, x, shift, weight, out, rows, 0)
 
 
-def outer(x: Parts, shift: int, push: Tensor, steps: int, targets: int) -> Tensor:
-    """The sum over `steps` of `x[t + shift].T @ push[t]`, in a fixed order."""
-    rows = steps * push.shape[1]
-    kernel = _matmul_kernel(x.width, targets, True, x.inexact is not None, push.device)
+def outer(x: Parts, shift: int, d_drive: Tensor, steps: int, targets: int) -> Tensor:
+    """The sum over `steps` of `x[t + shift].T @ d_drive[t]`, in a fixed order."""
+    rows = steps * d_drive.shape[1]
+    kernel = _matmul_kernel(x.width, targets, True, x.inexact is not None, d_drive.device)
     tiles = ceil_div(x.width, kernel.constants["BM"]) * ceil_div(targets, kernel.constants["BN"])
     # Enough pieces to fill the chip. Tensor cores round sums toward zero, which also limits a piece's length.
-    chip = multiprocessors(push.device)
+    chip = multiprocessors(d_drive.device)
     pieces = max(chip // tiles, ceil_div(rows, 16384))
     if chip // 2 < tiles * pieces < chip * 7 // 8:
         pieces = 2 * chip // tiles
     span = ceil_div(rows, pieces * 64) * 64
     pieces = ceil_div(rows, span)
-    out = push.new_empty(pieces, x.width, targets)
-    _launch(kernel, pieces * tiles, x, shift, push, out, rows, span)
+    out = d_drive.new_empty(pieces, x.width, targets)
+    _launch(kernel, pieces * tiles, x, shift, d_drive, out, rows, span)
     return out.sum(0) if pieces > 1 else out[0]

@@ -10,7 +10,7 @@ Sources are laid out as (warps, samples, depth), so that each warp takes a share
 import triton
 import triton.language as tl
 
-from snn.kernels.gpu.launch import INTERPRETED
+from snn.kernels.private.triton import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _STORE = "{ .reg .pred inside; setp.ne.b32 inside, $3, 0; @inside st.relaxed.gpu.global.b%d [$1], $2; mov.b32 $0, 0; }"

@@ -1,4 +1,4 @@
-"""Launches a stage's kernel: once for all steps where it can, otherwise once for each shortest delay."""
+"""A sweep is the kernel that runs one stage over time. It is launched once, or once for each shortest delay."""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from snn.kernels.cache import generated_module
+from snn.kernels.fused.padding import ceil_div
+from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, windows
 from snn.kernels.gpu.emit import emit
-from snn.kernels.gpu.launch import Kernel, ceil_div, shared_bytes
+from snn.kernels.gpu.launch import Kernel, shared_bytes
+from snn.kernels.gpu.links import FAST_FORMS
 from snn.kernels.gpu.tiling import Scheme, tile
-from snn.kernels.schedule import Buffer, Pass, Product, Stage
 
 
 @cache
@@ -22,16 +24,20 @@ def _kernel(text: str, warps: int, cooperative: bool) -> Kernel:
 class Sweep:
     def __init__(self, work: Pass, stage: Stage, device: torch.device) -> None:
         self.stage, self.backward = stage, work.backward
-        self.tiling = tile(work, stage, shared_bytes(device))
+        forms = [FAST_FORMS.get(type(product.link.kind)) for product in stage.recurrent]
+        self.tiling = tile(work, stage, shared_bytes(device), all(form and form.in_loop for form in forms))
         self.source = emit(work, stage, self.tiling)
-        self.delays = {work.links[p.link].delay for update in stage.updates for p in update.products if p.link}
         # A cooperative launch promises that all programs run at once, so that they may wait for each other.
         self.kernel = _kernel(self.source.text, self.tiling.warps, bool(self.source.polled))
 
     def run(
-        self, buffers: Mapping[Buffer, Tensor], steps: int, batch: int, multiply: Callable[[Product, int, int], None]
+        self,
+        buffers: Mapping[Buffer, Tensor],
+        steps: int,
+        batch: int,
+        multiply: Callable[[Product, tuple[int, int]], None],
     ) -> None:
-        """`multiply(product, start, stop)` does a product that the kernel leaves out, for those steps."""
+        """`multiply(product, rows)` does a product that the kernel leaves out, for a window of rows."""
         args: tuple[Tensor | int, ...] = (*(buffers[buffer] for buffer in self.source.buffers), steps, batch)
         tiles, slices = ceil_div(batch, self.tiling.samples), sum(self.source.slices)
         stepped = self.tiling.scheme is Scheme.STEPPED
@@ -42,13 +48,13 @@ class Sweep:
             return
 
         # Each launch now reads only what earlier launches wrote.
-        kernel, window = _kernel(self.source.text, self.tiling.warps, False), min(self.delays - {0})
+        kernel = _kernel(self.source.text, self.tiling.warps, False)
         groups = list(
             zip(self.stage.updates, accumulate(self.source.slices, initial=0), self.source.slices, strict=False)
         )
-        for begin in range(0, steps, window):
-            end = min(begin + window, steps)
+        for rows in windows(steps, self.stage.shortest_delay, self.backward):
+            begin, end = (steps - rows[1], steps - rows[0]) if self.backward else rows  # in the pass's direction
             for update, first, count in groups:
                 for product in update.products if stepped else ():
-                    multiply(product, *((steps - end, steps - begin) if self.backward else (begin, end)))
+                    multiply(product, rows)
                 kernel(tiles * count, *args, begin, end, 0, first, count)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from snn.kernels.gpu.launch import power_of_two
-from snn.kernels.padding import padded
-from snn.kernels.schedule import Buffer, Pass, Stage
+from snn.kernels.fused.padding import padded, power_of_two
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Stage
 
 _REGISTER_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
 _MOST_HELD = 11 / 16  # of twice as many weights, before a simple neuron's kernel spills
@@ -16,7 +15,7 @@ class Scheme(Enum):
     SOLO = "one program runs all of a sample, with the weights in registers, and those that do not fit in its cache"
     TILES = "programs share the cells, keep their weights in shared memory, and exchange values at every step"
     EVENTS = "programs share the cells of a sample, exchange spikes, and add the weight rows of those that fired"
-    STEPPED = "the weights fit nowhere: a matrix product and a launch for every shortest delay"
+    STEPPED = "the products run outside the kernel, which is launched once for every shortest delay"
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,14 @@ class Tiling:
     """The share of the weights that SOLO keeps in registers."""
 
 
-def tile(work: Pass, stage: Stage, shared_bytes: int) -> Tiling:
-    sizes = [work.widths[Buffer("carry", update.group)] for update in stage.updates]
+def tile(work: Pass, stage: Stage, shared_bytes: int, in_loop: bool = True) -> Tiling:
+    """`in_loop` says that every link inside the stage has a product that a time loop's kernel can hold."""
+    sizes = [work.widths[Buffer(Holds.CARRY, update.group)] for update in stage.updates]
     sources = [[power_of_two(padded(work.widths[p.source.buffer])) for p in u.products] for u in stage.updates]
     if not any(sources):
         return _free(Scheme.FREE, max(sizes))
+    if not in_loop:
+        return _free(Scheme.STEPPED, max(sizes))
 
     weights = sum(power_of_two(padded(size)) * sum(widths) for size, widths in zip(sizes, sources, strict=True))
     if weights <= _REGISTER_WEIGHTS:

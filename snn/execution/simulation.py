@@ -24,7 +24,6 @@ from snn.inputs.streams import whole_tensor
 from snn.model import Model, Run, ScaleProjection, State
 from snn.model.arguments import recorded_signals
 from snn.model.interventions import Intervention
-from snn.model.reuse import model_of
 from snn.model.sizes import RunSize
 
 PROGRESS_DELAY_S = 2.0
@@ -53,7 +52,7 @@ def simulate(
     recorded = recorded_signals(graph, recording)
     RunSize(graph, recorded).check(feed.steps, feed.samples)
     _check_batch(state, feed.samples)
-    model = model_of(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
+    model = Model.short_lived(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
     if weights is not None:
         model.load_weights(weights)
     request = {

@@ -10,12 +10,13 @@ from snn.errors import SnnError
 from snn.graph.elements import Graph
 from snn.graph.settings import whole_number
 from snn.kernels import Program, Stream
+from snn.model.names import is_internal
 from snn.model.state import State
 
 
 def checked_inputs(
     graph: Graph, inputs: Any, like: Tensor, steps: int | None, batch: int | None
-) -> tuple[dict[str, Tensor | Stream], int, int]:
+) -> tuple[dict[Any, Tensor | Stream], int, int]:
     """The inputs by signal id, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
     if not isinstance(inputs, (dict, Mapping)):  # the first test is far quicker
         raise SnnError(f"expected a dict with the inputs {list(graph.inputs)}, got {type(inputs).__name__}")
@@ -122,11 +123,12 @@ def check_state(state: Any, signature: str, program: Program, batch: int, like: 
         raise SnnError(f"state: expected an earlier run's .state, got {type(state).__name__}")
     if state.signature != signature:
         raise SnnError("the state belongs to another network: its dt, neurons, synapses, sizes or delays differ")
-    values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if " " not in k}
+    values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if not is_internal(k)}
     history = {signal: (lag, batch, program.widths[signal]) for signal, lag in program.lags.items() if lag}
-    for expected, given in ((values, state.variables), (history, state.history)):
+    parts: list[tuple[Any, Any]] = [(values, state.variables), (history, state.history)]
+    for expected, found in parts:
         for name, shape in expected.items():
-            x = given.get(name)
+            x = found.get(name)
             if x is None or x.shape != shape:
                 got = "nothing" if x is None else tuple(x.shape)
                 raise SnnError(f"state {name!r}: expected shape {shape} for a batch of {batch}, got {got}")

@@ -1,14 +1,18 @@
 """Random numbers that a run consumes, made a piece at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from snn.graph.elements import Graph
 from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
+from snn.model.interventions import AddPoissonSpikes, DropSpikes
+from snn.model.names import Internal, Purpose
 from snn.model.state import State
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
@@ -22,6 +26,27 @@ def noise_seed(given: int | None, state: State | None) -> int:
     if state is not None and state.noise_seed is not None:
         return state.noise_seed
     return int(torch.randint(2**62, (), device="cpu"))
+
+
+def random_inputs(
+    graph: Graph,
+    noisy: Sequence[str],
+    edits: Sequence[DropSpikes | AddPoissonSpikes],
+    seed: int | None,
+    first_step: int,
+    steps: int,
+    batch: int,
+) -> dict[Internal, "Draws"]:
+    """The inputs that bring noise to these populations, and say which spikes these interventions change."""
+
+    def draws(population: str, key: str, probability: float | None = None) -> Draws:
+        return Draws((steps, batch, graph.populations[population].size), first_step, f"{key} {population}", probability)
+
+    inputs = {Internal(Purpose.NOISE, name): draws(name, f"noise {seed}") for name in noisy}
+    for index, edit in enumerate(edits):
+        key = f"{type(edit).__name__} {f'{seed} {index}' if edit.seed is None else edit.seed}"
+        inputs[Internal(Purpose.SPIKE_EDIT, index)] = draws(edit.population_id, key, edit.chance(graph.dt_ms))
+    return inputs
 
 
 @dataclass(frozen=True)

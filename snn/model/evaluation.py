@@ -1,21 +1,21 @@
 """The tensor work of a call: from checked inputs and stored parameters, through the scan, to the readouts."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snn import kernels
 from snn.graph.elements import Parameter
-from snn.kernels import recording
+from snn.kernels.capture import CapturedCalls, conditions
 from snn.kernels.program import Tensors, read_stream
-from snn.kernels.replay import Replays
 from snn.model.interventions import ScaleProjection
+from snn.model.names import is_internal
 from snn.model.plan import Plan, Results
 
-_REPLAYED = {"cpu": "cpu", "cuda": "triton"}
-"""The backend whose calls can be recorded, by device."""
+_CAPTURED = {"cpu": "cpu", "cuda": "triton"}
+"""The backend whose calls can be captured, by device."""
 
 
 def effective(parameter: Parameter, value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,7 +25,7 @@ def effective(parameter: Parameter, value: Tensor, dtype: torch.dtype) -> Tensor
 
 
 def _apart(x: Tensor) -> Tensor:
-    """A result that no other depends on in autograd, which is how a replay's results are."""
+    """A result that no other depends on in autograd, which is how a captured call's results are."""
     return x.view_as(x) if x.requires_grad else x
 
 
@@ -42,26 +42,27 @@ class Evaluation(NamedTuple):
     dtype: torch.dtype
 
     def run(
-        self, replays: Replays, inputs: Mapping[str, Tensor | kernels.Stream], *others: Tensors
+        self, captured: CapturedCalls, inputs: Mapping[Any, Tensor | kernels.Stream], *others: Tensors
     ) -> Sequence[Tensors]:
-        """The call, outside any autocast. A small one on a fused backend is replayed once it recurs."""
-        plan, steps, batch, _, requested, budget, device, dtype = self
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
+        """The call, outside any autocast. A small one on a fused backend is captured once it recurs."""
+        plan, steps, batch, _, backend, budget, device, _ = self
+        if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
-                return self.run(replays, inputs, *others)
+                return self.run(captured, inputs, *others)
         size = plan.size(steps, batch)
-        where = recording.context(device, size) if budget is None or size <= budget else None
-        if where is None or kernels.choose_backend(requested, device, dtype) != _REPLAYED[device.type]:
+        capturable = backend == _CAPTURED.get(device.type) and plan.program.capturable and size <= (budget or size)
+        if not capturable or (valid_under := conditions(device, size)) is None:
             return self(inputs, *others)
+        # A capture takes tensors only, so streams, such as that of the noise, are read beforehand.
         whole = {name: self._whole(name, x) for name, x in inputs.items()}
-        return replays(self, (whole, *others), device, where)  # type: ignore[arg-type]
+        return captured(self, (whole, *others), device, valid_under)  # type: ignore[arg-type]
 
     def _whole(self, name: str, x: Tensor | kernels.Stream) -> Tensor:
         return x if isinstance(x, Tensor) else read_stream(name, x, 0, self.steps, self.device)
 
     def __call__(
         self,
-        inputs: Mapping[str, Tensor | kernels.Stream],
+        inputs: Mapping[Any, Tensor | kernels.Stream],
         valid_steps: Tensors,
         parameters: Tensors,
         variables: Tensors,
@@ -88,7 +89,13 @@ class Evaluation(NamedTuple):
             {name: _apart(formula(found)) for name, formula in formulas.items()}
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
-        return outputs, recordings, counts, {name: row for name, row in rows.items() if " " not in name}, result.history
+        return (
+            outputs,
+            recordings,
+            counts,
+            {name: row for name, row in rows.items() if not is_internal(name)},
+            result.history,
+        )
 
     def _fault(self, parameters: Tensors, variables: Tensors) -> Tensor:
         """NaN for each sample that met a NaN or an infinity, and otherwise zero. The shape is (batch, 1).
@@ -101,7 +108,7 @@ class Evaluation(NamedTuple):
         return sum([*totals, *voltages], torch.zeros(self.batch, 1, device=self.device, dtype=self.dtype)) * 0
 
     def _scan(
-        self, inputs: Mapping[str, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors
+        self, inputs: Mapping[Any, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors
     ) -> kernels.Result:
         plan, program = self.plan, self.plan.program
         if not program.groups:
@@ -116,7 +123,7 @@ class Evaluation(NamedTuple):
             if not variables or name not in plan.graph.populations:
                 start[name] = plan.start(name, learned, self.device, self.dtype)
             else:
-                carried = [variables[variable] for variable in group.states if " " not in variable]
+                carried = [variables[variable] for variable in group.states if not is_internal(variable)]
                 tallies = len(group.states) - len(carried)
                 start[name] = torch.stack(carried + [torch.zeros_like(carried[0])] * tallies)
         return kernels.scan(

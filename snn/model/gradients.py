@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import SnnError
-from snn.kernels.recording import gradients_of
+from snn.kernels.gradients import gradients_of
 
 Value = Tensor | tuple[Tensor, ...]
 Gradients = dict[nn.Parameter, Tensor | None]

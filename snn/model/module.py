@@ -1,9 +1,8 @@
 """A bundle as a `torch.nn.Module`."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TextIO
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +13,18 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.graph.settings import checked_seed, whole_number
-from snn.kernels.replay import Replays
+from snn.kernels.capture import CapturedCalls
 from snn.model import reparametrized
-from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, recorded_signals, valid_steps
+from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
 from snn.model.constraints import clamp_, clamped
-from snn.model.draws import Draws, noise_seed
+from snn.model.draws import noise_seed, random_inputs
 from snn.model.evaluation import Evaluation, effective
-from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention, check_spiking
+from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
+from snn.model.names import CLOCK, COUNT_MASK
 from snn.model.parameters import attribute, checked_weights, draw
-from snn.model.plan import CLOCK, COUNT_MASK, Plan, make_plan
+from snn.model.plan import Plan
+from snn.model.planner import Planner, Wishes, shared_planner
 from snn.model.state import State, signature
-from snn.model.watch import Fingerprint
 
 
 class BackendError(SnnError, kernels.KernelError):
@@ -71,24 +71,29 @@ class Model(nn.Module):
         if memory_budget is not None:
             whole = isinstance(memory_budget, float) and memory_budget % 1 == 0  # such as 1e9
             memory_budget = whole_number(int(memory_budget) if whole else memory_budget, "Model(memory_budget=)")
-        graph, recipe = bundle.graph, bundle.training
+        graph = bundle.graph
         self.bundle, self.seed, self.memory_budget = bundle, seed, memory_budget
         self._requested = backend
-        self._surrogate = surrogate or (recipe.surrogate if recipe else None)
-        self._stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         self._signature = signature(graph)
-        self._plans: dict[tuple, tuple[Plan, list[Fingerprint]]] = {}
-        self._replays: dict[Plan, Replays] = defaultdict(Replays)
+        self._planner = Planner(bundle, surrogate)
+        self._captured: dict[Wishes, tuple[Plan, CapturedCalls]] = {}
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
             self.register_parameter(self._keys[name], nn.Parameter(draw(parameter, seed), parameter.trainable))
 
+    @classmethod
+    def short_lived(cls, bundle: Bundle, seed: int, backend: str) -> Self:
+        """A model that shares what it traces with the other such models of its bundle, as each simulation's does."""
+        model = cls(bundle, seed, backend)
+        model._planner = shared_planner(bundle)
+        return model
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_replays": defaultdict(Replays)}
+        return super().__getstate__() | {"_captured": {}}
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._replays = defaultdict(Replays)  # they hold the old weights
+        self._captured = {}  # they hold the old weights
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
@@ -97,7 +102,7 @@ class Model(nn.Module):
     @property
     def surrogate(self) -> Surrogate | None:
         """The surrogate in use, or None where each population has its default."""
-        return self._surrogate
+        return self._planner.surrogate
 
     @property
     def backend(self) -> str:
@@ -135,7 +140,7 @@ class Model(nn.Module):
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Sets every parameter from what `weights()` returned. On an error, none is changed."""
         values = checked_weights(self.bundle.graph, weights)
-        computed = any(key not in self._parameters for key in self._keys.values())
+        computed = not all(isinstance(self.parameter(name), nn.Parameter) for name in self._keys)
         before = [(stored, stored.clone()) for stored in self.parameters()] if computed else []
         for name, value in values.items():
             if not reparametrized.write(self, self._keys[name], value):
@@ -154,17 +159,14 @@ class Model(nn.Module):
     def _bounded(self, name: str) -> Tensor:
         """A parameter within its bounds. One that is stored is corrected in place, and one that is computed is not."""
         parameter, key = self.bundle.graph.parameters[name], self._keys[name]
-        if isinstance(stored := self._parameters.get(key), nn.Parameter):
-            clamp_(parameter, stored)
-            return stored
         pruning = reparametrized.pruning_mask(self, key)
-        if pruning is None:
-            return clamped(parameter, reparametrized.read(self, key))
+        value = reparametrized.read(self, key if pruning is None else f"{key}_orig")
+        if isinstance(value, nn.Parameter):
+            clamp_(parameter, value)
+        else:
+            value = clamped(parameter, value)
         # The mask goes last, so that a pruned value stays at zero even if zero is out of bounds.
-        if isinstance(original := reparametrized.read(self, f"{key}_orig"), nn.Parameter):
-            clamp_(parameter, original)
-            return original * pruning
-        return clamped(parameter, original) * pruning
+        return value if pruning is None else value * pruning
 
     def forward(
         self,
@@ -196,31 +198,32 @@ class Model(nn.Module):
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
+    def explain(self, steps: int = 1000, batch: int = 32, file: TextIO | None = None) -> None:
+        """Prints how a call of this size will run.
+
+        That is its stages, each link's kind and algorithms, the GPU scheme, its memory and its generated source.
+        """
+        from snn.kernels.explain import explain  # only now, since it imports Numba
+
+        steps, batch = whole_number(steps, "explain(steps=)"), whole_number(batch, "explain(batch=)")
+        graph, backend, device = self.bundle.graph, self.backend, self._working().device
+        plan = self._planner.plan(Wishes(), fused=backend != "reference")
+        lines = [f"{graph.name!r} on {device}, backend {backend!r}: {steps:,} steps, batch of {batch:,}"]
+        if plan.program.groups:
+            with torch.enable_grad():
+                values: dict[str, Tensor] = {name: self.parameter(name) for name in self._keys}
+            weights = {link: values[name] for link, name in plan.weights.items()}
+            learned = {name: value for name, value in values.items() if graph.parameters[name].is_constant}
+            options: Any = {"device": device, "backend": backend, "memory_budget": self.memory_budget}
+            lines += explain(plan.program, weights, learned, steps=steps, batch=batch, **options)
+        if afterwards := [name for name in graph.operations if name not in plan.program.groups]:
+            lines += ["", f"After the time loop, in PyTorch: {', '.join(afterwards)}"]
+        print(*lines, sep="\n", file=file)
+
     def _working(self) -> Tensor:
         """A tensor with the device and float type of a run. State is never narrower than float32."""
-        like: Any = self._buffers["_like"]
+        like: Any = self._like
         return like if like.itemsize >= 4 else like.float()
-
-    def _plan(
-        self, record: str | tuple[str, ...], count: tuple[str, ...], masked: bool, edits: tuple[tuple[str, bool], ...]
-    ) -> Plan:
-        key, graph = (record, count, masked, edits), self.bundle.graph
-        plan, traced = self._plans.get(key, (None, []))
-        if plan is not None and self._fingerprints(plan) == traced:
-            return plan
-        if plan is not None:
-            self._replays.pop(plan, None)
-        for population in count:
-            check_spiking(graph, population, "count")
-        with torch.inference_mode(False), torch.device("cpu"):
-            signals = recorded_signals(graph, record)
-            plan = make_plan(graph, self._surrogate, self._stopped, signals, count, masked, edits)
-        self._plans[key] = plan, self._fingerprints(plan)
-        return plan
-
-    def _fingerprints(self, plan: Plan) -> list[Fingerprint]:
-        """The reference backend runs the steps themselves, so it has nothing that could go stale."""
-        return [] if self.backend == "reference" else plan.fingerprints()
 
     def _run(
         self,
@@ -238,43 +241,37 @@ class Model(nn.Module):
         record = record if isinstance(record, str) else ids(record, "record")
         seed = None if seed is None else checked_seed(seed, "seed")
         graph, like = self.bundle.graph, self._working()
-        given, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
+        backend = kernels.choose_backend(self._requested, like.device, like.dtype)
+        sources, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
             check_intervention(graph, change)
         edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
-        added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
-        if count and count_mask is not None:
-            given[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
-        plan = self._plan(record, count, COUNT_MASK in given, added)
-        program, kept = plan.program, valid_steps(graph, given, steps, like.dtype)
-        if state is not None:
-            check_state(state, self._signature, program, batch, like)
-        plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
-        first = 0 if state is None else state.completed_steps
-        if plan.noisy or any(edit.seed is None for edit in edits):
-            seed = noise_seed(seed, state)
-        else:
-            seed = None if state is None else state.noise_seed
-
-        for name in self._stopped & given.keys():
-            given[name] = x.detach() if isinstance(x := given[name], Tensor) else x
-        for name in plan.noisy:
-            given[f"noise {name}"] = Draws((steps, batch, graph.populations[name].size), first, f"noise {seed} {name}")
-        for index, edit in enumerate(edits):
-            shape = (steps, batch, graph.populations[edit.population_id].size)
-            stream = f"{seed} {index}" if edit.seed is None else edit.seed
-            key = f"{type(edit).__name__} {stream} {edit.population_id}"
-            given[f"edit {index}"] = Draws(shape, first, key, edit.chance(graph.dt_ms))
-        if CLOCK in program.inputs:
-            given[CLOCK] = like.expand(steps, batch, 1)
-
         scales = tuple([change for change in interventions if isinstance(change, ScaleProjection)])
-        evaluation = Evaluation(
-            plan, steps, batch, scales, self._requested, self.memory_budget, like.device, like.dtype
-        )
+        if count and count_mask is not None:
+            sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
+        added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
+        wishes = Wishes(record, count, COUNT_MASK in sources, added)
+        plan = self._planner.plan(wishes, fused=backend != "reference")
+        kept = valid_steps(graph, sources, steps, like.dtype)
+        if state is not None:
+            check_state(state, self._signature, plan.program, batch, like)
+        plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
+
+        first, stream = (0, None) if state is None else (state.completed_steps, state.noise_seed)
+        if plan.noisy or any(edit.seed is None for edit in edits):
+            stream = noise_seed(seed, state)
+        sources |= random_inputs(graph, plan.noisy, edits, stream, first, steps, batch)
+        for name in self._planner.stopped & sources.keys():
+            sources[name] = x.detach() if isinstance(x := sources[name], Tensor) else x
+        if CLOCK in plan.program.inputs:
+            sources[CLOCK] = like.expand(steps, batch, 1)
+
+        if wishes not in self._captured or self._captured[wishes][0] is not plan:
+            self._captured[wishes] = plan, CapturedCalls()
+        evaluation = Evaluation(plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype)
         parameters = {name: self._bounded(name) for name in self._keys}
         past = ({}, {}) if state is None else (dict(state.variables), dict(state.history))
         outputs, recordings, counts, variables, history = evaluation.run(
-            self._replays[plan], given, kept, parameters, *past
+            self._captured[wishes][1], sources, kept, parameters, *past
         )
-        return Run(outputs, recordings, State(variables, history, first + steps, self._signature, seed), counts)
+        return Run(outputs, recordings, State(variables, history, first + steps, self._signature, stream), counts)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +14,12 @@ from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Population, Projection
-from snn.kernels import Connectivity, Group, Link, Program
-from snn.kernels.program import Tensors
+from snn.kernels import Dense, Group, Identity, Link, Masked, Program
+from snn.kernels.program import Name, Tensors
+from snn.model.fingerprint import Fingerprint, fingerprint
+from snn.model.names import CLOCK, COUNT_MASK, DT, Internal, Purpose
 from snn.model.sizes import RunSize
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
-from snn.model.watch import Fingerprint, fingerprint
-
-CLOCK = " clock"
-"""The input of a program that reads no other: it gives the run its length and batch size."""
-COUNT_MASK = " count mask"
-"""The input that says at which steps spikes are counted, in a call that has a `count_mask`."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Results:
     steps: int
     sequences: Mapping[str, Tensor]
     """Recorded signals and inputs."""
-    tallies: Mapping[str, Tensor]
+    tallies: Mapping[Internal, Tensor]
     weights: Mapping[str, Tensor]
     valid_steps: Mapping[str, Tensor]
     """(batch, 1), by mask."""
@@ -49,7 +46,7 @@ class Plan:
     graph: Graph
     program: Program
     steps: Mapping[str, GroupStep]
-    weights: Mapping[str, str]
+    weights: Mapping[Name, str]
     """The parameter of each weighted link."""
     outputs: Mapping[str, Formula]
     recordings: Mapping[str, Formula]
@@ -57,7 +54,7 @@ class Plan:
     returned_inputs: tuple[str, ...]
     """Inputs that are needed whole."""
     noisy: tuple[str, ...]
-    """Populations that read input `noise <id>`."""
+    """The populations that read noise."""
     size_limit: RunSize
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
@@ -75,7 +72,7 @@ class Plan:
         """About how many bytes a call works on."""
         return steps * batch * self.program.step_bytes + self._parameter_bytes
 
-    def start(self, name: str, learned: Tensors, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def start(self, name: Any, learned: Tensors, device: torch.device, dtype: torch.dtype) -> Tensor:
         """A group's starting state, shaped (states, 1, size). It is made once, unless it may change."""
         key, group = (name, device, dtype), self.program.groups[name]
         if key in self.starts:
@@ -152,7 +149,7 @@ class _Formulas:
         whole = self.value(tally.signal)
         if tally.last:
             return lambda run: whole(run)[-1]
-        if mask := tally.mask:
+        if isinstance(mask := tally.mask, str):
             self.recorded[mask] = None
             return lambda run: (whole(run) * run.sequences[mask][..., None]).sum(0)
         return lambda run: whole(run).sum(0)
@@ -168,21 +165,21 @@ def _cells(
         Part.of(population.id, population.neuron),
         tuple((k, Part.of(k.id, k.synapse)) for k in incoming),
         surrogate or default_surrogate(population.neuron, graph.dt_ms),
-        f"noise {population.id}" if "noise" in probe(population.neuron).reads else None,
-        tuple((f"edit {i}", add) for i, (name, add) in enumerate(edits) if name == population.id),
+        Internal(Purpose.NOISE, population.id) if "noise" in probe(population.neuron).reads else None,
+        tuple((Internal(Purpose.SPIKE_EDIT, i), add) for i, (name, add) in enumerate(edits) if name == population.id),
     )
 
 
 def _link(graph: Graph, projection: Projection) -> Link:
     mask = graph.parameters[projection.weight].mask
-    connectivity = None if mask is None else Connectivity(torch.tensor(mask))
-    return Link(projection.source, projection.target, projection.delay_steps, connectivity=connectivity)
+    kind = Dense() if mask is None else Masked(torch.tensor(mask))
+    return Link(projection.source, projection.target, projection.delay_steps, kind)
 
 
 def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[str, ...]]:
     """A group's fixed constants, and the names of its learned ones."""
-    fixed = {" dt": torch.tensor(dt_ms, dtype=torch.float64)}
-    fixed |= {f" surrogate {name}": value for name, value in cells.surrogate.tensors(dt_ms).items()}
+    fixed: Tensors = {DT: torch.tensor(dt_ms, dtype=torch.float64)}
+    fixed |= {Internal(Purpose.SURROGATE, name): value for name, value in cells.surrogate.tensors(dt_ms).items()}
     fixed |= cells.neuron.named(cells.population.neuron.tensors(dt_ms))
     learned = cells.population.parameter_ids
     for projection, part in cells.synapses:
@@ -212,8 +209,9 @@ def make_plan(
 
     bodies: dict[str, Cells | Relay] = {p.id: _cells(graph, p, surrogate, edits) for p in graph.populations.values()}
     sizes = {p.id: p.size for p in graph.populations.values()}
-    links = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
-    widths = {x.signal.id: x.signal.width for x in graph.inputs.values()} | {COUNT_MASK: 1}
+    links: dict[Any, Link] = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
+    widths: dict[Name, int] = {COUNT_MASK: 1}
+    widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
     emitted = {*recorded, *(link.source for link in links.values())}
     for op in reversed(list(graph.operations.values())):  # each is declared after its source
         if op.signal.id in emitted:
@@ -224,21 +222,21 @@ def make_plan(
         owner = graph.origin(tally.signal)
         if owner in graph.inputs:
             bodies[owner], sizes[owner] = Relay(tally.signal, owner), widths[tally.signal]
-            links[owner] = Link(tally.signal, owner, weighted=False)
+            links[owner] = Link(tally.signal, owner, kind=Identity())
         if tally.mask:
-            links[f"{tally.mask} {owner}"] = Link(tally.mask, owner, weighted=False)
+            links[Internal(Purpose.MASK, (tally.mask, owner))] = Link(tally.mask, owner, kind=Identity())
 
     groups, steps = {}, {}
     for name, body in bodies.items():
         tallies = tuple(tally for tally in formulas.tallies if graph.origin(tally.signal) == name)
         signals = tuple(s for s in graph.signals if s in emitted and s not in widths and graph.origin(s) == name)
-        fixed, learned, states = Tensors(), tuple[str, ...](), tuple[str, ...]()
+        fixed, learned, states = Tensors(), tuple[str, ...](), tuple[Name, ...]()
         if isinstance(body, Cells):
             fixed, learned = _constants(body, graph.dt_ms)
             parts = (body.neuron, *(part for _, part in body.synapses))
             states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
-                widths[source], links[source] = sizes[name], Link(source, name, weighted=False)
+                widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
         states += tuple(state for tally in tallies for state in tally.states)
         steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
         groups[name] = Group(
@@ -251,15 +249,13 @@ def make_plan(
 
     linked = {link.source for link in links.values()}
     inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
+    program = Program(inputs, groups, links, tuple(recorded))
+    owners: dict[Any, Any] = {**graph.operations, **graph.projections}
     return Plan(
         graph,
-        Program(inputs, groups, links, tuple(recorded)),
+        program,
         steps,
-        {
-            name: str((graph.projections.get(name) or graph.operations[name]).weight)
-            for name, link in links.items()
-            if link.weighted
-        },
+        {name: owners[name].weight for name in program.weight_shapes},
         outputs,
         recordings,
         counts,

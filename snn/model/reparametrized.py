@@ -6,16 +6,18 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
+from snn.kernels.private.pytorch import forward_pre_hooks
+
 
 def _weight_norm_hook(module: nn.Module, key: str) -> WeightNorm | None:
     """That of the older `torch.nn.utils.weight_norm`. The newer one is a parametrisation."""
-    hooks = module._forward_pre_hooks.values()
+    hooks = forward_pre_hooks(module)
     return next((hook for hook in hooks if isinstance(hook, WeightNorm) and hook.name == key), None)
 
 
 def pruning_mask(module: nn.Module, key: str) -> Tensor | None:
     """Zero where `prune` has removed a value, or None if this weight is not pruned."""
-    pruned = any(isinstance(hook, BasePruningMethod) for hook in module._forward_pre_hooks.values())
+    pruned = any(isinstance(hook, BasePruningMethod) for hook in forward_pre_hooks(module))
     return getattr(module, f"{key}_mask", None) if pruned else None
 
 
@@ -42,7 +44,7 @@ def write(module: nn.Module, key: str, value: Tensor) -> bool:
     def same(a: Tensor, b: Tensor) -> bool:
         return torch.allclose(a, b, rtol=1e-4, atol=1e-6 * float(b.abs().max()))
 
-    if key in module._parameters:
+    if isinstance(read(module, key), nn.Parameter):
         _store(module, key, value)
         return True
     value = value.to(read(module, key))

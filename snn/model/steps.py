@@ -1,10 +1,8 @@
-"""The step function of one kernel group: synapses, then the neuron, then the sums over time.
-
-Names that the graph does not define contain a space, which no name in a graph does.
-"""
+"""The step function of one kernel group: synapses, then the neuron, then the sums over time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,7 +11,8 @@ from snn.dynamics import Drive, Neuron, Surrogate, Synapse
 from snn.dynamics.base import Values
 from snn.dynamics.probe import probe
 from snn.graph.elements import Population, Projection
-from snn.kernels.program import Tensors
+from snn.kernels.program import Name, Tensors
+from snn.model.names import DT, Internal, Purpose
 
 
 @dataclass(frozen=True)
@@ -21,18 +20,18 @@ class Tally:
     """A state that follows a signal: its sum over time, perhaps under a mask, or its last value."""
 
     signal: str
-    mask: str | None = None
+    mask: Name | None = None
     last: bool = False
     compensated: bool = False
     """Carry each addition's rounding error into the next (Kahan). A long sum of like terms would otherwise drift."""
 
-    @property
-    def name(self) -> str:
-        return f"last {self.signal}" if self.last else f"sum {self.signal} {self.mask}"
+    @cached_property
+    def name(self) -> Internal:
+        return Internal(Purpose.TALLY, (self.signal, self.mask, self.last))
 
     @property
-    def states(self) -> tuple[str, ...]:
-        return (self.name, f"error of {self.name}") if self.compensated else (self.name,)
+    def states(self) -> tuple[Internal, ...]:
+        return (self.name, Internal(Purpose.ROUNDING_ERROR, self.name)) if self.compensated else (self.name,)
 
     def advance(self, state: Tensors, value: Tensor) -> Tensors:
         if not self.compensated:
@@ -58,8 +57,8 @@ class Part:
     def read_state(self, state: Mapping[str, Tensor]) -> Values:
         return Values(**{name: state[f"{self.owner}.{name}"] for name in self.states})
 
-    def read_constants(self, constants: Mapping[str, Tensor]) -> Values:
-        return Values(dt=constants[" dt"], **{name: constants[f"{self.owner}.{name}"] for name in self.constants})
+    def read_constants(self, constants: Tensors) -> Values:
+        return Values(dt=constants[DT], **{name: constants[f"{self.owner}.{name}"] for name in self.constants})
 
     def named(self, values: Mapping[str, Tensor]) -> Tensors:
         return {f"{self.owner}.{name}": value for name, value in values.items()}
@@ -73,9 +72,9 @@ class Cells:
     neuron: Part
     synapses: tuple[tuple[Projection, Part], ...]
     surrogate: Surrogate
-    noise: str | None
+    noise: Internal | None
     """The link that brings it."""
-    edits: tuple[tuple[str, bool], ...]
+    edits: tuple[tuple[Internal, bool], ...]
     """Links that bring spikes to add (true) or to drop (false), in order."""
 
     @property
@@ -114,7 +113,7 @@ class Cells:
                 parts[kind] = parts[kind] - value if kind in parts else -value
             else:
                 parts[kind] = parts[kind] + value if kind in parts else value
-        shape = Values(**{name: constants[f" surrogate {name}"] for name in self.surrogate.rules})
+        shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)] for name in self.surrogate.rules})
 
         def spike(u: Tensor) -> Tensor:
             return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)
@@ -156,7 +155,7 @@ class GroupStep:
 
     name: str
     body: Cells | Relay
-    states: tuple[str, ...]
+    states: tuple[Name, ...]
     signals: tuple[str, ...]
     tallies: tuple[Tally, ...]
     stopped: frozenset[str]
@@ -167,6 +166,6 @@ class GroupStep:
         for tally in self.tallies:
             value = signals[tally.signal]
             if tally.mask:
-                value = value * drives[f"{tally.mask} {self.name}"]
+                value = value * drives[Internal(Purpose.MASK, (tally.mask, self.name))]
             new |= tally.advance(state, value)
         return {name: new[name] for name in self.states}, {name: signals[name] for name in self.signals}

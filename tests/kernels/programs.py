@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from snn.kernels import Group, Link, Program, scan
+from snn.kernels import Group, Identity, Link, Program, scan
 
 
 class Spike(torch.autograd.Function):
@@ -92,11 +92,10 @@ def fill(program, steps, batch, seed=0, density=0.2, continuous=()):
         return torch.rand(shape, generator=generator) < density
 
     inputs = {k: (grid if k in continuous else spikes)(steps, batch, n) for k, n in program.inputs.items()}
-    weights = {}
-    for name, link in program.links.items():
-        if link.weighted:
-            sources = program.widths[link.source]
-            weights[name] = grid(sources, program.groups[link.target].size, scale=1.5 / sources**0.5)
+    weights = {
+        name: grid(*shape, scale=1.5 / program.widths[program.links[name].source] ** 0.5)
+        for name, shape in program.weight_shapes.items()
+    }
     learned = {
         k: torch.full((g.size,), 0.5) if k.endswith("leak") else 2 + torch.rand(g.size, generator=generator)
         for g in program.groups.values()
@@ -119,7 +118,7 @@ def random_case(seed, steps=9, batches=(1, 3, 17)):
     spiking = {name: lif(name, rng.choice([1, 7, 16, 19, 33]), rng.random() < 0.5) for name in "ab"}
     rates = {name: smooth(name, rng.choice([1, 5, 18])) for name in "cd"}
     links = {"xa": Link("x", "a", rng.choice([0, 2])), "yb": Link("y", "b", rng.choice([0, 1]))}
-    links |= {"ac": Link(rng.choice(["a.s", "a.v"]), "c", rng.choice([0, 3])), "zd": Link("z", "d", weighted=False)}
+    links |= {"ac": Link(rng.choice(["a.s", "a.v"]), "c", rng.choice([0, 3])), "zd": Link("z", "d", kind=Identity())}
     for names, signal in (("ab", "s"), ("cd", "h")):
         for source in names:
             for target in names:

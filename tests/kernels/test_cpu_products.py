@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from snn.kernels import Connectivity, Link, Program
+from snn.kernels import Link, Masked, Program
 from tests.kernels.programs import assert_agree, fill, layer, lif
 
 
@@ -48,7 +48,7 @@ def test_skipping_absent_connections_changes_no_bit(seed):
     dense.weights = {name: 4.321 * w * masks[name] for name, w in dense.weights.items()}
     expected = dense.everything("cpu")
     expected |= {("d_weights", name): expected["d_weights", name] * mask for name, mask in masks.items()}
-    wired = {name: replace(link, connectivity=Connectivity(masks[name])) for name, link in links.items()}
+    wired = {name: replace(link, kind=Masked(masks[name])) for name, link in links.items()}
     weights = {name: w.masked_fill(~masks[name], 9) for name, w in dense.weights.items()}
     case = replace(dense, program=replace(program, links=wired), weights=weights)
     assert_agree(case.everything("cpu"), expected, tolerance=0)

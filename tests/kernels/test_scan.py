@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from snn.kernels import Connectivity, KernelError, Link, Program, choose_backend, scan
+from snn.kernels import KernelError, Link, Masked, Program, choose_backend, scan
 from tests.kernels.programs import assert_agree, fill, layer, lif, random_case
 
 
@@ -40,7 +40,7 @@ def test_absent_connections_count_as_zero_and_get_no_gradient(backend, device, d
     dense.weights = {name: 4 * w * masks[name] for name, w in dense.weights.items()}
     expected = dense.everything("reference")
     expected |= {("d_weights", name): expected["d_weights", name] * mask for name, mask in masks.items()}
-    links = {name: replace(link, connectivity=Connectivity(masks[name])) for name, link in dense.program.links.items()}
+    links = {name: replace(link, kind=Masked(masks[name])) for name, link in dense.program.links.items()}
     weights = {name: w.masked_fill(~masks[name], 9) for name, w in dense.weights.items()}
     case = replace(dense, program=replace(dense.program, links=links), weights=weights)
     assert_agree(case.everything(backend, device), expected)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from snn.kernels import Link, Program
-from snn.kernels.padding import padded
-from snn.kernels.schedule import Buffer, Pass, Port, Product, Stage, Update
+from snn.kernels.fused.padding import padded
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View
 from tests.kernels.circuits import SHARED_BYTES, random_size
 from tests.kernels.programs import assert_agree, fill, lif
 
@@ -19,15 +19,18 @@ def random_stage(rng):
     """A stage as the tiling sees it: sizes, and the sources of each group. No step is needed, so none is traced."""
     largest, density = rng.choice([100, 400, 3000, 40_000]), rng.random()
     sizes = {f"g{i}": random_size(rng, largest) for i in range(rng.randint(1, 5))}
-    widths = {Buffer(kind, name): size for name, size in sizes.items() for kind in ("carry", "signal")}
+    widths = {Buffer(kind, name): size for name, size in sizes.items() for kind in (Holds.CARRY, Holds.SIGNAL)}
     updates = []
     for name, following in zip(sizes, [*sizes][1:] + [*sizes][:1], strict=True):  # a stage's groups lie on a cycle
         sources = [source for source in sizes if rng.random() < density or (source == following != name)]
-        products = [Product(Buffer("drive", name), Port(Buffer("signal", s)), s + name, False) for s in sources]
+        products = [
+            Product(s + name, Link(s, name, 1), View(Buffer(Holds.SIGNAL, s)), Buffer(Holds.DRIVE, name))
+            for s in sources
+        ]
         updates.append(Update(name, tuple(products), None, (), ()))
-    binary = frozenset(Buffer("signal", name) for name in sizes if rng.random() < 0.8)
+    binary = frozenset(Buffer(Holds.SIGNAL, name) for name in sizes if rng.random() < 0.8)
     stage = Stage((), tuple(updates))
-    return Pass((stage,), False, widths, {}, binary, {}), stage
+    return Pass((stage,), False, widths, {}, binary), stage
 
 
 @pytest.mark.parametrize("shared_bytes", sorted({*SHARED_BYTES.values()}))
@@ -37,7 +40,7 @@ def test_every_tiling_is_one_that_triton_and_the_chip_accept(shared_bytes):
         work, stage = random_stage(rng)
         chosen = tiling.tile(work, stage, shared_bytes)
         schemes[chosen.scheme] += 1
-        sizes = [work.widths[Buffer("carry", update.group)] for update in stage.updates]
+        sizes = [work.widths[Buffer(Holds.CARRY, update.group)] for update in stage.updates]
         sources = [[product.source.buffer for product in update.products] for update in stage.updates]
         fan_ins = [sum(padded(work.widths[buffer]) for buffer in buffers) for buffers in sources]
 

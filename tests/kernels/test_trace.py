@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from snn.kernels import Group, KernelError, Link, Program, scan
-from snn.kernels.schedule import Needs, Schedule
+from snn.kernels import Group, Identity, KernelError, Link, Program, scan
+from snn.kernels.fused.schedule import Needs, Schedule
 from tests.kernels.programs import layer
 
 FUNCTIONS = {
@@ -33,7 +33,7 @@ def program_of(functions, size):
         return {}, {name: f(drives[name], constants["c"]) for name, f in functions.items()}
 
     group = Group(size, step, (), tuple(functions), learned=("c",))
-    links = {name: Link(f"x {name}", "g", weighted=False) for name in functions}
+    links = {name: Link(f"x {name}", "g", kind=Identity()) for name in functions}
     return Program({f"x {name}": size for name in functions}, {"g": group}, links, tuple(functions))
 
 
@@ -108,11 +108,11 @@ def test_a_plain_lif_keeps_one_value_a_step():
 
 def test_generated_source_holds_no_name_from_the_program():
     pytest.importorskip("triton")
-    from snn.kernels.cpu.emit import emit as cpu_emit
+    from snn.kernels.cpu.emit import update_source
     from snn.kernels.gpu.sweep import Sweep
 
     name = 'marker"); import os #'
     work = Schedule(program_of({name: lambda x, c: x * c}, 2)).forward(Needs())
     (stage,) = work.stages
-    for source in (cpu_emit(stage.updates[0].rule, [False]), Sweep(work, stage, torch.device("cpu")).source.text):
+    for source in (update_source(stage.updates[0], work.binary), Sweep(work, stage, torch.device("cpu")).source.text):
         assert "store" in source and "marker" not in source

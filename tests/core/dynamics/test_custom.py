@@ -158,7 +158,7 @@ def test_a_step_follows_the_python_variables_that_it_reads(backend, monkeypatch)
 
     def compare():
         expected = observed(snn.Model(bundle, backend="reference", surrogate=Annealed()), inputs, record="h.voltage")
-        for _ in range(4):  # far enough for the call to be replayed
+        for _ in range(4):  # far enough for the call to be captured
             assert_agree(observed(model, inputs, record="h.voltage"), expected)
         assert not any(torch.equal(expected["grad x_h.weight"], earlier) for earlier in seen)
         seen.append(expected["grad x_h.weight"])

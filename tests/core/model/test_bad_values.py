@@ -39,7 +39,7 @@ def test_a_bad_input_spoils_its_own_sample_for_good(cell, value, backend, device
 def test_a_nan_parameter_shows_even_if_no_spike_reads_it(name, backend, device):
     model = snn.Model(snn.compile(layer(snn.LIF(threshold_mv=Learnable(-50.0)))), backend=backend).to(device)
     silence = torch.zeros(2, 2, 6, dtype=torch.bool, device=device)
-    for _ in range(3 if backend == "cpu" else 1):  # far enough for the next call to be replayed
+    for _ in range(3 if backend == "cpu" else 1):  # far enough for the next call to be captured
         assert results(model, silence)[0].isfinite().all()
     model.parameter(name).data.view(-1)[1] = torch.nan
     assert results(model, silence)[0].isnan().all()

@@ -56,7 +56,7 @@ def assert_trains_as_backward(module, loss, batches, tolerance=0):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
-def test_it_trains_bit_for_bit_as_backward_does(model, batch, replays):
+def test_it_trains_bit_for_bit_as_backward_does(model, batch, repeats):
     def loss(model, x, labels, weight):
         run = model({"x": x}, count="h")
         scores = run.outputs["y"]
@@ -65,7 +65,7 @@ def test_it_trains_bit_for_bit_as_backward_does(model, batch, replays):
     batches = [(*batch(i, 3 if i % 5 == 4 else 4), 0.1 if i < 10 else 0.5) for i in range(16)]
     with warnings.catch_warnings(action="error"):
         assert_trains_as_backward(model, loss, batches)
-    assert replays
+    assert repeats
 
 
 class Front(nn.Module):
@@ -82,13 +82,13 @@ class Front(nn.Module):
         return self.head(logits(self.spiking, 20 * self.front(x.float().permute(1, 2, 0)).permute(2, 0, 1)))
 
 
-def test_dropout_and_running_statistics_advance_once_a_call(backend, device, batch, replays):
+def test_dropout_and_running_statistics_advance_once_a_call(backend, device, batch, repeats):
     module = Front(backend).to(device)
     assert_trains_as_backward(module, lambda m, x, y: cross_entropy(m(x), y), [batch(i) for i in range(6)], 1e-4)
-    assert replays
+    assert repeats
 
 
-def test_it_follows_held_parameters_and_tensors_changed_in_place(model, batch, device, replays):
+def test_it_follows_held_parameters_and_tensors_changed_in_place(model, batch, device, repeats):
     weight, strength = model.parameter("x_h.weight"), torch.ones((), device=device)
 
     def loss(x, labels):
@@ -101,10 +101,10 @@ def test_it_follows_held_parameters_and_tensors_changed_in_place(model, batch, d
         expected = loss(*batch(turn))
         torch.testing.assert_close((value, gradients[weight]), (expected, *torch.autograd.grad(expected, weight)))
         del expected
-    assert replays and weight.grad is None
+    assert repeats and weight.grad is None
 
 
-def test_an_earlier_loss_may_still_be_held(model, batch, replays):
+def test_an_earlier_loss_may_still_be_held(model, batch, repeats):
     def loss(x, labels):
         return cross_entropy(logits(model, x), labels)
 
@@ -115,7 +115,7 @@ def test_an_earlier_loss_may_still_be_held(model, batch, replays):
         torch.testing.assert_close((value, *gradients.values()), (held, *(p.grad for p in model.parameters())))
 
 
-def test_it_follows_changes_to_the_module(backend, device, batch, replays):
+def test_it_follows_changes_to_the_module(backend, device, batch, repeats):
     module = Front(backend).to(device)
     module.front[3].p, module.again = 0.0, module.head  # a layer that is registered twice
 
@@ -137,15 +137,15 @@ def test_it_follows_changes_to_the_module(backend, device, batch, replays):
             found = value, *(gradients[p] for p in wanted)
             torch.testing.assert_close(found, (expected, *torch.autograd.grad(expected, wanted)), rtol=1e-4, atol=1e-4)
         assert module.head.weight is wanted[1]
-    assert replays
+    assert repeats
 
 
 @pytest.mark.filterwarnings("error")
-def test_large_inputs(backend, device, replays):
+def test_large_inputs(backend, device, repeats):
     model = snn.Model(snn.compile(layer(width=700)), backend=backend).to(device)
     data = spikes(20, 80, 700, 0.03).to(device)
     assert_trains_as_backward(model, lambda m, x: logits(m, x).square().mean(), [(x,) for x in data.split(10, 1)])
-    assert replays
+    assert repeats
 
 
 def test_gradients_pass_through_arguments(model, batch):

@@ -1,0 +1,60 @@
+"""What a kind of link gives the CPU engine in order to run inside the machine's time loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from snn.kernels.cpu.workspace import Needed
+
+
+def _nothing(rows: int, sources: int, cells: int) -> Needed:
+    return Needed()
+
+
+class Routine(NamedTuple):
+    """One compiled way to do a product, a transpose or a weight gradient."""
+
+    description: str
+    function: Callable[[int], None]
+    """Plain Python that Numba compiles at first use. It takes the address of a `Call`, for `workspace.open_call`.
+
+    It must honour `call.add`. It may write the padding of a row, and must not depend on what padding holds.
+    """
+    needs: Callable[[int, int, int], Needed] = _nothing
+    """Its workspace for so many rows, from so many sources to so many cells."""
+
+
+class CpuLink:
+    """The fast form of one link. Where a method gives no routine, the kind's PyTorch form does that work."""
+
+    def __init__(self, kind: Any, sources: int, cells: int) -> None:
+        self.kind, self.sources, self.cells = kind, sources, cells
+
+    def product(self) -> Routine | None:
+        return None
+
+    def transpose(self, rows: int) -> Routine | None:
+        """The choice may depend on how many rows a thread has at once, but every choice must give the same bits."""
+        return None
+
+    def weight_gradient(self) -> Routine | None:
+        return None
+
+    def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
+        """The weight as a product or transpose reads it, made once for a call of `rows` rows in all.
+
+        The routine gets its address as `call.weight`, and the stride of its first axis as `call.weight_stride`.
+        """
+        return weight.contiguous()
+
+    def gradient_sums(self, slices: int) -> Tensor:
+        """Memory for the weight's gradient, with a first axis of `slices`: each slice of the batch sums its own.
+
+        The routine gets its slice as `call.weight`. In its first call, `call.add` is false.
+        """
+        raise NotImplementedError
+
+    def gradient(self, sums: Tensor) -> Tensor:
+        """The weight's gradient, from what the routine left in `gradient_sums`."""
+        raise NotImplementedError

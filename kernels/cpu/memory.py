@@ -1,0 +1,27 @@
+"""Memory for the CPU's buffers."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn.kernels.cpu.lowlevel import VECTOR
+from snn.kernels.fused.padding import LANES, ceil_div
+
+_HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A contiguous tensor that starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _HUGE_PAGES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    raw = np.empty(size + VECTOR, np.uint8)
+    skip = -raw.ctypes.data % VECTOR
+    return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
+
+
+def odd_pitch(cells: int) -> int:
+    """Floats in a row that is an odd number of cache lines long, so that a strip of columns uses all cache sets."""
+    return (ceil_div(cells, LANES) | 1) * LANES

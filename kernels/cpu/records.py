@@ -1,0 +1,141 @@
+"""The records through which Python describes a pass to compiled code. Every field is a 64-bit integer.
+
+Addresses and strides are in bytes. Python builds a record as a named tuple, and compiled code reads it through the
+dtype of the same name in capitals.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BOOLEANS, BYTES, FLOATS = 0, 1, 4
+"""What the elements of a buffer are. Bytes hold counts. A boolean is true for any byte but 0."""
+PACKED = -1
+"""As a time stride: each tile of samples has its own stretch of memory, in which its steps follow without a gap."""
+
+
+class When(IntEnum):
+    """When a phase runs, for one tile of samples."""
+
+    EACH_BLOCK = 0
+    EACH_STEP = 1
+    FIRST = 2
+    LAST = 3
+
+
+class Work(IntEnum):
+    """What an operation is, which decides its views and how its function is called."""
+
+    UPDATE = 0
+    """The views are the rule's carry, feeds, table rows and emits."""
+    PRODUCT = 1
+    """The views are the target, the source and the weight."""
+    WEIGHT_GRADIENT = 2
+    """The views are the drive's gradient, the source, and the sums so far."""
+
+
+class BufferRecord(NamedTuple):
+    """Where the rows of a buffer are."""
+
+    address: int
+    element: int = FLOATS
+    plane_stride: int = 0
+    time_stride: int = 0
+    row_stride: int = 0
+    """From one sample to the next within a tile, or from one row of a weight to the next."""
+    sample_stride: int = 0
+    """Times the number of a tile's first sample, this finds the tile."""
+    thread_stride: int = 0
+    """Times the number of a slice of the batch, this finds memory that each slice has to itself."""
+    ring: int = 0
+    """If not 0, this is a ring buffer, which keeps step `t` in row `t % ring`."""
+
+
+class ViewRecord(NamedTuple):
+    buffer: int
+    shift: int
+    plane: int
+
+
+class Operation(NamedTuple):
+    work: Work
+    first_view: int
+    function: int
+    sources: int
+    cells: int
+    add: bool
+
+
+class Phase(NamedTuple):
+    """Operations `[first, end)`."""
+
+    first: int
+    end: int
+    when: When
+
+
+class Job(NamedTuple):
+    """One call of the machine, which runs steps `[start, stop)` for all samples."""
+
+    # Threads count in the first three, with atomic additions.
+    slices_taken: int
+    slices_finished: int
+    idle_threads: int
+    address: int
+    """The job's own."""
+    chunk_start: int
+    """The step that row 0 of the scan's buffers holds."""
+    start: int
+    stop: int
+    backward: bool
+    first_gradients: bool
+    """Whether the weights' gradients hold no sums yet."""
+    batch: int
+    slices: int
+    """How many parts the batch is cut into. A thread takes one part at a time."""
+    tile: int
+    """How many samples of a slice run together."""
+    block: int
+    """How many steps a tile runs before the next stage takes over."""
+    buffers: int
+    views: int
+    view_count: int
+    operations: int
+    phases: int
+    phase_count: int
+    workspace: int
+    workspace_bytes: int
+    """Of each slice."""
+    most_rows: int
+    most_events: int
+    offers: int
+    multiply: int
+    """The function that does a part of a shared product."""
+    give_way: int
+    """The function that yields the core. Without it, no thread waits to help another."""
+
+
+class Call(NamedTuple):
+    """What the machine tells a link's routine. The rows to work on are listed in the workspace that follows it."""
+
+    job: int
+    offer: int
+    """Where this slice offers parts of a product to idle threads."""
+    rows: int
+    sources: int
+    cells: int
+    element: int
+    """Of the source rows."""
+    weight: int
+    weight_stride: int
+    add: bool
+
+
+def record_type(record: Any) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in record._fields])
+
+
+BUFFER, VIEW, OPERATION, PHASE, JOB, CALL = map(record_type, (BufferRecord, ViewRecord, Operation, Phase, Job, Call))
+SLICES_FINISHED, IDLE_THREADS = (8 * Job._fields.index(name) for name in ("slices_finished", "idle_threads"))
+"""The offsets of those counts within a job."""

@@ -1,0 +1,17 @@
+"""How wide rows are in memory, and the rounding that such sizes need."""
+
+LANES = 16
+"""Rows are padded to a multiple of this many floats: one cache line, one CPU vector, one matrix tile."""
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def padded(width: int) -> int:
+    return ceil_div(width, LANES) * LANES
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << (n - 1).bit_length()

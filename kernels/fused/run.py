@@ -1,0 +1,273 @@
+"""A fused scan as one autograd node: chunks of time, checkpoints, delay histories and gradients, for any engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from snn.kernels.fused.engine import Buffers, Engine, fitted
+from snn.kernels.fused.padding import padded
+from snn.kernels.fused.passes import Buffer, Holds
+from snn.kernels.fused.schedule import Needs, Schedule
+from snn.kernels.private.pytorch import retains_graph
+from snn.kernels.program import Key, Name, Result, Role, Stream, Tensors, read_stream
+
+_READ_TYPES = (torch.bool, torch.uint8, torch.float32)
+
+
+@dataclass
+class _Chunk:
+    """Steps `[start, stop)`, what they start from, and their tape if it was kept."""
+
+    start: int
+    stop: int
+    state: Tensors
+    history: Tensors
+    buffers: Buffers | None = None
+
+
+class FusedScan:
+    """One call of a scan. A history that is not given is silence."""
+
+    def __init__(self, schedule: Schedule, engine: type[Engine], arguments: dict[Key, Any], budget: int | None) -> None:
+        self.schedule, self.program, self.arguments = schedule, schedule.program, arguments
+        self.steps, batch, _ = arguments[Role.INPUT, next(iter(self.program.inputs))].shape
+        weights = {name: x for (role, name), x in arguments.items() if role is Role.WEIGHT}
+        device = arguments[Role.STATE, next(iter(self.program.groups))].device
+        self.engine = engine(self.program, weights, self.steps, batch, device)
+        self.budget = engine.memory_budget if budget is None else budget
+        self.wanted: tuple[Key, ...] = ()
+        self.needs = Needs()
+        self.spare = schedule.spare if self.engine.keeps_tape else None
+        self.chunks: list[_Chunk] = []
+        self.tables: Buffers = {}
+
+    def __call__(self) -> Result:
+        if torch.is_grad_enabled():
+            self.wanted = tuple(key for key, x in self.arguments.items() if isinstance(x, Tensor) and x.requires_grad)
+        if self.wanted:
+            self.needs = self.schedule.needs(self.wanted)
+            outputs = iter(_Node.apply(self, *(self.arguments[key] for key in self.wanted)))
+        else:
+            with torch.no_grad():
+                outputs = iter(self.forward(keep=False))
+        return Result(
+            {signal: next(outputs) for signal in self.program.recorded},
+            {name: tuple(islice(outputs, len(group.states))) for name, group in self.program.groups.items()},
+            dict(zip(self.program.delayed, outputs, strict=True)),
+        )
+
+    def result_keys(self) -> list[Key]:
+        program = self.program
+        keys: list[Key] = [(Role.RECORDED, signal) for signal in program.recorded]
+        keys += [(Role.STATE, (name, i)) for name, group in program.groups.items() for i in range(len(group.states))]
+        return keys + [(Role.HISTORY, signal) for signal in program.delayed]
+
+    def chunk_steps(self, keep: bool) -> int:
+        """How many steps run at a time. `keep` means that a backward pass may follow."""
+        engine, step = self.engine, self.engine.batch * self.program.step_bytes
+        if not keep:
+            inputs, lags = self.program.inputs, self.program.lags
+            copied = sum(
+                n for name, n in inputs.items() if lags.get(name) or not _readable(self.arguments[Role.INPUT, name])
+            )
+            fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied, self.schedule.binary))
+            return max(min(fitting, self.budget // step), 1)
+        if step * self.steps <= self.budget:
+            return self.steps
+        # Checkpoints grow with the number of chunks, so the least memory is near the square root.
+        return max(min(engine.recompute_bytes, self.budget) // step, int(self.steps**0.5))
+
+    def _learned(self, group: Name) -> Tensors:
+        return {name: self.arguments[Role.LEARNED, name] for name in self.program.groups[group].learned}
+
+    def _read(self, name: Name, start: int, stop: int) -> Tensor:
+        source: Tensor | Stream = self.arguments[Role.INPUT, name]
+        if not isinstance(source, Tensor):
+            x = read_stream(name, source, start, stop, self.engine.device)
+        else:
+            x = source if stop - start == self.steps else source[start:stop]
+        return x if _readable(x) else (x if x.dtype in _READ_TYPES else x.float()).contiguous()
+
+    def _carry(self, planes: int, size: int) -> Tensor:
+        return self.engine.empty(planes, self.engine.batch, padded(size) if self.engine.pads_cells else size)
+
+    def _advance(self, chunk: _Chunk, needs: Needs, spare: Mapping[Buffer, Tensor]) -> Buffers:
+        """Run a chunk. `spare` is a finished chunk's buffers, whose memory is already mapped and in the cache."""
+
+        def allocate(buffer: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            old = spare.get(buffer)
+            if old is None and self.spare is not None:
+                old = self.spare.pop(buffer, None)
+            make: Any = engine.sequence if buffer.holds is Holds.SIGNAL else engine.empty
+            buffers[buffer] = old if old is not None and old.shape == shape else make(*shape, dtype=dtype)
+            return buffers[buffer]
+
+        program, engine, steps = self.program, self.engine, chunk.stop - chunk.start
+        buffers = dict(self.tables)
+        for name, group in program.groups.items():
+            buffers[Buffer(Holds.CARRY, name)] = carry = self._carry(len(group.states), group.size)
+            _fill(carry, chunk.state[name])
+            if name in needs.groups and (planes := self.schedule.rules[name].tape):
+                allocate(Buffer(Holds.TAPE, name), planes, steps, engine.batch, padded(group.size))
+        for signal, lag in program.lags.items():
+            past = chunk.history.get(signal)
+            if signal in program.inputs:
+                rows = self._read(signal, chunk.start, chunk.stop)
+                if lag:
+                    rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
+            else:
+                dtype = engine.spike_dtype if signal in self.schedule.binary else torch.float32
+                rows = allocate(
+                    Buffer(Holds.SIGNAL, signal), lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype
+                )
+                if lag:
+                    _fill(rows[:lag], past)
+            buffers[Buffer(Holds.SIGNAL, signal)] = rows
+        engine.run(self.schedule.forward(needs), buffers, chunk.start, chunk.stop)
+        return buffers
+
+    def forward(self, keep: bool) -> list[Tensor]:
+        """The results, in the order of `result_keys`. `keep` prepares for a backward pass."""
+        program, engine, widths, lags = self.program, self.engine, self.program.widths, self.program.lags
+        for name, table in self.schedule.tables.items():
+            self.tables[Buffer(Holds.TABLE, name)] = table.values(self._learned(name), engine.device, engine.pads_cells)
+        state = {name: self.arguments[Role.STATE, name] for name in program.groups}
+        history = {s: self.arguments[Role.HISTORY, s] for s in program.delayed if (Role.HISTORY, s) in self.arguments}
+        recorded = [engine.empty(self.steps, engine.batch, widths[s]) for s in program.recorded]
+        length = self.chunk_steps(keep)
+        buffers: Buffers = {}
+        for start in range(0, self.steps, length):
+            chunk = _Chunk(start, min(start + length, self.steps), state, history)
+            last = chunk.stop == self.steps
+            buffers = self._advance(chunk, self.needs if last else Needs(), buffers)
+            for signal, values in zip(program.recorded, recorded, strict=True):
+                rows = _cut(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
+                # PyTorch converts bytes several times as fast as booleans.
+                values[start : chunk.stop] = rows.view(torch.uint8) if rows.dtype == torch.bool else rows
+            state = {name: buffers.pop(Buffer(Holds.CARRY, name)) for name in program.groups}
+            history = {s: _cut(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed}
+            history = {s: _copy(x, torch.float32 if last else x.dtype) for s, x in history.items()}
+            if keep:
+                chunk.buffers = buffers if last else None
+                self.chunks.append(chunk)
+        final = (_cut(x, group.size).clone() for name, group in program.groups.items() for x in state[name].unbind())
+        return [*recorded, *final, *history.values()]
+
+    def _d_result(self, cotangents: Mapping[Key, Tensor], signal: Name, start: int, stop: int) -> Tensor:
+        """The cotangent of steps `[start, stop)` of a signal from its recording and from the history we returned."""
+        recorded, tail = cotangents.get((Role.RECORDED, signal)), cotangents.get((Role.HISTORY, signal))
+        if recorded is not None and tail is None and start >= 0:
+            return recorded[start:stop].contiguous()
+        total = self.engine.empty(stop - start, self.engine.batch, self.program.widths[signal]).zero_()
+        if recorded is not None and start >= 0:
+            total += recorded[start:stop]
+        if tail is not None and (overlap := stop - (first := self.steps - len(tail))) > 0:
+            piece = tail[max(start - first, 0) : overlap]
+            total[-len(piece) :] += piece
+        return total
+
+    def backward(self, cotangents: Mapping[Key, Tensor], retain: bool) -> list[Tensor | None]:
+        """The gradients of `wanted`. A tape in one piece stays for as long as autograd retains its graph."""
+        retained = len(self.chunks) == 1 and retain
+        program, engine, needs = self.program, self.engine, self.needs
+        results = frozenset(name for role, name in cotangents if role is not Role.STATE)
+        work = self.schedule.backward(needs, results)
+        carry = {}
+        for name in needs.groups:
+            carry[name] = self._carry(len(self.schedule.rules[name].backward.carry), program.groups[name].size).zero_()
+        for (role, name), cotangent in cotangents.items():
+            if role is Role.STATE and name[0] in carry:
+                _cut(carry[name[0]][name[1]], cotangent.shape[1]).copy_(cotangent)
+        d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
+        buffers: Buffers = {}
+        for chunk in reversed(self.chunks):
+            buffers = dict(chunk.buffers or self._advance(chunk, needs, buffers))
+            chunk.buffers = chunk.buffers if retained else None
+            buffers |= {Buffer(Holds.CARRY, name): x for name, x in carry.items()}
+            buffers |= {Buffer(Holds.D_INPUT, s): x[chunk.start : chunk.stop] for s, x in d_inputs.items()}
+            buffers |= {
+                Buffer(Holds.D_RESULT, s): self._d_result(cotangents, s, chunk.start, chunk.stop) for s in results
+            }
+            engine.run(work, buffers, chunk.start, chunk.stop)
+        if self.spare is not None and not retained:
+            self.spare |= {buffer: x for buffer, x in buffers.items() if buffer.holds is Holds.TAPE}
+
+        found: dict[Key, Tensor | None] = {}
+        for name, sums in carry.items():
+            group = program.groups[name]
+            if (Role.STATE, name) in self.wanted:
+                d_state = _cut(sums[: len(group.states)], group.size)
+                found[Role.STATE, name] = d_state.sum_to_size(self.arguments[Role.STATE, name].shape)
+            if len(sums) > len(group.states) and any((Role.LEARNED, k) in self.wanted for k in group.learned):
+                d_rows = _cut(sums[len(group.states) :], group.size).sum(1)
+                gradients = self.schedule.tables[name].gradients(self._learned(name), d_rows)
+                found |= {(Role.LEARNED, k): gradient for k, gradient in gradients.items()}
+        for role, name in self.wanted:
+            if role is Role.INPUT and Buffer(Holds.D_INPUT, name) in work.widths:
+                found[role, name] = _cut(d_inputs[name], program.widths[name])
+            elif role is Role.HISTORY:
+                found[role, name] = self._history_gradient(cotangents, name)
+        found |= {(Role.WEIGHT, link): gradient for link, gradient in engine.weight_gradients().items()}
+        return [found.get(key) for key in self.wanted]
+
+    def _history_gradient(self, cotangents: Mapping[Key, Tensor], signal: Name) -> Tensor:
+        total = self._d_result(cotangents, signal, -self.program.lags[signal], 0)
+        for name, link in self.program.links.items():
+            if link.source == signal and link.delay:
+                size = self.program.groups[link.target].size
+                d_drive = _cut(self.engine.first_steps(self.schedule.d_drives[name], link.delay), size).flatten(0, 1)
+                d_past = link.kind.transpose(d_drive, self.engine.prepared_weight(name))
+                d_past = fitted(name, "transpose", d_past, (len(d_drive), total.shape[-1]))
+                total[-link.delay :] += d_past.unflatten(0, (link.delay, -1))
+        return total
+
+
+def _readable(x: Tensor | Stream) -> bool:
+    """Whether the kernels can read an input where it is."""
+    return isinstance(x, Tensor) and x.dtype in _READ_TYPES and x.stride(2) == 1
+
+
+def _cut(x: Tensor, width: int) -> Tensor:
+    """`x` without its padding."""
+    return x if x.shape[-1] == width else x[..., :width]
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _fill(target: Tensor, values: Tensor | None) -> None:
+    """Copy `values`, with zeros for what they lack."""
+    if values is None or values.shape[-1] < target.shape[-1]:
+        target.zero_()
+    if values is not None:
+        _cut(target, values.shape[-1]).copy_(values)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, scan: FusedScan, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.scan = scan
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(x for x in scan.arguments.values() if isinstance(x, Tensor) and not x.is_inference()))
+        return tuple(scan.forward(keep=True))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Sequence[Tensor | None]:
+        ctx.saved_tensors  # noqa: B018  (reading them raises if one has changed since the forward pass)
+        scan: FusedScan = ctx.scan
+        d_results = {key: g for key, g in zip(scan.result_keys(), cotangents, strict=True) if g is not None}
+        if not d_results:
+            return [None] * (1 + len(scan.wanted))
+        if not (retain := retains_graph()):
+            del ctx.scan  # a loss that is kept must not keep the inputs
+        if not torch.is_autocast_enabled(scan.engine.device.type):
+            return None, *scan.backward(d_results, retain)
+        with torch.autocast(scan.engine.device.type, enabled=False):
+            return None, *scan.backward(d_results, retain)

@@ -1,0 +1,146 @@
+"""Lays a program out as a forward and a backward pass, with only the work that the wanted gradients need."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View, WeightGradient
+from snn.kernels.links import Identity
+from snn.kernels.program import Key, Link, Name, Program, Role
+from snn.kernels.tracing.pointwise import Rules
+from snn.kernels.tracing.tables import Table
+from snn.kernels.tracing.trace import trace
+
+_SCRATCH = (Holds.DRIVE, Holds.D_SIGNAL, Holds.D_DRIVE)
+
+
+class Needs(NamedTuple):
+    """What gradients are wanted for."""
+
+    groups: frozenset[Name] = frozenset()
+    links: frozenset[Name] = frozenset()
+    inputs: frozenset[Name] = frozenset()
+
+
+class Schedule:
+    """A program's traced rules and its passes. It holds no reference to the program, whose life it shares."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program = Program(program.inputs, program.groups, program.links, program.recorded)
+        self.signals = {name: tuple(s for s, g in program.owners.items() if g == name) for name in program.groups}
+        self.rules: dict[Name, Rules] = {
+            name: Rules(trace(name, group, program.incoming[name], self.signals[name]))
+            for name, group in program.groups.items()
+        }
+        self.binary = frozenset(
+            signal
+            for name, rules in self.rules.items()
+            for signal, node in zip(self.signals[name], rules.forward.emits, strict=True)
+            if node.binary
+        )
+        """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
+        self.d_drives = {
+            link: Buffer(Holds.D_DRIVE, name, index)
+            for name, rules in self.rules.items()
+            for link, index in zip(program.incoming[name], rules.d_drive_indices, strict=True)
+        }
+        """By link. Links whose drives are simply added have the same gradient, and share its buffer."""
+        self.tables = {name: Table(group, self.rules[name]) for name, group in program.groups.items()}
+        self.spare: dict[Buffer, Tensor] = {}
+        """The tape of the last backward pass, for the next call to take."""
+        self._needs: dict[tuple[Key, ...], Needs] = {}
+        self._passes: dict[tuple[Needs, frozenset[Name] | None], Pass] = {}
+
+    def needs(self, wanted: tuple[Key, ...]) -> Needs:
+        """What it takes to get the gradients of these arguments."""
+        if wanted not in self._needs:
+            program = self.program
+            names = {role: {name for its_role, name in wanted if its_role is role} for role in Role}
+            links, sources = names[Role.WEIGHT], names[Role.INPUT] | names[Role.HISTORY]
+            groups = names[Role.STATE] | {k for k, g in program.groups.items() if names[Role.LEARNED] & {*g.learned}}
+            groups |= {link.target for name, link in program.links.items() if name in links or link.source in sources}
+            edges = [(program.owners.get(link.source), link.target) for link in program.links.values()]
+            while later := {target for source, target in edges if source in groups} - groups:
+                groups |= later
+            self._needs[wanted] = Needs(frozenset(groups), frozenset(links), frozenset(names[Role.INPUT]))
+        return self._needs[wanted]
+
+    def forward(self, needs: Needs) -> Pass:
+        """The forward pass, keeping the tape that `needs` calls for."""
+        if (needs, None) not in self._passes:
+            stages = tuple(self._forward_stage(names, needs) for names in self.program.stages)
+            self._passes[needs, None] = self._pass(stages, False)
+        return self._passes[needs, None]
+
+    def backward(self, needs: Needs, results: frozenset[Name]) -> Pass:
+        """The backward pass, when the signals in `results` get gradients from outside the scan."""
+        if (needs, results) not in self._passes:
+            wanted = (names for names in reversed(self.program.stages) if names[0] in needs.groups)
+            stages = [self._backward_stage(names, needs, results) for names in wanted]
+            for name in (name for name in self.program.inputs if name in needs.inputs):
+                stages.append(Stage(self._transposes(Buffer(Holds.D_INPUT, name), results)))
+            self._passes[needs, results] = self._pass(tuple(stages), True)
+        return self._passes[needs, results]
+
+    def _source(self, link: Link) -> View:
+        return View(Buffer(Holds.SIGNAL, link.source), self.program.lags[link.source] - link.delay)
+
+    def _tape(self, name: Name) -> Iterator[View]:
+        return (View(Buffer(Holds.TAPE, name), plane=i) for i in range(self.rules[name].tape))
+
+    def _forward_stage(self, names: tuple[Name, ...], needs: Needs) -> Stage:
+        program, before, updates = self.program, [], []
+        for name in names:
+            rules, taping = self.rules[name], name in needs.groups
+            links = {k: program.links[k] for k in program.incoming[name]}
+            products = [Product(k, link, self._source(link), Buffer(Holds.DRIVE, k)) for k, link in links.items()]
+            before += [product for product in products if product.name not in program.recurrent]
+            inner = tuple(product for product in products if product.name in program.recurrent)
+            feeds = tuple(View(product.target) for product in products)
+            emits = [View(Buffer(Holds.SIGNAL, s), program.lags[s]) for s in self.signals[name]]
+            emits += self._tape(name) if taping else ()
+            updates.append(Update(name, inner, rules.taping if taping else rules.forward, feeds, tuple(emits)))
+        return Stage(tuple(before), tuple(updates))
+
+    def _transposes(self, target: Buffer, results: frozenset[Name]) -> tuple[Product, ...]:
+        """The products that sum a signal's gradient: from outside, from later stages, and last from its own stage."""
+        program, signal, products = self.program, target.name, []
+        if signal in results:
+            outside = Buffer(Holds.D_RESULT, signal)
+            products.append(Product(outside, Link(signal, outside, kind=Identity()), View(outside), target))
+        for name in sorted(program.links, key=program.recurrent.__contains__):
+            if (link := program.links[name]).source == signal:
+                products.append(Product(name, link, View(self.d_drives[name], link.delay), target, bool(products)))
+        return tuple(products)
+
+    def _backward_stage(self, names: tuple[Name, ...], needs: Needs, results: frozenset[Name]) -> Stage:
+        program, before, updates, after = self.program, [], [], []
+        for name in reversed(names):
+            targets = [Buffer(Holds.D_SIGNAL, signal) for signal in self.signals[name]]
+            products = [product for target in targets for product in self._transposes(target, results)]
+            before += [product for product in products if product.name not in program.recurrent]
+            inner = tuple(product for product in products if product.name in program.recurrent)
+            feeds = [View(target) if any(p.target == target for p in products) else None for target in targets]
+            rule = self.rules[name].backward
+            emits = tuple(View(Buffer(Holds.D_DRIVE, name, index)) for index in range(len(rule.emits)))
+            updates.append(Update(name, inner, rule, (*feeds, *self._tape(name)), emits))
+            links = {k: program.links[k] for k in program.incoming[name] if k in needs.links}
+            after += [WeightGradient(k, link, self._source(link), self.d_drives[k]) for k, link in links.items()]
+        return Stage(tuple(before), tuple(updates), tuple(after))
+
+    def _pass(self, stages: tuple[Stage, ...], backward: bool) -> Pass:
+        program = self.program
+
+        def width(buffer: Buffer) -> int:
+            if buffer.holds in (Holds.SIGNAL, Holds.D_RESULT, Holds.D_INPUT, Holds.D_SIGNAL):
+                return program.widths[buffer.name]
+            group = program.links[buffer.name].target if buffer.holds is Holds.DRIVE else buffer.name
+            return program.groups[group].size
+
+        widths = {buffer: width(buffer) for stage in stages for buffer in stage.buffers()}
+        scratch = {buffer: 0 for buffer in widths if buffer.holds in _SCRATCH}
+        for name, d_drive in self.d_drives.items():
+            if d_drive in scratch:
+                scratch[d_drive] = max(scratch[d_drive], program.links[name].delay)
+        return Pass(stages, backward, widths, scratch, frozenset(Buffer(Holds.SIGNAL, s) for s in self.binary))

@@ -1,0 +1,10 @@
+"""The kinds of link that the GPU speeds up, one a file. Any other kind runs its PyTorch form."""
+
+from snn.kernels.gpu.links.base import GpuLink
+from snn.kernels.gpu.links.dense import GpuDense
+from snn.kernels.gpu.links.identity import GpuIdentity
+from snn.kernels.gpu.links.masked import GpuMasked
+from snn.kernels.links import Dense, Identity, LinkKind, Masked
+
+FAST_FORMS: dict[type[LinkKind], GpuLink] = {Dense: GpuDense(), Masked: GpuMasked(), Identity: GpuIdentity()}
+"""By exact type, since a subclass may compute something else."""

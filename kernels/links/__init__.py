@@ -1,0 +1,8 @@
+"""The kinds of link, one a file. Each says in plain PyTorch what it computes."""
+
+from snn.kernels.links.base import LinkKind
+from snn.kernels.links.dense import Dense
+from snn.kernels.links.identity import Identity
+from snn.kernels.links.masked import Masked
+
+__all__ = ["Dense", "Identity", "LinkKind", "Masked"]

@@ -1,0 +1,42 @@
+"""The interface of a kind of link."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+Weight = Any
+"""A tensor, or None for a kind that has no weight."""
+
+
+class LinkKind(ABC):
+    """A linear map from the values of a source to the drive of a group's cells.
+
+    The methods work on rows. A row is one step of one sample, and any number of rows may come at once, in any order.
+    They get float tensors on the run's device, which may be strided views, and must not change them.
+
+    These methods are all that a kind needs. An engine that has a faster form lists it in its own `links` folder.
+    """
+
+    capturable: ClassVar[bool] = False
+    """Whether the methods make the same PyTorch calls whatever the values, so that a call may be captured."""
+
+    @abstractmethod
+    def weight_shape(self, sources: int, cells: int) -> tuple[int, ...] | None:
+        """The shape of the weight between a source and a group of these widths, or None if there is no weight."""
+
+    def prepare(self, weight: Weight) -> Weight:
+        """The weight as `product` and `transpose` get it. This runs once a call, rather than once a step."""
+        return weight
+
+    @abstractmethod
+    def product(self, x: Tensor, weight: Weight) -> Tensor:
+        """The (rows, cells) drive from (rows, sources) values."""
+
+    @abstractmethod
+    def transpose(self, d_drive: Tensor, weight: Weight) -> Tensor:
+        """The (rows, sources) gradient of `x`, from the (rows, cells) gradient of the drive."""
+
+    @abstractmethod
+    def weight_gradient(self, x: Tensor, d_drive: Tensor, weight: Weight) -> Tensor:
+        """The gradient of the weight, summed over the rows. Here `weight` is as it was given, not as prepared."""

@@ -1,0 +1,44 @@
+"""Names in a kernel program for what a graph does not define. A graph's own names are strings, so none can clash."""
+
+from collections.abc import Hashable
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+
+class Purpose(StrEnum):
+    CLOCK = auto()
+    COUNT_MASK = auto()
+    NOISE = auto()
+    """An input, and its link, of a population."""
+    SPIKE_EDIT = auto()
+    """An input, and its link, of an intervention by its index."""
+    MASK = auto()
+    """The link of a (mask, group) pair."""
+    TALLY = auto()
+    """A state that follows a signal over time."""
+    ROUNDING_ERROR = auto()
+    """A state that compensates a tally."""
+    DT = auto()
+    SURROGATE = auto()
+    """A constant of the surrogate, by its name."""
+
+
+class Internal(NamedTuple):
+    purpose: Purpose
+    of: Hashable = None
+
+    def __str__(self) -> str:
+        parts = self.of if type(self.of) is tuple else () if self.of is None else (self.of,)
+        return f"<{' '.join(map(str, (self.purpose, *parts)))}>"
+
+
+CLOCK = Internal(Purpose.CLOCK)
+"""The input of a program that reads no other: it gives the run its length and batch size."""
+COUNT_MASK = Internal(Purpose.COUNT_MASK)
+"""The input that says at which steps spikes are counted, in a call that has a `count_mask`."""
+DT = Internal(Purpose.DT)
+"""The constant that holds the time step, in ms."""
+
+
+def is_internal(name: Hashable) -> bool:
+    return isinstance(name, Internal)

@@ -1,0 +1,63 @@
+"""Keeps a graph's plans, since lowering and tracing take far longer than a short run."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from snn.dynamics import Surrogate
+from snn.graph.bundle import Bundle
+from snn.model.arguments import recorded_signals
+from snn.model.fingerprint import Fingerprint
+from snn.model.interventions import check_spiking
+from snn.model.plan import Plan, make_plan
+
+
+class Wishes(NamedTuple):
+    """The options of a call that change its program."""
+
+    record: str | tuple[str, ...] = "observables"
+    count: tuple[str, ...] = ()  # type: ignore[assignment]  # it hides a method of tuples
+    masked_count: bool = False
+    edits: tuple[tuple[str, bool], ...] = ()
+    """The population of each spike intervention, and whether it adds spikes."""
+
+
+class Planner:
+    """Makes the plan for each kind of call once, and again if a user's step has changed."""
+
+    def __init__(self, bundle: Bundle, surrogate: Surrogate | None) -> None:
+        recipe = bundle.training
+        self.graph, self.surrogate = bundle.graph, surrogate or (recipe.surrogate if recipe else None)
+        self.stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
+        """The signals that pass no gradient."""
+        self._plans: dict[Hashable, tuple[Plan, list[Fingerprint]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plans": {}}
+
+    def plan(self, wishes: Wishes, *, fused: bool) -> Plan:
+        """The reference backend runs the steps themselves, so only a `fused` one can have a plan that is stale."""
+        plan, traced = self._plans.get(wishes, (None, []))
+        if plan is not None and (not fused or plan.fingerprints() == traced):
+            return plan
+        for population in wishes.count:
+            check_spiking(self.graph, population, "count")
+        with torch.inference_mode(False), torch.device("cpu"):
+            signals = recorded_signals(self.graph, wishes.record)
+            plan = make_plan(self.graph, self.surrogate, self.stopped, signals, *wishes[1:])
+        self._plans[wishes] = plan, plan.fingerprints() if fused else []
+        return plan
+
+
+_shared: dict[int, Planner] = {}
+"""By the identity of a bundle that is alive."""
+
+
+def shared_planner(bundle: Bundle) -> Planner:
+    """One that lasts as long as the bundle does."""
+    if id(bundle) not in _shared:
+        _shared[id(bundle)] = Planner(bundle, None)
+        weakref.finalize(bundle, _shared.pop, id(bundle), None)
+    return _shared[id(bundle)]
