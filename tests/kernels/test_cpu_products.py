@@ -10,16 +10,9 @@ from snn.kernels import Link, Masked, Program
 from tests.kernels.programs import assert_agree, fill, layer, lif
 
 
-@pytest.fixture
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("size", [7, 8, 23, 48, 65, 112])
-def test_any_number_of_rows_matches_the_reference(size, one_thread):
+def test_any_number_of_rows_matches_the_reference(size, threads):
+    threads(1)
     program = layer(size + 3, size, delay=1)
     for batch in (*range(1, 21), 25, 36):
         case = fill(program, 2, batch, seed=batch, density=0.1, continuous=("x",) * (batch % 2))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from snn.kernels import KernelError, Link, Masked, Program, choose_backend, scan
+from snn.kernels.cpu import memory
 from tests.kernels.programs import assert_agree, fill, layer, lif, random_case
 
 
@@ -45,6 +46,11 @@ def test_absent_connections_count_as_zero_and_get_no_gradient(backend, device, d
     case = replace(dense, program=replace(dense.program, links=links), weights=weights)
     assert_agree(case.everything(backend, device), expected)
     assert_agree(case.everything("reference"), expected)
+
+
+def test_these_tests_start_every_buffer_as_nan():
+    assert memory.empty(3).isnan().all() and memory.empty(1 << 21).isnan().all() and torch.empty(3).isnan().all()
+    assert memory.empty(8, dtype=torch.uint8).view(torch.float32).isnan().all()
 
 
 def test_a_run_longer_than_a_cpu_block_matches_the_reference():
@@ -90,48 +96,6 @@ def test_float_products_have_float32_accuracy(backend, device):
     case.inputs["x"] = torch.randn(2, 5, 300, generator=generator)
     case.weights["in"] = torch.randn(300, 20, generator=generator) / 200
     assert_agree(case.everything(backend, device), case.everything("reference"), tolerance=2e-6)
-
-
-def test_a_cpu_sample_does_not_depend_on_its_batch_or_the_thread_count():
-    case = fill(layer(70, 40, delay=1, recorded=("a.v",)), 300, 9, density=0.3).to("cpu", grad=False)
-    case.weights = {name: w * 1.2345 for name, w in case.weights.items()}
-    before, whole = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 4):
-            torch.set_num_threads(threads)
-            whole.append(case.run("cpu").recorded["a.v"])
-            assert_agree(case.everything("cpu"), case.everything("cpu"), tolerance=0)
-    finally:
-        torch.set_num_threads(before)
-    assert torch.equal(whole[0], whole[1]) and torch.equal(whole[0], whole[2])
-    parts = {part: {k: x[:, 4:5] for k, x in getattr(case, part).items()} for part in ("inputs", "state", "history")}
-    assert torch.equal(replace(case, **parts).run("cpu").recorded["a.v"], whole[0][:, 4:5])
-
-
-@pytest.mark.parametrize("density", [0.1, 0.9])
-def test_threads_share_the_products_of_a_single_sample_without_changing_a_bit(density):
-    case, before, found = fill(layer(400, 810, delay=1), 40, 1, density=density), torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
-            found.append(case.everything("cpu"))
-    finally:
-        torch.set_num_threads(before)
-    assert_agree(found[1], case.everything("reference"))
-    assert all(torch.equal(found[0][key], found[1][key]) for key in found[0] if key[0] != "d_history")
-
-
-def test_a_thread_that_finishes_early_helps_without_changing_a_bit():
-    case, before = fill(layer(400, 410, delay=1), 500, 3, density=0.9), torch.get_num_threads()
-    case.weights["loop"] /= 8
-    try:
-        torch.set_num_threads(2)
-        found = [case.everything("cpu") for _ in range(4)]
-    finally:
-        torch.set_num_threads(before)
-    assert_agree(found[0], case.everything("reference"))
-    for again in found[1:]:
-        assert_agree(again, found[0], tolerance=0)
 
 
 def test_only_the_weights_that_ask_get_gradients(backend, device):

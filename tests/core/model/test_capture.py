@@ -355,3 +355,12 @@ def test_inputs_in_another_order_keep_their_names_after_one_tensor_served_for_bo
     for _ in range(4):
         model({"b": zero, "a": zero})
     assert model({"b": zero, "a": zero + 1}).outputs["v"].item() == 1
+
+
+def test_an_environment_variable_turns_capture_off(build, draw, repeats, monkeypatch):
+    model = build()
+    monkeypatch.setenv("SNN_CAPTURE", "0")
+    as_first_calls(model, lambda m, turn: observed(m, draw(turn)))
+    assert not repeats
+    monkeypatch.delenv("SNN_CAPTURE")
+    as_first_calls(model, lambda m, turn: observed(m, draw(turn)))
