@@ -9,6 +9,9 @@ from typing import Any
 
 Listener = Callable[[Callable[[], None], Any], None]
 
+MOVABLE_BYTES = 1 << 17
+"""When an action is repeated, an input of this size or more may have other memory. The action must look it up again."""
+
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 

@@ -81,7 +81,7 @@ class CapturedCall:
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensors]:
         with self.lock:
-            results = _Node.apply(self, *tensors) if self._differentiable else self.results(tensors)
+            results = _apply(self, *tensors) if self._differentiable else self.results(tensors)
         return _named(self._result_names, results)
 
     def results(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -163,3 +163,6 @@ class _Node(torch.autograd.Function):
                     "operation: an input, parameter or state of the model changed before the backward pass"
                 )
         return None, *gradients
+
+
+_apply = pytorch.bare_apply(_Node)

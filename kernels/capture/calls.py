@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -22,8 +22,8 @@ class CapturedCalls:
         self._lock = threading.RLock()
         self._plain_calls = _FIRST_PLAIN_CALLS
         self._seen: dict[Hashable, int] = {}
-        self._captured: dict[Hashable, CapturedCall | None] = {}
-        """The most recently used comes last. None marks a call that was found not to be worth capturing."""
+        self._captured: dict[Hashable, CapturedCall | Literal[False]] = {}
+        """The most recently used comes last. False marks a call that was found not to be worth capturing."""
 
     def __call__(
         self, function: Function, arguments: Sequence[Tensors], device: torch.device, valid_under: Hashable
@@ -34,16 +34,16 @@ class CapturedCalls:
             return function(*arguments)
         key = function, valid_under, torch.is_grad_enabled(), *names, *map(outline, tensors)
         with self._lock:
-            call = None
-            if key in self._captured:
-                call = self._captured[key] = self._captured.pop(key)
+            call = self._captured.pop(key, None)
+            if call is not None:
+                self._captured[key] = call
             elif (earlier := self._seen.pop(key, 0)) < self._plain_calls:
                 _add(self._seen, key, earlier + 1, 2 * _KEPT)
             else:
                 if len(self._captured) == _KEPT:  # or outlines that take turns would push each other out for ever
                     self._plain_calls = min(2 * self._plain_calls, _MOST_PLAIN_CALLS)
                 call = CapturedCall(PlainCall(function, names, device), tensors, valid_under, self._lock)
-                call = call if call.usable() else None
+                call = call.usable() and call
                 _add(self._captured, key, call, _KEPT)
         return call(tensors) if call else function(*arguments)
 

@@ -5,7 +5,7 @@ length of a repeat. It hands out copies of its results, so callers share nothing
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from snn.kernels.capture import cpu, cuda
+from snn.kernels.native import MOVABLE_BYTES
 from snn.kernels.private import pytorch
 
 _MOST_COPIED = 4 << 20  # bytes on the CPU. Copying more takes longer than the Python that a capture saves
-_WORTH_BORROWING = 1 << 17  # bytes
+_AS_THEY_ARE = nullcontext()
 
 
 class Capture:
@@ -43,7 +44,7 @@ class Capture:
         self._borrowable = [
             i
             for i in self.copied
-            if touched is not None and own[i].nbytes >= _WORTH_BORROWING and not own[i].requires_grad
+            if touched is not None and own[i].nbytes >= MOVABLE_BYTES and not own[i].requires_grad
             if cpu.storage(own[i]) not in touched
         ]
         self._copies = cpu.copies if device.type == "cpu" else cuda.copies
@@ -57,9 +58,12 @@ class Capture:
         copied = [*(self.arguments[i] for i in self.copied), *self._results]
         return sum(x.nbytes for x in copied if x is not None and x.is_cpu) <= _MOST_COPIED
 
-    @contextmanager
-    def borrowing(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def borrowing(self, tensors: Sequence[Tensor]) -> AbstractContextManager[None]:
         """Within the block, the borrowed arguments use the memory of those among `tensors`."""
+        return self._borrowing(tensors) if self._borrowed else _AS_THEY_ARE
+
+    @contextmanager
+    def _borrowing(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         try:
             self._point_at(lambda i: tensors[i] if tensors[i].stride(-1) == 1 else tensors[i].contiguous())
             yield

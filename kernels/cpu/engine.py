@@ -22,7 +22,7 @@ from snn.kernels.cpu.threads import launcher, sharing_functions
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
 from snn.kernels.fused.padding import ceil_div, padded
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Stage, WeightGradient, windows
-from snn.kernels.native import may_be_repeated, run_native
+from snn.kernels.native import MOVABLE_BYTES, may_be_repeated, run_native
 from snn.kernels.program import Name, Program, Tensors
 
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
@@ -157,7 +157,8 @@ class CpuEngine(Engine):
         for place, buffer in enumerate(assembly.buffers):
             if buffer in buffers:
                 records.append(_record_of(buffer, buffers[buffer]))
-                if buffer.holds is Holds.SIGNAL and buffer.name in self.program.inputs:
+                is_input = buffer.holds is Holds.SIGNAL and buffer.name in self.program.inputs
+                if is_input and buffers[buffer].nbytes >= MOVABLE_BYTES:
                     inputs[place] = buffer, buffers[buffer]
             elif private := layout.private.get(buffer):
                 records.append(BufferRecord(arena.data_ptr() + private.address, *private[1:]))
@@ -199,7 +200,7 @@ class CpuEngine(Engine):
         )
         launch = launcher(words, self._threads)
         uses = table, offers, arena, assembly, {**buffers}, {**self._lasting}
-        run_native(_following(table, inputs, launch) if may_be_repeated() else launch, uses)
+        run_native(_following(table, inputs, launch) if inputs and may_be_repeated() else launch, uses)
 
     def _make(self, work: Pass, assembly: Assembly, buffer: Buffer, block: int) -> tuple[Tensor, BufferRecord]:
         """One of the engine's lasting buffers."""

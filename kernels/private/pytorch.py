@@ -99,6 +99,11 @@ def operations_are_watched() -> bool:
     )
 
 
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without the checks that only `torch.func` transforms need."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def has_hooks(x: Tensor) -> bool:
     return bool(x._backward_hooks)
 

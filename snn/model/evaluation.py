@@ -98,14 +98,15 @@ class Evaluation(NamedTuple):
         )
 
     def _fault(self, parameters: Tensors, variables: Tensors) -> Tensor:
-        """NaN for each sample that met a NaN or an infinity, and otherwise zero. The shape is (batch, 1).
+        """NaN for each sample that met a NaN or an infinity, and otherwise zero. It broadcasts to (batch, 1).
 
         A cell with a NaN voltage only falls silent, and a kernel never reads the weights of a silent source, so the
         results alone would look ordinary. Nothing here waits for a GPU.
         """
         voltages = [variables[f"{name}.voltage"].detach().sum(1, keepdim=True) for name in self.plan.graph.populations]
         totals = [x.detach().sum() for x in parameters.values()]
-        return sum([*totals, *voltages], torch.zeros(self.batch, 1, device=self.device, dtype=self.dtype)) * 0
+        terms = [*totals, *voltages] or [torch.zeros((), device=self.device)]
+        return sum(terms[1:], terms[0]) * 0
 
     def _scan(
         self, inputs: Mapping[Any, Tensor | kernels.Stream], values: Tensors, variables: Tensors, history: Tensors

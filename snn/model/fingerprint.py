@@ -29,8 +29,8 @@ class _Log(TorchFunctionMode):
 
     def entry(self, x: Any) -> Any:
         if isinstance(x, Tensor):  # one that the step did not compute is a variable too
-            return x.tolist() if x.numel() == 1 else self._places.get(id(x))
-        return repr(x) if isinstance(x, int | float | str | list) else None
+            return repr(x.tolist()) if x.numel() == 1 else self._places.get(id(x))
+        return repr(x)  # as text, NaN equals itself
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -17,12 +17,16 @@ def _weight_norm_hook(module: nn.Module, key: str) -> WeightNorm | None:
 
 def pruning_mask(module: nn.Module, key: str) -> Tensor | None:
     """Zero where `prune` has removed a value, or None if this weight is not pruned."""
-    pruned = any(isinstance(hook, BasePruningMethod) for hook in forward_pre_hooks(module))
-    return getattr(module, f"{key}_mask", None) if pruned else None
+    for hook in forward_pre_hooks(module):
+        if isinstance(hook, BasePruningMethod):
+            return getattr(module, f"{key}_mask", None)
+    return None
 
 
 def read(module: nn.Module, key: str) -> Tensor:
     """The weight's present value. A hook updates the attribute only before a call, so an optimiser leaves it stale."""
+    if not forward_pre_hooks(module):
+        return getattr(module, key)
     if (mask := pruning_mask(module, key)) is not None:
         return read(module, f"{key}_orig") * mask
     if hook := _weight_norm_hook(module, key):

@@ -1,5 +1,6 @@
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import torch
 
@@ -117,11 +118,11 @@ def test_spikes_other_than_0_and_1_are_carried(kind, backend, device):
     assert_agree(observed(model.to(device), {"x": x.to(device)}, **options), expected)
 
 
-SETTINGS = {"leak": 0.9}
+SETTINGS = {"leak": np.float32(0.9)}
 
 
 def leaked(v):
-    return SETTINGS["leak"] * v
+    return v * SETTINGS["leak"]
 
 
 class Scaled(torch.autograd.Function):
@@ -168,7 +169,7 @@ def test_a_step_follows_the_python_variables_that_it_reads(backend, monkeypatch)
     compare()
     start, compiled = 0.5, compile_update.cache_info().misses
     compare()
-    monkeypatch.setitem(SETTINGS, "leak", 0.7)
+    monkeypatch.setitem(SETTINGS, "leak", np.float32(0.7))
     slope = 12.0
     compare()
     assert compile_update.cache_info().misses == compiled  # other numbers compile nothing
