@@ -4,6 +4,7 @@ from typing import Any
 
 from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
+from snn.graph.connectivity import AllToAll
 from snn.graph.elements import Operation, Signal, SignalLike
 from snn.graph.network import Network, as_signal
 from snn.graph.settings import flag, whole_number
@@ -15,7 +16,7 @@ __all__ = ["cumulative_sum", "linear", "reduce", "select_final"]
 def locate(source: Any, name: str, role: str, *, over_time: bool = True) -> tuple[Network, Signal, str]:
     """The network that an element called `name` will join, its checked source, and how errors refer to it."""
     net = as_signal(source, f"{role} {name!r}").network
-    if net is None:
+    if not isinstance(net, Network):
         raise SnnError(f"{role} {name!r}: the source belongs to a compiled graph, which cannot be extended")
     what = net.new(name, role)
     signal = net.own(source, what)
@@ -45,10 +46,11 @@ def linear(
 ) -> Signal:
     """`source @ W`, with parameter `<name>.weight`. `weight` is as in `connect`, but is not divided by the fan-in."""
     net, signal, what = locate(source, name, "linear map", over_time=False)
-    shape = (signal.width, whole_number(size, f"the size of {what}"))
+    size = whole_number(size, f"the size of {what}")
     trainable = flag(trainable, f"trainable of {what}")
-    weight_id = net.add_weight(name, shape, "1", weight, constraint, what, "direct", trainable=trainable)
-    return add(net, name, "linear", signal, (*signal.shape[:-1], shape[1]), weight=weight_id)
+    connectivity = AllToAll(signal.width, size)
+    weight_id = net.add_weight(name, connectivity, "1", weight, constraint, what, "direct", trainable=trainable)
+    return add(net, name, "linear", signal, (*signal.shape[:-1], size), weight=weight_id)
 
 
 @strict_keywords
@@ -58,9 +60,9 @@ def reduce(
     """The "sum" or "mean" over "time", of all steps or of those where `mask` is true."""
     net, signal, what = locate(source, name, "reduction")
     choices = (("operation", operation, ("sum", "mean")), ("over", over, ("time",)), ("window", window, ("full",)))
-    for keyword, given, allowed in choices:
-        if given not in allowed:
-            raise SnnError(f"{what}: {keyword} must be {' or '.join(map(repr, allowed))}, got {given!r}")
+    for keyword, value, allowed in choices:
+        if value not in allowed:
+            raise SnnError(f"{what}: {keyword} must be {' or '.join(map(repr, allowed))}, got {value!r}")
     valid = None if mask is None else net.own(mask, f"the mask of {what}")
     if valid and valid.signal_type != "mask":
         raise SnnError(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph import Bundle
-from snn.graph.codec import encode
+from snn.graph.codec import encode, first_difference
 from snn.model import Model
 from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_checkpoint
 from snn.storage.files import PathLike
@@ -24,6 +23,9 @@ from snn.training.position import rewind_to_last_update
 
 INTO_DRAFT = {"into_draft": True}
 """The `storage_options` for a path that is itself a draft, which the caller then puts in place."""
+
+_MAY_DIFFER = (".source.path", ".training_iteration.epochs")
+"""A resumed run may read its files from another place, and may run for more epochs."""
 
 
 def checkpoint_entry(
@@ -82,26 +84,13 @@ def check_resumable(checkpoint: Mapping[str, Any], bundle: Bundle, protocol: Map
     check_format("the checkpoint", saved.get("format"), CHECKPOINT_FORMAT)
     old = Bundle.from_payload(saved["bundle"])
     pairs: dict[str, tuple[Any, Any]] = {}
-    if old.graph.digest != bundle.graph.digest:
-        pairs["graph"] = encode(old.graph)[0], encode(bundle.graph)[0]
+    if old.graph != bundle.graph:
+        pairs["graph"] = encode(old.graph, fresh=True)[0], encode(bundle.graph, fresh=True)[0]
         pairs["graph.digest"] = old.graph.digest, bundle.graph.digest
     if protocol is not None:
-        before, now = (b.training and {**b.training.to_json(), "epochs": None} for b in (old, bundle))
+        before, now = (b.training and {**b.training.to_json(fresh=True), "epochs": None} for b in (old, bundle))
         pairs["recipe"] = before, now
         pairs["protocol"] = saved["protocol"], protocol
     for field, pair in pairs.items():
-        if difference := _first_difference(*pair, field):
+        if difference := first_difference(*pair, field, _MAY_DIFFER):
             raise SnnError(f"the checkpoint is from another run: {difference}")
-
-
-def _first_difference(saved: Any, current: Any, field: str) -> str | None:
-    """Describe the first field in which two JSON-like values differ. A file's path and the epoch total may."""
-    if saved == current or field.endswith((".source.path", ".training_iteration.epochs")):
-        return None
-    if isinstance(saved, Mapping) and isinstance(current, Mapping):
-        pairs = [(saved.get(key), current.get(key), f"{field}.{key}") for key in {**saved, **current}]
-    elif isinstance(saved, list | tuple) and isinstance(current, list | tuple) and len(saved) == len(current):
-        pairs = [(old, new, f"{field}[{index}]") for index, (old, new) in enumerate(zip(saved, current, strict=True))]
-    else:
-        return f"{field} was {saved!r:.80} and is now {current!r:.80}"
-    return next(filter(None, starmap(_first_difference, pairs)), None)

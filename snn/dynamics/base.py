@@ -28,6 +28,11 @@ def approach(span: Tensor) -> Tensor:
     return -torch.expm1(-span)
 
 
+def is_built_in(model: type) -> bool:
+    """Whether a class of neuron, synapse or surrogate comes with this package."""
+    return model.__module__.startswith("snn.dynamics")
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class _Frozen:
     """Makes each subclass a frozen dataclass that takes keywords."""
@@ -42,6 +47,8 @@ class Dynamics(_Frozen):
     role: ClassVar[str]
     kind: ClassVar[str | None] = None
     """The registered name."""
+    unstored_keywords: ClassVar[frozenset[str]] = frozenset()
+    """For a model that was read from a file, the keywords that the file lacked. They are at their defaults."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()
@@ -53,7 +60,7 @@ class Dynamics(_Frozen):
             return
         earlier = REGISTRY.get((cls.role, name), cls)
         # A notebook cell or a script may run twice; only another class is a clash.
-        if earlier.__name__ != cls.__name__ or (earlier.__module__.startswith("snn.dynamics") and earlier is not cls):
+        if earlier.__name__ != cls.__name__ or (is_built_in(earlier) and earlier is not cls):
             raise SnnError(f"the {cls.role} name {name!r} is taken by {earlier.__module__}.{earlier.__name__}")
         REGISTRY[cls.role, name] = cls
 
@@ -77,8 +84,8 @@ class Dynamics(_Frozen):
         def shown(value: Any) -> str:
             return describe(value) if isinstance(value, float | tuple) else repr(value)
 
-        given = [f for f in fields(self) if f.default is MISSING or getattr(self, f.name) != f.default]
-        return f"{type(self).__name__}({', '.join(f'{f.name}={shown(getattr(self, f.name))}' for f in given)})"
+        changed = [f for f in fields(self) if f.default is MISSING or getattr(self, f.name) != f.default]
+        return f"{type(self).__name__}({', '.join(f'{f.name}={shown(getattr(self, f.name))}' for f in changed)})"
 
     @property
     def rules(self) -> dict[str, ConstantRule]:
@@ -129,7 +136,10 @@ class Dynamics(_Frozen):
                 f"the {cls.role} {data['kind']!r} is not registered; import the module that defines it first "
                 "(on the command line, --import MODULE)"
             )
-        return model(**{name: _from_json(value) for name, value in data["values"].items()})
+        loaded = model(**{name: _from_json(value) for name, value in data["values"].items()})
+        unstored = frozenset(f.name for f in fields(model) if f.name not in data["values"])
+        object.__setattr__(loaded, "unstored_keywords", unstored)
+        return loaded
 
 
 def _to_json(value: Any) -> Any:

@@ -1,12 +1,13 @@
 """A simulation's options, and interventions as the JSON rows that options and stored runs share."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from snn.errors import SnnError
 from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
+from snn.graph.codec import stored_fields
 from snn.inputs.checks import json_copy, whole
 from snn.model import AddPoissonSpikes, DropSpikes, ScaleProjection
 from snn.model.interventions import Intervention, check_intervention
@@ -20,7 +21,7 @@ _KINDS: dict[str, Any] = {
 
 def intervention_row(change: Intervention) -> dict[str, Any]:
     kind = next(name for name, kind in _KINDS.items() if isinstance(change, kind))
-    row = {"kind": kind, **asdict(change)}
+    row = {"kind": kind, **stored_fields(change, kind)}
     return row | {"seed": whole(f"the seed of {kind}", row["seed"])} if "seed" in row else row
 
 
@@ -34,10 +35,10 @@ def _intervention(row: Mapping[str, Any]) -> Intervention:
         raise SnnError(f"intervention {row}: {error}") from None
 
 
-def _only(what: str, given: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
-    if unknown := [name for name in given if name not in known]:
+def _only(what: str, options: Mapping[str, Any], known: Collection[str]) -> Mapping[str, Any]:
+    if unknown := [name for name in options if name not in known]:
         raise SnnError(f"{what} may hold only {sorted(known)} for this run, got {unknown}")
-    return given
+    return options
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from snn.execution.simulation import simulate
 from snn.execution.sources import load_network
 from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
+from snn.graph.codec import first_difference
 from snn.inputs import (
     DatasetEncoder,
     DatasetSnapshotBinding,
@@ -104,7 +105,7 @@ def _recorded_spec(record: dict[str, Any], finder: _Finder) -> ExecutionSpec:
     if source["kind"] != "checkpoint":
         folder = finder.run_dir / "bundle" if source["kind"] == "memory" else finder.find("the bundle", source)
     bundle = load_network(folder, None if folder else checkpoint).bundle
-    if bundle.graph.digest != source["graph_digest"]:
+    if not bundle.graph.has_digest(source["graph_digest"]):
         raise SnnError(
             f"the bundle was altered after the run: {folder or checkpoint} has the graph digest "
             f"{bundle.graph.digest}, not {source['graph_digest']}"
@@ -168,7 +169,8 @@ def replay(
     spec = replace(spec, device=device or spec.device, backend=backend or ("auto" if device else spec.backend))
     result = simulate(spec, progress=progress)
     now = _resolved(result.metrics["execution_protocol"])
-    differences = [f"the protocol's {key!r} resolves differently" for key in now if now[key] != before[key]]
+    changed = [key for key in now if first_difference(before[key], now[key], key)]
+    differences = [f"the protocol's {key!r} resolves differently" for key in changed]
     for name, tensors in result.files.items():
         differences += _array_differences(folder / name, tensors)
     return Replay(result, tuple(differences))

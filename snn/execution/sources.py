@@ -39,7 +39,7 @@ def load_network(bundle: Bundle | str | Path | None, checkpoint: str | Path | No
         raise SnnError(
             f"expected a bundle (from snn.compile, or its folder) or a checkpoint, got {type(bundle).__name__}"
         )
-    if trained is not None and trained.graph.digest != bundle.graph.digest:
+    if trained is not None and trained.graph != bundle.graph:
         raise SnnError(
             f"checkpoint {checkpoint} was trained on another graph: its graph digest is {trained.graph.digest}, "
             f"and the bundle's is {bundle.graph.digest}; leave the bundle out to use the checkpoint's own"

@@ -30,7 +30,7 @@ def required_capabilities(graph: Graph) -> dict[str, Any]:
             for k in graph.projections.values()
         ),
         *((op.id, [f"operation:{op.kind}"]) for op in graph.operations.values()),
-        *((name, [f"recording:{signal.port}"]) for name, signal in graph.observables.items()),
+        *((name, [f"recording:{signal.variable}"]) for name, signal in graph.observables.items()),
     ]
     return {"schema": SCHEMA, "elements": [{"element": name, "features": features} for name, features in sorted(needs)]}
 

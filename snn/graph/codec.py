@@ -1,29 +1,150 @@
-"""A graph as JSON data and arrays, and back. Only the classes listed here, and registered models, are ever built."""
+"""Dataclasses as JSON data and arrays, and back, in the format that `stored_keys.py` writes down.
+
+Only subclasses of `Stored` that name a type of record, and registered models, are ever built from a file.
+"""
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, Field, fields
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from snn.dynamics import Neuron, Synapse
+from snn.dynamics.base import Dynamics, is_built_in
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Input, Operation, Parameter, Population, Projection, Signal
-from snn.graph.weights import Bounds, Constant, Given, LowerClampedNormal, NonNegative, Normal, Uniform, Zeros
+from snn.graph.stored_keys import MODEL_KEYWORDS, RECORD_KEYS
 
 Arrays = dict[str, np.ndarray]
 
-# The names of these classes and of their fields are the stored format.
-_RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (
-        *(Graph, Input, Population, Projection, Operation, Parameter, Signal),
-        *(Normal, LowerClampedNormal, Uniform, Constant, Zeros, Given, Bounds, NonNegative),
-    )
-}
+NOT_STORED = {"stored": False}
+"""The metadata of a dataclass field that its record leaves out."""
+
+_CLASSES: dict[str, type["Stored"]] = {}
 _MODELS: dict[str, Any] = {"neuron": Neuron, "synapse": Synapse}
+_UPGRADE = "which this release does not know; upgrade snnfuse"
+
+
+class Stored:
+    """A dataclass that is stored as a record.
+
+    `class Signal(Stored, stored_as="Signal", keys={"variable": "port"})` ties a class to a row of `RECORD_KEYS`.
+    `keys` gives the key of each field whose name differs from it.
+    """
+
+    stored_as: ClassVar[str]
+    _keys: ClassVar[Mapping[str, str]] = {}
+
+    def __init_subclass__(cls, stored_as: str | None = None, keys: Mapping[str, str] | None = None) -> None:
+        super().__init_subclass__()
+        cls._keys = {**cls._keys, **(keys or {})}
+        if stored_as is not None:
+            cls.stored_as, _CLASSES[stored_as] = stored_as, cls
+
+    def to_record(self) -> dict[str, Any]:
+        """The values to store, by key. They are not encoded yet."""
+        return stored_fields(self, self.stored_as, self._keys)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """The object that `to_record` described. A field that the record lacks takes its default."""
+        names = {cls._keys.get(field.name, field.name): field.name for field in _storable(cls)}
+        if unknown := sorted(record.keys() - names.keys()):
+            raise SnnError(f"a stored {cls.stored_as} has the field {unknown[0]!r}, {_UPGRADE}")
+        return cls(**{names[key]: value for key, value in record.items()})
+
+
+def record_type(value: Any) -> str:
+    """The type of record that holds `value`. A user's subclass has none, since a file cannot hold its code."""
+    if not isinstance(value, Stored) or "stored_as" not in vars(type(value)):
+        raise SnnError(f"a bundle cannot store a {type(value).__name__}; use a built-in class, or an array of weights")
+    return value.stored_as
+
+
+def stored_fields(value: Any, stored_as: str, keys: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """A dataclass's fields by key: those that its record always has, and later ones that are not at their default."""
+    record = {}
+    for field in _storable(value):
+        key = (keys or {}).get(field.name, field.name)
+        if key in RECORD_KEYS[stored_as] or not _at_default(value, field):
+            record[key] = getattr(value, field.name)
+    return record
+
+
+def _storable(dataclass: Any) -> list[Field[Any]]:
+    return [field for field in fields(dataclass) if field.init and field.metadata.get("stored", True)]
+
+
+def _at_default(owner: Any, field: Field[Any]) -> bool:
+    value = getattr(owner, field.name)
+    default = field.default if field.default_factory is MISSING else field.default_factory()
+    if default is MISSING or isinstance(value, np.ndarray):
+        return False
+    if "rule" in field.metadata and default is not None:  # a model holds its constants converted to their units
+        default = field.metadata["rule"].check(default, field.name, field.name)
+    return bool(value == default)
+
+
+def encode_model(model: Dynamics, *, fresh: bool = False) -> dict[str, Any]:
+    """A neuron, synapse or surrogate as JSON data.
+
+    Keywords that a built-in model gained after version 1 are left out at their defaults. The history of a user's own
+    keywords is unknown, so all are written, unless the model was read from a file that lacked them.
+
+    Args:
+        fresh: Encode the model as if it had just been declared, whatever file it came from.
+    """
+    data = model.to_json()
+    built_in = next(base for base in type(model).__mro__ if is_built_in(base))
+    listed = MODEL_KEYWORDS[model.role].get(getattr(built_in, "kind", ""), ())
+    later = {field.name for field in fields(built_in)}.difference(listed)
+    omitted = {field.name for field in fields(model) if field.name in later and _at_default(model, field)}
+    if not fresh:
+        omitted |= model.unstored_keywords
+    return data | {"values": {name: value for name, value in data["values"].items() if name not in omitted}}
+
+
+def encode(root: Stored, *, fresh: bool = False) -> tuple[dict[str, Any], Arrays]:
+    """A graph, or a part of one, as JSON data, and the arrays that the data names. `fresh` is as in `encode_model`."""
+    arrays: Arrays = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, str | int | float | None):
+            return value
+        if isinstance(value, tuple):
+            return [plain(item) for item in value]
+        if isinstance(value, Mapping):  # pairs, because the order of declaration is the order of summation
+            return {"type": "mapping", "items": [[key, plain(item)] for key, item in value.items()]}
+        if isinstance(value, np.ndarray):
+            key = _array_key(value)
+            arrays[key] = value
+            return {"type": "array", "key": key}
+        if isinstance(value, Neuron | Synapse):
+            return {"type": value.role, **encode_model(value, fresh=fresh)}
+        return {"type": record_type(value), **{key: plain(item) for key, item in value.to_record().items()}}
+
+    return plain(root), arrays
+
+
+def decode(data: Any, arrays: Arrays) -> Any:
+    """What `encode` described."""
+    if isinstance(data, list):
+        return tuple(decode(item, arrays) for item in data)
+    if not isinstance(data, dict):
+        return data
+    kind = data["type"]
+    if kind == "mapping":
+        return {key: decode(item, arrays) for key, item in data["items"]}
+    if kind == "array":
+        if data["key"] not in arrays or _array_key(arrays[data["key"]]) != data["key"]:
+            raise SnnError("arrays.npz is truncated or altered: an array does not match its digest")
+        return arrays[data["key"]]
+    if kind in _MODELS:
+        return _MODELS[kind].from_json(data)
+    if kind not in _CLASSES:
+        raise SnnError(f"the graph holds a {kind!r}, {_UPGRADE}")
+    return _CLASSES[kind].from_record({key: decode(item, arrays) for key, item in data.items() if key != "type"})
 
 
 def digest(data: Any) -> str:
@@ -39,53 +160,19 @@ def _array_key(array: np.ndarray) -> str:
     return content.hexdigest()
 
 
-def encode(graph: Graph) -> tuple[dict[str, Any], Arrays]:
-    """The graph as JSON data, and the arrays that the data names."""
-    arrays: Arrays = {}
+def first_difference(stored: Any, present: Any, path: str, ignored: Collection[str] = ()) -> str | None:
+    """Describes the first field in which two pieces of JSON data differ. An absent key equals a null one.
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, str | int | float | None):
-            return value
-        if isinstance(value, tuple):
-            return [plain(item) for item in value]
-        if isinstance(value, Mapping):  # pairs, because the order of declaration is the order of summation
-            return {"type": "mapping", "items": [[key, plain(item)] for key, item in value.items()]}
-        if isinstance(value, np.ndarray):
-            key = _array_key(value)
-            arrays[key] = value
-            return {"type": "array", "key": key}
-        if isinstance(value, Neuron | Synapse):
-            return {"type": value.role, **value.to_json()}
-        if _RECORDS.get(type(value).__name__) is not type(value):
-            raise SnnError(f"a bundle cannot store a {type(value).__name__}; pass the weights as an array")
-        stored = [f.name for f in fields(value) if f.init and f.name != "network"]
-        return {"type": type(value).__name__, **{name: plain(getattr(value, name)) for name in stored}}
-
-    return plain(graph), arrays
-
-
-def decode(data: dict[str, Any], arrays: Arrays) -> Graph:
-    """The graph that `encode` described."""
-
-    def built(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(built, value))
-        if not isinstance(value, dict):
-            return value
-        kind = value["type"]
-        if kind == "mapping":
-            return {key: built(item) for key, item in value["items"]}
-        if kind == "array":
-            if value["key"] not in arrays or _array_key(arrays[value["key"]]) != value["key"]:
-                raise SnnError("arrays.npz is truncated or altered: an array does not match its digest")
-            return arrays[value["key"]]
-        if kind in _MODELS:
-            return _MODELS[kind].from_json(value)
-        return _RECORDS[kind](**{name: built(item) for name, item in value.items() if name != "type"})
-
-    graph = built(data)
-    for element in (*graph.projections.values(), *graph.operations.values()):
-        shape = (graph.signals[element.source].width, element.signal.width)
-        if element.weight and graph.parameters[element.weight].shape != shape:
-            raise SnnError(f"{element.id!r} needs a weight of shape {shape}, which {element.weight!r} does not have")
-    return graph
+    Args:
+        path: The name of the data, which starts the name of each of its fields.
+        ignored: The endings of the names of fields that may differ.
+    """
+    if stored == present or path.endswith(tuple(ignored)):
+        return None
+    if isinstance(stored, Mapping) and isinstance(present, Mapping):
+        parts = [(stored.get(key), present.get(key), f"{path}.{key}") for key in {**stored, **present}]
+    elif isinstance(stored, list | tuple) and isinstance(present, list | tuple) and len(stored) == len(present):
+        parts = [(old, new, f"{path}[{index}]") for index, (old, new) in enumerate(zip(stored, present, strict=True))]
+    else:
+        return f"{path} was {stored!r:.80} and is now {present!r:.80}"
+    return next(filter(None, (first_difference(*part, ignored) for part in parts)), None)

@@ -1,7 +1,7 @@
 """From a declared network to a bundle: cycles, delays in steps, and default weights."""
 
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
 
 import networkx as nx
 
@@ -12,6 +12,7 @@ from snn.graph.defaults import default_initializers
 from snn.graph.elements import Graph
 from snn.graph.network import Network
 from snn.graph.recipe import TrainSpec
+from snn.kernels.cycles import components, find_cycle
 from snn.storage import check_size
 from snn.units import nearest_steps
 
@@ -25,11 +26,7 @@ def compile(network: Network, *, training: TrainSpec | None = None) -> Bundle:
         raise SnnError(f"snn.compile: training must be a TrainSpec, got {type(training).__name__}")
     if not network.populations and not network.operations:
         raise SnnError(f"network {network.name!r} has no population or operation")
-    tables: dict[str, Any] = {
-        table: {name: replace(element, network=None) for name, element in getattr(network, table).items()}
-        for table in ("inputs", "populations", "projections", "operations", "parameters", "outputs", "observables")
-    }
-    graph = Graph(network.name, network.dt_ms, **tables)
+    graph = network.declared()
     wiring = _wiring(graph)
     graph = _with_delays(graph, wiring)
     defaults = default_initializers(graph, wiring)
@@ -47,8 +44,9 @@ def _wiring(graph: Graph) -> nx.DiGraph:
 
 
 def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
-    component = {name: i for i, names in enumerate(nx.strongly_connected_components(wiring)) for name in names}
-    instant = nx.DiGraph((graph.origin(op.source), op.id, {"name": op.id}) for op in graph.operations.values())
+    component = {name: i for i, names in enumerate(components(list(wiring), wiring.edges)) for name in names}
+    # The element behind each (source, target) edge that acts within one step.
+    instant = {(graph.origin(op.source), op.id): op.id for op in graph.operations.values()}
     projections = {}
     for name, projection in graph.projections.items():
         if not graph.is_stepwise(projection.source):
@@ -64,10 +62,9 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
             projection, delay_steps=steps, connection="recurrent" if recurrent else "feedforward"
         )
         if steps == 0 and projection.enabled:
-            instant.add_edge(source, projection.target, name=name)
-    if not nx.is_directed_acyclic_graph(instant):
-        cycle = nx.find_cycle(instant)
-        names = ", ".join(repr(instant.edges[edge]["name"]) for edge in cycle)
-        path = " -> ".join([cycle[0][0], *(target for _, target in cycle)])
+            instant[source, projection.target] = name
+    if cycle := find_cycle(instant):
+        names = ", ".join(repr(instant[edge]) for edge in pairwise(cycle))
+        path = " -> ".join(cycle)
         raise SnnError(f"the cycle {path} has zero delay: give one of {names} a delay, or leave its delay out")
     return replace(graph, projections=projections)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from snn.graph.elements import Graph, Operation, Parameter, Projection, Signal
+from snn.graph.elements import Graph, Operation, Projection, Signal
 from snn.graph.weights import Initializer, LowerClampedNormal, Normal
 
 NOMINAL_RATE = 0.025
@@ -59,11 +59,8 @@ def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initiali
         for projection in group
     }
     chosen |= {op.weight: _for_linear(graph, op) for op in graph.operations.values() if op.weight}
-    return {name: chosen.get(name, Normal(0.0, 1 / math.sqrt(w.shape[0]))) for name, w in graph.parameters.items()}
-
-
-def _fan_in(parameter: Parameter) -> float:
-    return parameter.shape[0] if parameter.mask is None else max(1.0, float(parameter.mask.sum()) / parameter.shape[1])
+    unused = (name for name, w in graph.parameters.items() if w.initializer is None and name not in chosen)
+    return chosen | {name: Normal(0.0, 1 / math.sqrt(graph.connectivity(name).mean_fan_in)) for name in unused}
 
 
 def _size(graph: Graph, signal: Signal) -> float:
@@ -97,7 +94,7 @@ def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: in
     else:
         mean = kick * cell.tau_ms / graph.dt_ms * _size(graph, source) / cell.span_mv
         spread = mean / 4  # features in [0, 1] vary by about a quarter
-    fan_in = _fan_in(parameter)
+    fan_in = graph.connectivity(projection.weight).mean_fan_in
     if aim is _INHIBITION or (parameter.constraint and parameter.constraint.limits[0] >= 0):
         each = aim.one_signed / (mean * fan_in * sharing)
         absent = max(0.0, 1 - _ACTIVE_SOURCES / fan_in) if aim is _DRIVE else 0.0

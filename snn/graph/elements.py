@@ -1,18 +1,16 @@
 """The parts of a network, as frozen data. They refer to each other by id."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
-
-import numpy as np
+from typing import Any, Protocol, Self
 
 from snn.dynamics import Neuron, Synapse
 from snn.errors import SnnError
+from snn.graph.codec import NOT_STORED, Stored, digest, encode
+from snn.graph.connectivity import Connectivity, from_parameter_entries
 from snn.graph.weights import Bounds, Initializer
-
-if TYPE_CHECKING:
-    from snn.graph.network import Network
 
 Shape = tuple[str | int, ...]
 """("time", "batch", width), ("batch", width), or ("time", "batch") for a mask."""
@@ -21,18 +19,19 @@ SYNAPSE_UNITS = {"current": "nA", "conductance": "uS", "jump": "mV"}
 
 
 @dataclass(frozen=True, eq=False)
-class Element:
+class Element(Stored):
     """Something that belongs to one network. A compiled graph's elements belong to none."""
 
-    network: "Network | None" = field(default=None, compare=False, repr=False, kw_only=True)
+    network: object = field(default=None, compare=False, repr=False, kw_only=True, metadata=NOT_STORED)
 
 
 @dataclass(frozen=True)
-class Signal(Element):
+class Signal(Element, stored_as="Signal", keys={"variable": "port"}):
     """A value that an input, population, projection or operation produces."""
 
     owner: str
-    port: str
+    variable: str
+    """Which of its owner's values it is, such as "spikes" or "current". An input or an operation has one, "value"."""
     shape: Shape
     unit: str
     signal_type: str
@@ -40,7 +39,7 @@ class Signal(Element):
 
     @property
     def id(self) -> str:
-        return f"{self.owner}.{self.port}"
+        return f"{self.owner}.{self.variable}"
 
     @property
     def signal(self) -> "Signal":
@@ -71,7 +70,7 @@ class Port(Element):
 
 
 @dataclass(frozen=True)
-class Input(Element):
+class Input(Element, stored_as="Input"):
     """Data that each run supplies."""
 
     id: str
@@ -85,37 +84,36 @@ class Input(Element):
 
 
 @dataclass(frozen=True)
-class Population(Element):
+class Population(Element, stored_as="Population", keys={"signal_names": "ports"}):
     """Cells of one model. Whatever its step returns is a signal: `.spikes`, `.voltage`, `.recovery` and so on."""
 
     id: str
     size: int
     neuron: Neuron
-    ports: tuple[str, ...]
-    """The names of its signals."""
+    signal_names: tuple[str, ...]
 
-    def __getattr__(self, port: str) -> Signal:
-        if port not in vars(self).get("ports", ()):
-            raise AttributeError(f"population {vars(self).get('id')!r} has no {port!r}")
-        return self._signal(port)
+    def __getattr__(self, name: str) -> Signal:
+        if name not in vars(self).get("signal_names", ()):
+            raise AttributeError(f"population {vars(self).get('id')!r} has no {name!r}")
+        return self._signal(name)
 
-    def _signal(self, port: str) -> Signal:
-        if port not in self.ports:
-            raise SnnError(f"population {self.id!r} has no {port}; its signals are {', '.join(self.ports)}")
-        unit, signal_type = self.neuron.units.get(port, "1"), "continuous"
-        if port == "spikes":
+    def _signal(self, name: str) -> Signal:
+        if name not in self.signal_names:
+            raise SnnError(f"population {self.id!r} has no {name}; its signals are {', '.join(self.signal_names)}")
+        unit, signal_type = self.neuron.units.get(name, "1"), "continuous"
+        if name == "spikes":
             unit, signal_type = "spike", "spikes"
-        elif port.endswith("voltage"):
+        elif name.endswith("voltage"):
             unit, signal_type = "mV", "voltage"
-        return Signal(self.id, port, ("time", "batch", self.size), unit, signal_type, network=self.network)
+        return Signal(self.id, name, ("time", "batch", self.size), unit, signal_type, network=self.network)
 
     @property
     def signals(self) -> tuple[Signal, ...]:
-        return tuple(map(self._signal, self.ports))
+        return tuple(map(self._signal, self.signal_names))
 
     @property
     def spiking(self) -> bool:
-        return "spikes" in self.ports
+        return "spikes" in self.signal_names
 
     @property
     def spikes(self) -> Signal:
@@ -140,7 +138,7 @@ class Population(Element):
 
 
 @dataclass(frozen=True)
-class Projection(Element):
+class Projection(Element, stored_as="Projection"):
     """Weighted, delayed connections from a signal, through a synapse, to a port."""
 
     id: str
@@ -149,6 +147,7 @@ class Projection(Element):
     target: str
     """A population id."""
     port: str
+    """The side of the target: "excitatory" or "inhibitory"."""
     size: int
     """The target's."""
     synapse: Synapse
@@ -170,18 +169,18 @@ class Projection(Element):
     @property
     def signal(self) -> Signal:
         """The synapse's output."""
-        port = self.synapse.output
+        output = self.synapse.output
         shape = ("time", "batch", self.size)
-        return Signal(self.id, port, shape, SYNAPSE_UNITS[port], "continuous", network=self.network)
+        return Signal(self.id, output, shape, SYNAPSE_UNITS[output], "continuous", network=self.network)
 
-    def __getattr__(self, port: str) -> Signal:
-        if port not in SYNAPSE_UNITS or port != self.synapse.output:
-            raise AttributeError(f"projection {vars(self).get('id')!r} has no {port!r}")
+    def __getattr__(self, name: str) -> Signal:
+        if name not in SYNAPSE_UNITS or name != self.synapse.output:
+            raise AttributeError(f"projection {vars(self).get('id')!r} has no {name!r}")
         return self.signal
 
 
 @dataclass(frozen=True)
-class Operation(Element):
+class Operation(Element, stored_as="Operation"):
     """A map of one signal: linear, reduce_sum, reduce_mean, select_final, cumulative_sum or duration_normalise."""
 
     id: str
@@ -206,8 +205,8 @@ class Operation(Element):
 
 
 @dataclass(frozen=True, eq=False)
-class Parameter(Element):
-    """A weight matrix, as [source, target], or a learnable constant with one value per neuron."""
+class Parameter(Element, stored_as="Parameter"):
+    """A weight, laid out as its connectivity says, or a learnable constant with one value per neuron."""
 
     id: str
     shape: tuple[int, ...]
@@ -215,17 +214,38 @@ class Parameter(Element):
     initializer: Initializer | None
     """None asks the compiler for a default."""
     constraint: Bounds | None = None
-    mask: np.ndarray | None = None
-    """Which connections exist."""
+    connectivity: Connectivity | None = field(default=None, metadata=NOT_STORED)
+    """The connections of a weight. A constant has none."""
     trainable: bool = True
     is_constant: bool = False
     """A neuron's or synapse's constant, which weight decay should spare."""
     logarithmic: bool = False
     """Stored as its logarithm, so that it stays positive. The initialiser and constraint describe what is stored."""
 
+    @property
+    def count(self) -> int:
+        """The number of values that take part in a run."""
+        return self.connectivity.count if self.connectivity else math.prod(self.shape)
+
+    def to_record(self) -> dict[str, Any]:
+        entries = self.connectivity.parameter_entries() if self.connectivity else {}
+        return super().to_record() | {"mask": None} | entries
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        rest = dict(record)
+        mask, stored = rest.pop("mask"), rest.pop("connectivity", None)
+        parameter = super().from_record(rest)
+        if parameter.is_constant:
+            return parameter
+        connectivity = from_parameter_entries(parameter.shape, mask, stored)
+        if connectivity.weight_shape != parameter.shape:
+            raise SnnError(f"{parameter.id!r} has shape {parameter.shape}, which does not fit its connections")
+        return replace(parameter, connectivity=connectivity)
+
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class Graph(Stored, stored_as="Graph"):
     """A compiled network. Each mapping is by id, in the order of declaration."""
 
     name: str
@@ -255,15 +275,44 @@ class Graph:
         operation = self.operations.get(self.signals[signal].owner)
         return operation is None or (operation.kind == "linear" and self.is_stepwise(operation.source))
 
+    def connectivity(self, weight: str) -> Connectivity:
+        """The connections of the weight that has this parameter id."""
+        connectivity = self.parameters[weight].connectivity
+        if connectivity is None:
+            raise SnnError(f"{weight!r} is a constant, not a weight")
+        return connectivity
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        graph = super().from_record(record)
+        weighted: list[Projection | Operation] = [*graph.projections.values(), *graph.operations.values()]
+        for element in weighted:
+            if element.weight:
+                joined = graph.connectivity(element.weight)
+                widths = graph.signals[element.source].width, element.signal.width
+                if (joined.sources, joined.targets) != widths:
+                    raise SnnError(f"{element.id!r} joins the widths {widths}, which {element.weight!r} does not")
+        return graph
+
     @cached_property
     def digest(self) -> str:
-        """Identifies the graph, its given arrays included, as "sha256:..."."""
-        from snn.graph.codec import digest, encode
-
+        """Identifies the graph and its arrays, as "sha256:...". A graph that was loaded has the digest of its file."""
         return digest(encode(self)[0])
 
+    @cached_property
+    def fresh_digest(self) -> str:
+        """The digest that compiling this network now would give.
+
+        It differs from `digest` only if a user's model has gained a keyword since the graph was stored.
+        """
+        return digest(encode(self, fresh=True)[0])
+
+    def has_digest(self, recorded: str) -> bool:
+        """Whether this is the graph for which a run recorded that digest."""
+        return recorded == self.digest or recorded == self.fresh_digest
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and self.digest == other.digest
+        return isinstance(other, Graph) and (self.digest == other.digest or self.fresh_digest == other.fresh_digest)
 
     def __hash__(self) -> int:
-        return hash(self.digest)
+        return hash((self.name, *self.parameters))

@@ -1,19 +1,18 @@
 """Authoring: a network is declared element by element, and each declaration is checked as it is made."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-import numpy as np
-
 from snn.dynamics import Neuron, Synapse
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
+from snn.graph.connectivity import AllToAll, Connectivity, from_keywords
 from snn.graph.elements import (
     SYNAPSE_UNITS,
+    Graph,
     Input,
     Operation,
     Parameter,
@@ -23,7 +22,7 @@ from snn.graph.elements import (
     Signal,
     SignalLike,
 )
-from snn.graph.parameters import check_shared, connectivity, default_constraint, learnable_constants, new_weight
+from snn.graph.parameters import check_shared, default_constraint, learnable_constants, new_weight
 from snn.graph.report import summary
 from snn.graph.settings import checked_seed, derive_seed, flag, whole_number
 from snn.graph.weights import Bounds, with_scaling
@@ -49,7 +48,7 @@ class Network:
         self.observables: dict[str, Signal] = {}
 
     def __repr__(self) -> str:
-        return summary(self)
+        return summary(self.declared())
 
     @property
     def dt(self) -> Quantity:
@@ -82,8 +81,8 @@ class Network:
             raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
         with self.all_or_nothing():
             self._add(*learnable_constants(name, neuron, size, what))
-            ports = tuple(port for port in probe(neuron).signals if spiking or port != "spikes")
-            self.populations[name] = Population(name, size, neuron, ports, network=self)
+            signals = tuple(signal for signal in probe(neuron).signals if spiking or signal != "spikes")
+            self.populations[name] = Population(name, size, neuron, signals, network=self)
         return self.populations[name]
 
     @strict_keywords
@@ -133,16 +132,15 @@ class Network:
             raise SnnError(f"the delay of {what}: expected a non-negative time, got {delay!r}")
         if connection not in (None, "feedforward", "recurrent", "feedback"):
             raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
-        shape = (signal.width, population.size)
-        check_size(f"the weights of {what}", 4 * math.prod(shape))
-        present = connectivity(shape, mask, p, derive_seed(checked_seed(seed, f"the seed of {what}"), name), what)
+        seed = derive_seed(checked_seed(seed, f"the seed of {what}"), name)
+        connectivity = from_keywords(signal.width, population.size, mask, p, seed, what)
         if not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id:
-            present = ~np.eye(population.size, dtype=bool) & (True if present is None else present)
+            connectivity = connectivity.without_autapses()
         if constraint == "auto":
-            constraint = default_constraint(synapse.output, target.name, weight, shape, what)
+            constraint = default_constraint(synapse.output, target.name, weight, connectivity.weight_shape, what)
         with self.all_or_nothing():
             unit = SYNAPSE_UNITS[synapse.output]
-            weight_id = self.add_weight(name, shape, unit, weight, constraint, what, "fan_in", mask=present)
+            weight_id = self.add_weight(name, connectivity, unit, weight, constraint, what, "fan_in")
             self._add(*learnable_constants(name, synapse, population.size, what))
             self.projections[name] = Projection(
                 *(name, signal.id, population.id, target.name, population.size, synapse, weight_id),
@@ -161,8 +159,8 @@ class Network:
         what = self.new(name, "parameter")
         if not isinstance(shape, Sequence) or len(shape) != 2:
             raise SnnError(f"{what}: expected a shape of (source, target), got {shape!r}")
-        sizes = tuple(whole_number(size, f"the shape of {what}") for size in shape)
-        self._add(new_weight(name, sizes, unit, initializer, constraint, what))
+        sources, targets = (whole_number(size, f"the shape of {what}") for size in shape)
+        self._add(new_weight(name, AllToAll(sources, targets), unit, initializer, constraint, what))
         return self.parameters[name]
 
     @strict_keywords
@@ -174,17 +172,25 @@ class Network:
 
     @strict_keywords
     def expose(self, *signals: SignalLike, name: str | None = None) -> None:
-        """Records signals in `run.recordings`: as `name`, `<name>_0`, `<name>_1`, ..., or `<owner>_<port>`."""
+        """Records signals in `run.recordings`: as `name`, `<name>_0`, `<name>_1`, ..., or `<owner>_<variable>`."""
         if not signals:
             raise SnnError(f"expose({name=}): expected at least one signal")
         with self.all_or_nothing():
-            for index, given in enumerate(signals):
-                signal = self.own(given, f"expose({name=})")
-                key = f"{signal.owner}_{signal.port}" if name is None else _checked_name(name, (), "observable")
+            for index, exposed in enumerate(signals):
+                signal = self.own(exposed, f"expose({name=})")
+                key = f"{signal.owner}_{signal.variable}" if name is None else _checked_name(name, (), "observable")
                 key += f"_{index}" if name is not None and len(signals) > 1 else ""
                 self.observables[_checked_name(key, self.observables, "observable")] = signal
 
-    # What follows serves the modules that extend a network: ops, readouts and components.
+    # What follows serves the compiler, and the modules that extend a network: ops, readouts and components.
+
+    def declared(self) -> Graph:
+        """A frozen copy of what has been declared so far. Its delays in steps and default weights are still unset."""
+        tables: dict[str, Any] = {
+            table: {name: replace(element, network=None) for name, element in getattr(self, table).items()}
+            for table in ("inputs", "populations", "projections", "operations", "parameters", "outputs", "observables")
+        }
+        return Graph(self.name, self.dt_ms, **tables)
 
     def new(self, name: str, role: str) -> str:
         """Checks that a name is valid and free, and returns how errors should refer to the element."""
@@ -192,9 +198,9 @@ class Network:
             _checked_name(name, taken, role)
         return f"{role} {name!r}"
 
-    def own(self, given: Any, what: str) -> Signal:
-        """The signal that `given` stands for, which must be one of this network's."""
-        signal = as_signal(given, what)
+    def own(self, value: Any, what: str) -> Signal:
+        """The signal that `value` stands for, which must be one of this network's."""
+        signal = as_signal(value, what)
         tables = (self.inputs, self.populations, self.projections, self.operations)
         if signal.network is not self or not any(signal.owner in table for table in tables):
             raise SnnError(f"{what}: the signal {signal.id} belongs to another network")
@@ -215,24 +221,24 @@ class Network:
     def add_weight(
         self,
         owner: str,
-        shape: tuple[int, int],
+        connectivity: Connectivity,
         unit: str,
         weight: Any,
         constraint: Any,
         what: str,
         scaling: Literal["fan_in", "direct"],
         *,
-        mask: np.ndarray | None = None,
         trainable: bool = True,
     ) -> str:
         """Declares `<owner>.weight`, or checks a shared parameter. Returns the parameter's id."""
         if not isinstance(weight, Parameter):
-            parameter = new_weight(f"{owner}.weight", shape, unit, with_scaling(weight, scaling), constraint, what)
-            self._add(replace(parameter, mask=mask, trainable=trainable))
+            weight = with_scaling(weight, scaling)
+            parameter = new_weight(f"{owner}.weight", connectivity, unit, weight, constraint, what)
+            self._add(replace(parameter, trainable=trainable))
             return parameter.id
         if weight.network is not self:
             raise SnnError(f"{what}: the parameter {weight.id!r} belongs to another network")
-        check_shared(weight, shape, unit, constraint, what, as_is=mask is None and trainable)
+        check_shared(weight, connectivity, unit, constraint, what, trainable=trainable)
         return weight.id
 
     def _add(self, *parameters: Parameter) -> None:
@@ -241,11 +247,11 @@ class Network:
             self.parameters[parameter.id] = replace(parameter, network=self)
 
 
-def as_signal(given: Any, what: str) -> Signal:
-    """The signal that `given` stands for."""
-    signal = getattr(given, "signal", None)
+def as_signal(value: Any, what: str) -> Signal:
+    """The signal that `value` stands for."""
+    signal = getattr(value, "signal", None)
     if not isinstance(signal, Signal):
-        got = f"population {given.id!r}; use its .spikes" if isinstance(given, Population) else repr(given)
+        got = f"population {value.id!r}; use its .spikes" if isinstance(value, Population) else repr(value)
         raise SnnError(f"{what}: expected a signal, got {got}")
     return signal
 

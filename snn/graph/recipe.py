@@ -1,11 +1,14 @@
 """`TrainSpec`: what to optimise and how. It is compiled into a bundle and checked against the graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from snn.dynamics import Surrogate
 from snn.errors import SnnError
+from snn.graph.codec import encode_model, record_type
+from snn.graph.elements import Graph
+from snn.graph.recipe_checks import check_recipe, default_groups, resolve_objective
 from snn.graph.recipe_terms import (
     AdamW,
     CosineSchedule,
@@ -24,9 +27,6 @@ from snn.graph.recipe_terms import (
 )
 from snn.units import Quantity, ms, scalar
 
-if TYPE_CHECKING:
-    from snn.graph import Graph
-
 __all__ = [
     "AdamW",
     "CosineSchedule",
@@ -42,12 +42,12 @@ __all__ = [
 ]
 
 FORMAT = 1
-_OBJECTIVES = {"cross_entropy": CrossEntropy, "poisson": PoissonLikelihood, "mean_squared_error": MeanSquaredError}
-_SCHEDULES = {"cosine": CosineSchedule, "step": StepSchedule}
+_OBJECTIVES = (CrossEntropy, PoissonLikelihood, MeanSquaredError)
+_SCHEDULES = (CosineSchedule, StepSchedule)
 
 
 @dataclass(frozen=True)
-class TrainSpec(Term):
+class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presentation_ms"}):
     """A training recipe. The loss is the weighted sum of the objectives plus the regularizers.
 
     Args:
@@ -70,7 +70,7 @@ class TrainSpec(Term):
 
     def __post_init__(self) -> None:
         lists: dict[str, tuple[type, ...]] = {
-            "objectives": tuple(_OBJECTIVES.values()),
+            "objectives": _OBJECTIVES,
             "parameter_groups": (ParameterGroup,),
             "regularizers": (SpikeBudgetPenalty,),
             "stop_gradients": (StopGradient,),
@@ -83,7 +83,7 @@ class TrainSpec(Term):
         singles: dict[str, tuple[type, ...]] = {
             "optimizer": (AdamW,),
             "surrogate": (Surrogate, type(None)),
-            "schedule": (*_SCHEDULES.values(), type(None)),
+            "schedule": (*_SCHEDULES, type(None)),
         }
         for name, kinds in singles.items():
             if not isinstance(getattr(self, name), kinds):
@@ -103,25 +103,30 @@ class TrainSpec(Term):
             return None
         return scalar(self.presentation_duration, "ms", "TrainSpec: presentation_duration")
 
-    def resolve(self, graph: "Graph") -> "TrainSpec":
+    def resolve(self, graph: Graph) -> "TrainSpec":
         """This recipe, checked against `graph`, with predictions as output names and defaults filled in."""
-        from snn.graph.recipe_checks import resolve
+        objectives = [resolve_objective(objective, graph) for objective in self.objectives]
+        groups = self.parameter_groups or default_groups(graph, self.optimizer.lr)
+        resolved = replace(self, objectives=objectives, parameter_groups=groups)
+        check_recipe(resolved, graph)
+        duration = self.presentation_ms
+        if duration and abs(duration / graph.dt_ms - round(duration / graph.dt_ms)) > 1e-6:
+            raise SnnError(f"TrainSpec: presentation_duration {duration:g} ms is not whole steps of {graph.dt_ms:g} ms")
+        return resolved
 
-        return resolve(self, graph)
-
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, fresh: bool = False) -> dict[str, Any]:
+        """The recipe as training.json holds it. `fresh` is as in `codec.encode_model`."""
         return {
             "format": FORMAT,
-            "objectives": [_tagged(objective, _OBJECTIVES) for objective in self.objectives],
+            **_plain(self),  # the fields that are plain data; the entries below replace the others
+            "objectives": [_tagged(objective) for objective in self.objectives],
             "parameter_groups": [_plain(group) for group in self.parameter_groups],
             "optimizer": _plain(self.optimizer),
             "regularizers": [_plain(penalty) for penalty in self.regularizers],
             "stop_gradients": [stop.signal for stop in self.stop_gradients],
-            "epochs": self.epochs,
-            "gradient_clip": self.gradient_clip,
-            "surrogate": self.surrogate and self.surrogate.to_json(),
+            "surrogate": self.surrogate and encode_model(self.surrogate, fresh=fresh),
             "presentation_ms": self.presentation_ms,
-            "schedule": self.schedule and _tagged(self.schedule, _SCHEDULES),
+            "schedule": self.schedule and _tagged(self.schedule),
         }
 
     @classmethod
@@ -129,19 +134,18 @@ class TrainSpec(Term):
         try:
             if data["format"] != FORMAT:
                 raise SnnError(f"the training recipe has format {data['format']!r}; this release reads format {FORMAT}")
-            return cls(
-                objectives=[_untagged(objective, _OBJECTIVES) for objective in data["objectives"]],
-                parameter_groups=[ParameterGroup(**group) for group in data["parameter_groups"]],
-                optimizer=AdamW(**data["optimizer"]),
-                regularizers=[SpikeBudgetPenalty(**penalty) for penalty in data["regularizers"]],
-                stop_gradients=[StopGradient(signal) for signal in data["stop_gradients"]],
-                epochs=data["epochs"],
-                gradient_clip=data["gradient_clip"],
-                surrogate=data["surrogate"] and Surrogate.from_json(data["surrogate"]),
-                presentation_duration=data["presentation_ms"] and data["presentation_ms"] * ms,
-                schedule=data["schedule"] and _untagged(data["schedule"], _SCHEDULES),
-            )
-        except (KeyError, TypeError) as error:
+            terms = {
+                "objectives": [_untagged(objective, _OBJECTIVES) for objective in data["objectives"]],
+                "parameter_groups": [ParameterGroup.from_record(group) for group in data["parameter_groups"]],
+                "optimizer": AdamW.from_record(data["optimizer"]),
+                "regularizers": [SpikeBudgetPenalty.from_record(penalty) for penalty in data["regularizers"]],
+                "stop_gradients": [StopGradient(signal) for signal in data["stop_gradients"]],
+                "surrogate": data["surrogate"] and Surrogate.from_json(data["surrogate"]),
+                "presentation_ms": data["presentation_ms"] and data["presentation_ms"] * ms,
+                "schedule": data["schedule"] and _untagged(data["schedule"], _SCHEDULES),
+            }
+            return cls.from_record({key: value for key, value in data.items() if key != "format"} | terms)
+        except (KeyError, TypeError, AttributeError) as error:
             raise SnnError(f"the training recipe is damaged: {type(error).__name__}: {error}") from error
 
 
@@ -149,13 +153,14 @@ def _either(kinds: tuple[type, ...]) -> str:
     return " or ".join("None" if kind is type(None) else kind.__name__ for kind in kinds)
 
 
-def _plain(term: Any) -> dict[str, Any]:
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(term).items()}
+def _plain(term: Term) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in term.to_record().items()}
 
 
-def _tagged(term: Any, kinds: Mapping[str, type]) -> dict[str, Any]:
-    return {"kind": next(name for name, kind in kinds.items() if type(term) is kind), **_plain(term)}
+def _tagged(term: Term) -> dict[str, Any]:
+    return {"kind": record_type(term), **_plain(term)}
 
 
-def _untagged(data: Mapping[str, Any], kinds: Mapping[str, type]) -> Any:
-    return kinds[data["kind"]](**{name: data[name] for name in data if name != "kind"})
+def _untagged(data: Mapping[str, Any], classes: Sequence[type[Term]]) -> Term:
+    by_kind = {cls.stored_as: cls for cls in classes}
+    return by_kind[data["kind"]].from_record({key: data[key] for key in data if key != "kind"})

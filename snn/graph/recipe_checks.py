@@ -1,36 +1,47 @@
 """Checks a training recipe against its graph, and finds the parameters that its loss can reach."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Signal
-from snn.graph.recipe import TrainSpec
-from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup
+from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup, SpikeBudgetPenalty, StopGradient
 
 
-def resolve(spec: TrainSpec, graph: Graph) -> TrainSpec:
-    """`spec` with predictions as output names, masks as input ids, and every parameter in a group."""
-    objectives = [_resolve_objective(objective, graph) for objective in spec.objectives]
-    spec = replace(spec, objectives=objectives, parameter_groups=spec.parameter_groups or _default_groups(spec, graph))
+class Terms(Protocol):
+    """The parts of a `TrainSpec` that name elements of a graph."""
+
+    @property
+    def objectives(self) -> Sequence[Objective]: ...
+
+    @property
+    def parameter_groups(self) -> Sequence[ParameterGroup]: ...
+
+    @property
+    def regularizers(self) -> Sequence[SpikeBudgetPenalty]: ...
+
+    @property
+    def stop_gradients(self) -> Sequence[StopGradient]: ...
+
+
+def check_recipe(spec: Terms, graph: Graph) -> None:
+    """Refuses a recipe that does not fit the graph. Its objectives must be resolved, and its groups filled in."""
     _check_groups(spec, graph)
     for stop in spec.stop_gradients:
         _signal(graph, stop.signal, "StopGradient")
     for penalty in spec.regularizers:
         for name in penalty.signals:
             signal = _signal(graph, name, "SpikeBudgetPenalty")
-            if signal.port != "spikes" or signal.owner not in graph.populations:
+            if signal.variable != "spikes" or signal.owner not in graph.populations:
                 raise SnnError(f"SpikeBudgetPenalty: {name!r} is not the spikes of a population")
-    if (duration := spec.presentation_ms) and abs(duration / graph.dt_ms - round(duration / graph.dt_ms)) > 1e-6:
-        raise SnnError(f"TrainSpec: presentation_duration {duration:g} ms is not whole steps of {graph.dt_ms:g} ms")
     for term, signals in _terms(spec, graph):
         if not _reached(spec, graph, signals):
             raise SnnError(f"{term} reaches no trainable parameter: all on its way are frozen or behind a StopGradient")
-    return spec
 
 
-def trained_parameters(spec: TrainSpec, graph: Graph) -> set[str]:
+def trained_parameters(spec: Terms, graph: Graph) -> set[str]:
     """The parameters of a resolved recipe that are not frozen and that a gradient can reach."""
     return _reached(spec, graph, [signal for _, signals in _terms(spec, graph) for signal in signals])
 
@@ -41,7 +52,8 @@ def _signal(graph: Graph, name: str, what: str) -> Signal:
     return graph.signals[name]
 
 
-def _resolve_objective(objective: Objective, graph: Graph) -> Objective:
+def resolve_objective(objective: Objective, graph: Graph) -> Objective:
+    """The objective with its prediction as an output's name, and its mask as an input's id."""
     what, name = type(objective).__name__, objective.prediction
     if name not in graph.outputs:
         name = next((output for output, signal in graph.outputs.items() if signal.id == name), None)
@@ -63,14 +75,15 @@ def _resolve_objective(objective: Objective, graph: Graph) -> Objective:
     return replace(objective, prediction=name, mask=masks[0].id if masks and output.is_sequence else None)
 
 
-def _default_groups(spec: TrainSpec, graph: Graph) -> list[ParameterGroup]:
+def default_groups(graph: Graph, lr: float) -> list[ParameterGroup]:
+    """One group of the trainable parameters, at this learning rate, and one of the frozen."""
     trainable = [name for name, parameter in graph.parameters.items() if parameter.trainable]
     fixed = [name for name, parameter in graph.parameters.items() if not parameter.trainable]
-    groups = (("trainable", trainable, spec.optimizer.lr), ("frozen", fixed, 0.0))
-    return [ParameterGroup(members, name, lr, frozen=not lr) for name, members, lr in groups if members]
+    groups = (("trainable", trainable, lr), ("frozen", fixed, 0.0))
+    return [ParameterGroup(members, name, rate, frozen=not rate) for name, members, rate in groups if members]
 
 
-def _check_groups(spec: TrainSpec, graph: Graph) -> None:
+def _check_groups(spec: Terms, graph: Graph) -> None:
     names = Counter(group.name for group in spec.parameter_groups)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise SnnError(f"more than one parameter group is named {repeated[0]!r}")
@@ -89,7 +102,7 @@ def _check_groups(spec: TrainSpec, graph: Graph) -> None:
         raise SnnError(f"the parameters {missing} are in no parameter group; add them to one, frozen or not")
 
 
-def _terms(spec: TrainSpec, graph: Graph) -> list[tuple[str, Iterable[str]]]:
+def _terms(spec: Terms, graph: Graph) -> list[tuple[str, Iterable[str]]]:
     """Each term of the loss, described, with the signals that it reads."""
     return [
         *((f"{type(o).__name__} on {o.prediction!r}", [graph.outputs[o.prediction].id]) for o in spec.objectives),
@@ -97,7 +110,7 @@ def _terms(spec: TrainSpec, graph: Graph) -> list[tuple[str, Iterable[str]]]:
     ]
 
 
-def _reached(spec: TrainSpec, graph: Graph, signals: Iterable[str]) -> set[str]:
+def _reached(spec: Terms, graph: Graph, signals: Iterable[str]) -> set[str]:
     seen = {stop.signal for stop in spec.stop_gradients}
     found: set[str] = set()
     pending = list(signals)

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self, cast
 
 from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
+from snn.graph.codec import Stored
+from snn.graph.settings import whole_number
 
 
-class Term:
+class Term(Stored):
     """A dataclass that answers a misspelt keyword with the closest one it has."""
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
@@ -30,10 +32,7 @@ def check_number(owner: object, field: str, low: float, high: float = math.inf, 
 
 def check_count(owner: object, field: str, low: int = 1) -> None:
     """Store the field as an int of at least `low`."""
-    value = getattr(owner, field)
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        raise SnnError(f"{type(owner).__name__}: {field} must be a whole number of at least {low}; got {value!r}")
-    object.__setattr__(owner, field, int(value))
+    object.__setattr__(owner, field, whole_number(getattr(owner, field), f"{type(owner).__name__}: {field}", low))
 
 
 def _id(owner: object, field: str, value: Any) -> str:
@@ -73,22 +72,22 @@ class Objective(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Objective):
+class CrossEntropy(Objective, stored_as="cross_entropy"):
     """Softmax cross-entropy with integer labels. A per-step output takes one label a sample, or one a step."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PoissonLikelihood(Objective):
+class PoissonLikelihood(Objective, stored_as="poisson"):
     """`exp(y) - target * y`: the negative log-likelihood, up to a constant, of counts whose log mean is output `y`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeanSquaredError(Objective):
+class MeanSquaredError(Objective, stored_as="mean_squared_error"):
     """`(y - target) ** 2`."""
 
 
 @dataclass(frozen=True)
-class ParameterGroup(Term):
+class ParameterGroup(Term, stored_as="parameter_group"):
     """Parameters that share a learning rate, or that are frozen (with `lr=0`)."""
 
     parameters: Sequence[Any]
@@ -106,7 +105,7 @@ class ParameterGroup(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdamW(Term):
+class AdamW(Term, stored_as="adamw"):
     """PyTorch's AdamW. `lr` serves a recipe without parameter groups. Neuron and synapse constants never decay."""
 
     lr: float = 1e-3
@@ -126,7 +125,7 @@ class AdamW(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CosineSchedule(Term):
+class CosineSchedule(Term, stored_as="cosine"):
     """Learning rates rise over `warmup_epochs`, fall along a cosine to `floor` times their value at `epochs`, and stay.
 
     The schedule has its own length, so that a longer run starts with the same updates as a shorter one.
@@ -151,7 +150,7 @@ class CosineSchedule(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepSchedule(Term):
+class StepSchedule(Term, stored_as="step"):
     """Learning rates are multiplied by `gamma` after `every` epochs, again and again."""
 
     gamma: float
@@ -167,7 +166,7 @@ class StepSchedule(Term):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpikeBudgetPenalty(Term):
+class SpikeBudgetPenalty(Term, stored_as="spike_budget"):
     """`strength * max(0, rate - ceiling_hz) ** 2`, averaged over signals and samples. Rates are population means."""
 
     signals: Sequence[Any]
@@ -187,7 +186,7 @@ def UpperRatePenalty(*, signal: Any, threshold: float, strength: float) -> Spike
 
 @dataclass(frozen=True)
 class StopGradient(Term):
-    """No gradient passes back through this signal."""
+    """No gradient passes back through this signal. A recipe stores only the signal's id."""
 
     signal: str
 

@@ -1,20 +1,11 @@
 """A network in words: the summary that `print(net)` gives, and the Markdown report in a bundle."""
 
-import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from snn.graph.elements import Graph, Parameter
 
-if TYPE_CHECKING:
-    from snn.graph.network import Network
-
 Table = list[tuple[str, ...]]
-
-
-def _count(parameter: Parameter) -> int:
-    return math.prod(parameter.shape) if parameter.mask is None else int(parameter.mask.sum())
 
 
 def _shape(shape: Sequence[str | int]) -> str:
@@ -25,15 +16,15 @@ def _parameter(parameter: Parameter) -> tuple[str, ...]:
     unit = f"log {parameter.unit}" if parameter.logarithmic else parameter.unit
     start = "default" if parameter.initializer is None else repr(parameter.initializer)
     limits = "{:.4g} to {:.4g}".format(*parameter.constraint.limits) if parameter.constraint else ""
-    return parameter.id, _shape(parameter.shape), f"{_count(parameter):,}", unit, start, limits
+    return parameter.id, _shape(parameter.shape), f"{parameter.count:,}", unit, start, limits
 
 
-def _tables(net: "Network | Graph") -> dict[str, Table]:
+def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
     """The non-empty tables, each under its header row."""
 
     def delay(name: str) -> str:
         projection = net.projections[name]
-        if isinstance(net, Graph):
+        if compiled:
             return f"{projection.delay_steps * net.dt_ms:g} ms"
         return "default" if projection.delay_ms is None else f"{projection.delay_ms:g} ms"
 
@@ -68,16 +59,16 @@ def _tables(net: "Network | Graph") -> dict[str, Table]:
     return {title: rows for title, rows in tables.items() if len(rows) > 1}
 
 
-def headline(net: "Network | Graph") -> str:
+def headline(net: Graph) -> str:
     """The size of a network, in one line."""
-    cells, values = sum(p.size for p in net.populations.values()), sum(map(_count, net.parameters.values()))
+    cells, values = sum(p.size for p in net.populations.values()), sum(w.count for w in net.parameters.values())
     return f"dt {net.dt_ms:g} ms, {cells:,} cells, {values:,} parameters"
 
 
-def summary(net: "Network | Graph") -> str:
-    """Aligned plain text."""
+def summary(net: Graph) -> str:
+    """A network as it was declared, in aligned plain text."""
     lines = [f"Network {net.name!r}: {headline(net)}"]
-    for title, rows in _tables(net).items():
+    for title, rows in _tables(net, compiled=False).items():
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", title, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
     return "\n".join(lines)
@@ -93,7 +84,7 @@ def _literal(text: str) -> str:
 def markdown(graph: Graph, lists: dict[str, Sequence[str]]) -> str:
     """The tables, then each non-empty list under its title."""
     lines = [f"# {_literal(graph.name)}", "", f"{headline(graph)}. Graph digest: `{graph.digest}`"]
-    for title, (header, *rows) in _tables(graph).items():
+    for title, (header, *rows) in _tables(graph, compiled=True).items():
         cells = [header, ["---"] * len(header), *([_literal(cell) for cell in row] for row in rows)]
         lines += ["", f"## {title}", "", *(f"| {' | '.join(row)} |" for row in cells)]
     for title, items in lists.items():

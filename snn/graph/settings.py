@@ -1,6 +1,7 @@
-"""Checks the sizes, flags and seeds that a declaration or a call is given."""
+"""Checks the sizes, flags and seeds of a declaration or a call."""
 
 import hashlib
+import math
 from numbers import Integral
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 from snn.errors import SnnError
 
 
-def whole_number(value: Any, what: str) -> int:
-    """`value` as a positive int."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
-        raise SnnError(f"{what}: expected a positive whole number, got {value!r}")
+def whole_number(value: Any, what: str, low: float = 1, high: float = math.inf) -> int:
+    """`value` as an int from `low` to `high`. Floats and booleans are refused."""
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_whole or not low <= int(value) <= high:
+        expected = {-math.inf: "a whole number", 1: "a positive whole number"}.get(low, f"a whole number from {low}")
+        limit = f" up to the limit of {high:,}" if is_whole and int(value) > high else ""
+        raise SnnError(f"{what}: expected {expected}{limit}, got {value!r}")
     return int(value)
 
 
@@ -23,9 +27,7 @@ def derive_seed(*parts: object) -> int:
 
 def checked_seed(value: Any, what: str) -> int:
     """`value` as an int. Anything else would be hashed as text, and so `None` would mean one fixed seed."""
-    if not isinstance(value, Integral):
-        raise SnnError(f"{what}: expected a whole number, got {value!r}")
-    return int(value)
+    return whole_number(value, what, low=-math.inf)
 
 
 def flag(value: Any, what: str) -> bool:

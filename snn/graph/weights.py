@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.graph.codec import Stored
 from snn.units import as_regular, scalar
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Initializer:
+class Initializer(Stored):
     """A law for starting values, in the unit of the weight."""
 
     scaling: Literal["fan_in", "direct"] | None = field(default=None, kw_only=True)
@@ -30,12 +31,12 @@ class Initializer:
             object.__setattr__(self, key, scalar(getattr(self, key), "1", f"{name}({key}=)"))
 
     def __repr__(self) -> str:
-        given = [(f, getattr(self, f.name)) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))]
-        shown = [(f, f"{v:.4g}" if isinstance(v, float) else repr(v)) for f, v in given if v != f.default]
+        values = [(f, getattr(self, f.name)) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))]
+        shown = [(f, f"{v:.4g}" if isinstance(v, float) else repr(v)) for f, v in values if v != f.default]
         return f"{type(self).__name__}({', '.join(f'{f.name}={text}' if f.kw_only else text for f, text in shown)})"
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Values on the CPU, before scaling, masks and constraints."""
+        """Values on the CPU, before scaling and constraints. The first axis runs over the sources of a target."""
         raise NotImplementedError
 
     def negative_share(self) -> float:
@@ -44,7 +45,7 @@ class Initializer:
 
 
 @dataclass(frozen=True, repr=False)
-class Normal(Initializer):
+class Normal(Initializer, stored_as="Normal"):
     """A normal draw."""
 
     mean: float
@@ -66,7 +67,7 @@ SignedNormal = Normal
 
 
 @dataclass(frozen=True, repr=False)
-class LowerClampedNormal(Normal):
+class LowerClampedNormal(Normal, stored_as="LowerClampedNormal"):
     """A normal clamped at zero. A fraction may start at zero, free to learn; the rest grow to keep the mean."""
 
     initial_zero_fraction: float = field(default=0.0, kw_only=True)
@@ -95,7 +96,7 @@ class LowerClampedNormal(Normal):
 
 
 @dataclass(frozen=True, repr=False)
-class Uniform(Initializer):
+class Uniform(Initializer, stored_as="Uniform"):
     """A uniform draw from `[low, high)`."""
 
     low: float
@@ -114,7 +115,7 @@ class Uniform(Initializer):
 
 
 @dataclass(frozen=True, repr=False)
-class Constant(Initializer):
+class Constant(Initializer, stored_as="Constant"):
     """One value everywhere."""
 
     value: float
@@ -127,14 +128,14 @@ class Constant(Initializer):
 
 
 @dataclass(frozen=True, repr=False)
-class Zeros(Constant):
+class Zeros(Constant, stored_as="Zeros"):
     """Zero everywhere."""
 
     value: float = field(default=0.0, init=False)
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Initializer):
+class FromArray(Initializer, stored_as="Given"):
     """An array, used as it is."""
 
     values: np.ndarray
@@ -147,7 +148,7 @@ class Given(Initializer):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class Bounds(Stored, stored_as="Bounds"):
     """Clamps a parameter when it is drawn, and in every call of its model."""
 
     low: float | None = None
@@ -167,7 +168,7 @@ class Bounds:
 
 
 @dataclass(frozen=True)
-class NonNegative(Bounds):
+class NonNegative(Bounds, stored_as="NonNegative"):
     """Clamps at zero."""
 
     low: float | None = field(default=0.0, init=False, repr=False)

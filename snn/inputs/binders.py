@@ -10,7 +10,7 @@ from snn.graph import Graph
 from snn.inputs import checks
 from snn.inputs.bindings import DenseArrayBinding, EventStreamBinding, PoissonInputBinding
 from snn.inputs.draws import RATE_CHOICE, uniforms
-from snn.inputs.protocol import given_source, input_row
+from snn.inputs.protocol import binding_source, input_row
 from snn.inputs.streams import EventStream, PoissonStream, Value
 from snn.storage import check_size
 
@@ -22,22 +22,22 @@ class Bound(NamedTuple):
 
 def _named(binding: DenseArrayBinding | EventStreamBinding) -> tuple[str, dict[str, Any]]:
     what = f"input {binding.input_id!r}"
-    source = given_source(what, binding.source)
+    source = binding_source(what, binding.source)
     return f"{what} (from {source['path']})" if "path" in source else what, source
 
 
 def bind_dense(graph: Graph, binding: DenseArrayBinding) -> Bound:
     declared, (what, source) = graph.inputs[binding.input_id], _named(binding)
     array = checks.as_array(what, binding.value)
-    given, features = array.shape, tuple(declared.shape[2:])
+    shape, features = array.shape, tuple(declared.shape[2:])
     if array.ndim == len(declared.shape) - 1:
         array = array[:, None]
     if array.ndim != len(declared.shape) or array.shape[2:] != features:
-        misplaced = features and features[0] in given[:-1]
+        misplaced = features and features[0] in shape[:-1]
         hint = "; the axes look out of order: put time first and channels last" if misplaced else ""
-        raise SnnError(f"{what} must have shape {declared.shape}, got {given}{hint}")
+        raise SnnError(f"{what} must have shape {declared.shape}, got {shape}{hint}")
     if not array.size:
-        raise SnnError(f"{what} must have at least one step and one sample, got shape {given}")
+        raise SnnError(f"{what} must have at least one step and one sample, got shape {shape}")
     if declared.signal_type in ("spikes", "mask"):
         array = checks.binary(f"{what}, of signal type {declared.signal_type!r},", array)
     else:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,19 +11,17 @@ import torch
 
 from snn.errors import SnnError
 from snn.graph import Graph, Input
+from snn.graph.settings import whole_number
 from snn.units import Quantity, as_regular
 
 MAX_STEPS = 10**8
 
 
 def whole(what: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:
-    """An integer in [low, high], given as a number or as an array of one element."""
+    """`whole_number` for a binding, whose counts and seeds must fit an int64, and may be arrays of one element."""
     if isinstance(value, np.ndarray | torch.Tensor) and math.prod(value.shape) == 1:
         value = value.item()
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        limit = f"of at least {low}" if high == 2**63 - 1 else f"from {low} to the limit of {high:,}"
-        raise SnnError(f"{what} must be an integer {limit}, got {value!r}")
-    return int(value)
+    return whole_number(value, what, low, high)
 
 
 def amount(what: str, value: Any) -> float:
@@ -115,9 +113,9 @@ def equal_lengths(what: str, arrays: Mapping[str, np.ndarray]) -> None:
         raise SnnError(f"{what}: the event arrays must have equal lengths, got {lengths}")
 
 
-def exact_cover(kind: str, given: Iterable[str], expected: Collection[str]) -> None:
+def exact_cover(kind: str, bound: Iterable[str], expected: Collection[str]) -> None:
     """Each expected id must be bound once, and no other."""
-    ids = list(given)
+    ids = list(bound)
     faults = {
         "duplicate": sorted({i for i in ids if ids.count(i) > 1}),
         "missing": sorted(set(expected) - set(ids)),

@@ -1,4 +1,8 @@
-"""The execution protocol: a versioned JSON record of the data that a run was given."""
+"""The execution protocol: a versioned JSON record of the data that a run was given.
+
+Replay and resume compare a stored protocol with the present one. A key that is added later must therefore be left out,
+or be None, while its setting is at its default.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,7 +32,8 @@ def file_source(path: str | Path, kind: str = "file") -> dict[str, Any]:
     return {"kind": kind, "path": str(Path(path).resolve()), "digest": file_digest(path)}
 
 
-def given_source(what: str, source: Mapping[str, Any]) -> dict[str, Any]:
+def binding_source(what: str, source: Mapping[str, Any]) -> dict[str, Any]:
+    """The record of where a binding's data came from. A binding that does not say was made in memory."""
     return json_copy(f"the source of {what}", source) or {"kind": "memory"}
 
 

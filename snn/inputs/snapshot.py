@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph import Graph, Input
+from snn.graph.codec import stored_fields
 from snn.graph.settings import flag
 from snn.inputs import checks
 from snn.inputs.augment import Augmentation
@@ -147,7 +148,7 @@ class Snapshot:
             "encoder": {"kind": settings.kind, "duration_ms": duration, "seed": int(settings.seed)}
             | dict(self.encoder.facts),
             "target_id": binding.target_id,
-            **({"augmentation": asdict(self.augmentation)} if self.augmentation else {}),
+            **({"augmentation": stored_fields(self.augmentation, "augmentation")} if self.augmentation else {}),
         }
         if self.targets:
             record["targets"] = [

@@ -15,7 +15,7 @@ from snn.inputs import checks
 from snn.inputs.bindings import DatasetSnapshotBinding, TargetArrayBinding
 from snn.inputs.encoders import check_time_major
 from snn.inputs.files import read_by_id
-from snn.inputs.protocol import given_source
+from snn.inputs.protocol import binding_source
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,14 +105,14 @@ def resolve_target_array_bindings(
 
     A target is (samples, ...) or (time, samples, ...). Cross-entropy's are integer labels, with no further axis.
     """
-    given = list(bindings)
-    if given and targets:
+    bindings = list(bindings)
+    if bindings and targets:
         raise SnnError("give targets either as bindings or as targets, not both")
-    given += [TargetArrayBinding(name, value) for name, value in (targets or {}).items()]
-    checks.exact_cover("recipe's targets", (binding.target_id for binding in given), _target_ids(training))
+    bindings += [TargetArrayBinding(name, value) for name, value in (targets or {}).items()]
+    checks.exact_cover("recipe's targets", (binding.target_id for binding in bindings), _target_ids(training))
     labelled = {objective.target for objective in training.objectives if isinstance(objective, CrossEntropy)}
     tensors, rows = {}, []
-    for binding in sorted(given, key=lambda binding: binding.target_id):
+    for binding in sorted(bindings, key=lambda binding: binding.target_id):
         name, what = binding.target_id, f"target {binding.target_id!r}"
         values = checks.as_array(what, binding.value)
         found = f"got {values.dtype} of shape {values.shape}"
@@ -126,5 +126,5 @@ def resolve_target_array_bindings(
         if sample_count not in values.shape[:2]:
             raise SnnError(f"{what} must be (samples, ...) or (time, samples, ...) for {sample_count} samples, {found}")
         tensors[name] = torch.from_numpy(_finite(what, values).astype(_dtype(values))).to(device)
-        rows.append(target_row(name, values.shape, _dtype(values), given_source(what, binding.source)))
+        rows.append(target_row(name, values.shape, _dtype(values), binding_source(what, binding.source)))
     return tensors, rows

@@ -83,18 +83,18 @@ def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torc
     return counts
 
 
-def listed(given: Any) -> tuple[Any, ...]:
+def listed(items: Any) -> tuple[Any, ...]:
     """Several things, or one, as a tuple."""
-    return tuple(given) if isinstance(given, (tuple, Iterable)) and not isinstance(given, str) else (given,)
+    return tuple(items) if isinstance(items, (tuple, Iterable)) and not isinstance(items, str) else (items,)
 
 
-def ids(given: Any, what: str) -> tuple[str, ...]:
-    """The ids of one or several elements, each given as itself or by its id."""
-    if type(given) is tuple and not given:  # the usual case, for which the rest would take microseconds
+def ids(items: Any, what: str) -> tuple[str, ...]:
+    """The ids of one or several elements, each passed as itself or as its id."""
+    if type(items) is tuple and not items:  # the usual case, for which the rest would take microseconds
         return ()
-    names = tuple([getattr(item, "id", item) for item in listed(given)])
+    names = tuple([getattr(item, "id", item) for item in listed(items)])
     if not all(isinstance(name, str) for name in names):
-        raise SnnError(f"{what}: expected a name or a list of names, got {given!r}")
+        raise SnnError(f"{what}: expected a name or a list of names, got {items!r}")
     return names
 
 
@@ -107,7 +107,10 @@ def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str
         return exposed
     if record == "full":
         cells = [
-            f"{p.id}.{port}" for p in graph.populations.values() for port in ("spikes", "voltage") if port in p.ports
+            f"{p.id}.{name}"
+            for p in graph.populations.values()
+            for name in ("spikes", "voltage")
+            if name in p.signal_names
         ]
         return {signal: signal for signal in (*cells, *(k.signal.id for k in graph.projections.values()))} | exposed
     known = {signal: signal for signal in graph.signals} | exposed

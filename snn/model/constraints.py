@@ -43,5 +43,5 @@ def clamp_(parameter: Parameter, stored: Tensor) -> None:
     low, high = parameter.constraint.limits
     with torch.inference_mode(stored.is_inference()):
         values = stored.data.clamp_(low, high)
-        if parameter.mask is not None and not low <= 0 <= high:  # absent connections stay at zero
-            values.mul_(torch.tensor(parameter.mask, device=values.device))
+        if parameter.connectivity and not low <= 0 <= high:  # the clamp has moved absent connections off zero
+            parameter.connectivity.zero_absent_(values)

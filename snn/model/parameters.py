@@ -20,18 +20,18 @@ def attribute(parameter: str) -> str:
 
 
 def draw(parameter: Parameter, seed: int) -> Tensor:
-    """A parameter's starting values: scaled, constrained and masked."""
+    """A parameter's starting values: scaled, within its bounds, and zero where there is no connection."""
     check_size(f"parameter {parameter.id!r}", 4 * math.prod(parameter.shape))
-    law = parameter.initializer
-    assert law is not None, "the compiler fills in every default"
-    values = law.draw(parameter.shape, torch.Generator().manual_seed(derive_seed(seed, parameter.id)))
-    mask = None if parameter.mask is None else torch.tensor(parameter.mask, device="cpu")
-    if law.scaling == "fan_in":
-        values = values / (parameter.shape[0] if mask is None else mask.sum(0).clamp(min=1))
+    initializer, connectivity = parameter.initializer, parameter.connectivity
+    assert initializer is not None, "the compiler fills in every default"
+    generator = torch.Generator().manual_seed(derive_seed(seed, parameter.id))
+    values = connectivity.draw(initializer, generator) if connectivity else initializer.draw(parameter.shape, generator)
     values = values.to(torch.get_default_dtype())
     if parameter.constraint:
         values = values.clamp(*parameter.constraint.limits)
-    return (values if mask is None else values * mask).to(torch.get_default_device())
+    if connectivity:
+        connectivity.zero_absent_(values)
+    return values.to(torch.get_default_device())
 
 
 def checked_weights(graph: Graph, weights: Any) -> dict[str, Tensor]:
@@ -40,9 +40,9 @@ def checked_weights(graph: Graph, weights: Any) -> dict[str, Tensor]:
         got = sorted(weights, key=str) if isinstance(weights, Mapping) else f"a {type(weights).__name__}"
         raise SnnError(f"expected the parameters {sorted(graph.parameters)}, got {got}")
     tensors = {}
-    for name, given in weights.items():
+    for name, array in weights.items():
         try:
-            value = tensors[name] = torch.as_tensor(given)
+            value = tensors[name] = torch.as_tensor(array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SnnError(f"parameter {name!r}: expected an array of numbers ({error})") from None
         if value.shape != (shape := graph.parameters[name].shape):

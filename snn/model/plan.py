@@ -14,7 +14,7 @@ from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Population, Projection
-from snn.kernels import Dense, Group, Identity, Link, Masked, Program
+from snn.kernels import Group, Identity, Link, Program
 from snn.kernels.program import Name, Tensors
 from snn.model.fingerprint import Fingerprint, fingerprint
 from snn.model.names import CLOCK, COUNT_MASK, DT, Internal, Purpose
@@ -171,8 +171,7 @@ def _cells(
 
 
 def _link(graph: Graph, projection: Projection) -> Link:
-    mask = graph.parameters[projection.weight].mask
-    kind = Dense() if mask is None else Masked(torch.tensor(mask))
+    kind = graph.connectivity(projection.weight).link_kind()
     return Link(projection.source, projection.target, projection.delay_steps, kind)
 
 

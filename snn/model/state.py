@@ -60,7 +60,10 @@ class State(Mapping[str, Tensor]):
 
 
 def signature(graph: Graph) -> str:
-    """A digest of what gives a state its meaning: dt, models, sizes, wiring and delays. Constants may differ."""
+    """A digest of what gives a state its meaning: dt, models, sizes, wiring and delays. Constants may differ.
+
+    Saved states hold this digest. Append to an entry only for networks that use a new feature, so that theirs stays.
+    """
     cells = {p.id: [p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
     wiring = {
         k.id: [k.source, graph.signals[k.source].width, k.target, k.port, k.synapse.kind, k.delay_steps, k.enabled]

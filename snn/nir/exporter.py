@@ -108,7 +108,7 @@ class _Writer:
         elif signal.owner in self.graph.populations:
             population = self.graph.populations[signal.owner]
             self._check(population)
-            if signal.port not in (("spikes",) if population.spiking else ("voltage", "pre_reset_voltage")):
+            if signal.variable not in (("spikes",) if population.spiking else ("voltage", "pre_reset_voltage")):
                 raise SnnError(
                     f"cannot export {signal_id!r}: a NIR cell emits its spikes or, if it has none, its voltage"
                 )
@@ -156,8 +156,8 @@ class _Writer:
         return np.broadcast_to(dynamics.value(name), element.size)
 
     def _weight(self, parameter_id: str) -> np.ndarray:
-        mask = self.graph.parameters[parameter_id].mask
-        return self.weights[parameter_id].cpu().double().numpy() * (1 if mask is None else mask)
+        """A weight as a [source, target] matrix."""
+        return self.graph.connectivity(parameter_id).to_dense(self.weights[parameter_id].cpu().double()).numpy()
 
     def _stored(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, dtype=self.dtype, order="C")

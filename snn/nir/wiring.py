@@ -10,6 +10,7 @@ import nir
 import numpy as np
 
 from snn.errors import SnnError
+from snn.kernels.cycles import find_cycle
 from snn.nir.conventions import Clock
 from snn.storage import check_size
 
@@ -80,8 +81,8 @@ def read_wiring(graph: nir.NIRGraph, clock: Clock) -> Wiring:
     cells = [name for name, node in nodes.items() if node.kind in CELLS]
     emitted: dict[str, Terms] = {name: {Route(name, 0): np.ones(widths[name])} for name in inputs + cells}
     stateless = links.subgraph(nodes.keys() - emitted.keys())
-    if not nx.is_directed_acyclic_graph(stateless):
-        raise SnnError(f"a NIR loop has no neuron in it: {' -> '.join(a for a, _ in nx.find_cycle(stateless))}")
+    if cycle := find_cycle(stateless.edges):
+        raise SnnError(f"a NIR loop has no neuron in it: {' -> '.join(cycle[:-1])}")
 
     def arriving(name: str) -> Terms:
         return _summed(item for source in sorted(links.predecessors(name)) for item in emitted[source].items())
@@ -115,14 +116,14 @@ def _unnest(graph: nir.NIRGraph, prefix: str, nodes: dict[str, Node], links: nx.
 
     def end(key: str, side: str) -> str:
         content, inner = graph.nodes.get(key), None
-        if content is None:  # "subgraph.port"
+        if content is None:  # "subgraph.node"
             key, _, inner = key.rpartition(".")
             content = graph.nodes.get(key)
         if type(content).__name__ == "NIRGraph":
-            ports = [k for k, node in content.nodes.items() if type(node).__name__ == side and inner in (None, k)]
-            if len(ports) != 1:
-                raise SnnError(f"an edge to or from the NIR subgraph {prefix + key!r} fits {len(ports)} {side} nodes")
-            return f"{prefix}{key}/{ports[0]}"
+            inside = [k for k, node in content.nodes.items() if type(node).__name__ == side and inner in (None, k)]
+            if len(inside) != 1:
+                raise SnnError(f"an edge to or from the NIR subgraph {prefix + key!r} fits {len(inside)} {side} nodes")
+            return f"{prefix}{key}/{inside[0]}"
         if content is None or inner is not None:
             raise SnnError(f"a NIR edge names {prefix + '.'.join(filter(None, (key, inner)))!r}, which is not a node")
         return prefix + key

@@ -125,7 +125,7 @@ def _graph(folder: Path, metrics: dict[str, Any]) -> "Graph | None":
             return load_network(None, folder / "last.ckpt").bundle.graph
         else:
             return None
-        if graph.digest != source["graph_digest"]:
+        if not graph.has_digest(source["graph_digest"]):
             raise SnnError("the network was changed after the run")
     except SnnError as error:
         print(f"no circuit diagram: {error}", file=sys.stderr)

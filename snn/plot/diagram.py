@@ -122,7 +122,8 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
         if signal.owner in graph.inputs:
             return ("input", signal.owner), steps
         owner = graph.projections[signal.owner].target if signal.owner in graph.projections else signal.owner
-        return ("population", owner), steps if signal.port == "spikes" else [signal.port.replace("_", " "), *steps]
+        shown = [] if signal.variable == "spikes" else [signal.variable.replace("_", " ")]
+        return ("population", owner), [*shown, *steps]
 
     boxes = {
         ("input", i.id): f"{i.signal.width} \N{MULTIPLICATION SIGN} {i.signal_type}" for i in graph.inputs.values()

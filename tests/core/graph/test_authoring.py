@@ -153,7 +153,7 @@ def test_absent_connections_stay_absent():
     model({"x": spikes(density=0.3)}).outputs["y"].sum().backward()
     torch.optim.AdamW(model.parameters(), lr=0.1).step()
     model.constrain_()
-    mask = torch.tensor(model.bundle.graph.parameters["x_h.weight"].mask)
+    mask = torch.tensor(model.bundle.graph.connectivity("x_h.weight").mask)
     assert 0.35 < mask.float().mean() < 0.65
     assert torch.equal(model.parameter("x_h.weight") != 0, mask)
     assert not model.parameter("h_h.weight").diagonal().any() and model.parameter("h_h.weight").grad.any()

@@ -61,7 +61,7 @@ def test_a_change_through_data_is_clamped_and_two_calls_share_a_backward_pass():
 
 def test_absent_connections_stay_at_zero_under_bounds_that_exclude_it():
     model = conductance_model(p=0.5, constraint=snn.Bounds(0.01, 1))
-    assert np.array_equal(silence(model).weights()[NAME] > 0, model.bundle.graph.parameters[NAME].mask)
+    assert np.array_equal(silence(model).weights()[NAME] > 0, model.bundle.graph.connectivity(NAME).mask)
 
 
 def test_tensors_given_in_place_of_parameters_are_clamped_but_not_changed():

@@ -1,0 +1,166 @@
+"""Which connections a weight has. Each class here is the only code that knows how its weight is laid out."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snn import kernels
+from snn.errors import SnnError
+from snn.graph.codec import Stored
+from snn.graph.weights import Initializer, checked_array
+from snn.storage import check_size
+from snn.units import scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Connectivity(Stored, ABC):
+    """The connections from a signal that is `sources` wide to `targets` cells."""
+
+    sources: int
+    targets: int
+
+    shareable: ClassVar[bool] = False
+    """Whether a projection with these connections can use a weight that was declared elsewhere."""
+
+    @property
+    @abstractmethod
+    def weight_shape(self) -> tuple[int, ...]:
+        """The shape of the parameter."""
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """The number of connections."""
+
+    @property
+    def mean_fan_in(self) -> float:
+        """How many connections a target has on average, or 1 if that is more. Default weights are sized from it."""
+        return max(1.0, self.count / self.targets)
+
+    @abstractmethod
+    def fan_in(self) -> Tensor | int:
+        """For each weight, how many connections its target has, or 1 if none. It broadcasts to `weight_shape`."""
+
+    def draw(self, initializer: Initializer, generator: torch.Generator) -> Tensor:
+        """Starting weights on the CPU, scaled as the initialiser asks. Bounds and `zero_absent_` apply afterwards."""
+        values = initializer.draw(self.weight_shape, generator)
+        return values / self.fan_in() if initializer.scaling == "fan_in" else values
+
+    def zero_absent_(self, weight: Tensor) -> None:
+        """Zeroes, in place, each entry of the weight that stands for no connection. Most layouts have none."""
+
+    @abstractmethod
+    def without_autapses(self) -> "Connectivity":
+        """These connections, less those from cell `i` to cell `i`."""
+
+    @abstractmethod
+    def to_dense(self, weight: Tensor) -> Tensor:
+        """The weight as a [source, target] matrix, with zeros where there is no connection."""
+
+    @abstractmethod
+    def link_kind(self) -> kernels.LinkKind:
+        """The kind of link that computes with this weight in the kernels."""
+
+    def parameter_entries(self) -> dict[str, Any]:
+        """What the stored record of the weight holds about its connections. `from_parameter_entries` reads it."""
+        return {"connectivity": self}
+
+
+@dataclass(frozen=True, eq=False)
+class AllToAll(Connectivity):
+    """Every source reaches every target. The weight is a [source, target] matrix."""
+
+    shareable = True
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.sources, self.targets
+
+    @property
+    def count(self) -> int:
+        return self.sources * self.targets
+
+    def fan_in(self) -> int:
+        return self.sources
+
+    def without_autapses(self) -> Connectivity:
+        return Masked(self.sources, self.targets, ~np.eye(self.targets, dtype=bool))
+
+    def to_dense(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def link_kind(self) -> kernels.LinkKind:
+        return kernels.Dense()
+
+    def parameter_entries(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Masked(Connectivity):
+    """Connections exist where `mask` is true. The weight is a [source, target] matrix that is zero elsewhere."""
+
+    mask: np.ndarray
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        return self.sources, self.targets
+
+    @property
+    def count(self) -> int:
+        return int(self.mask.sum())
+
+    def fan_in(self) -> Tensor:
+        return torch.tensor(self.mask.sum(0), device="cpu").clamp(min=1)
+
+    def zero_absent_(self, weight: Tensor) -> None:
+        weight.mul_(torch.tensor(self.mask, device=weight.device))
+
+    def without_autapses(self) -> Connectivity:
+        return Masked(self.sources, self.targets, self.mask & ~np.eye(self.targets, dtype=bool))
+
+    def to_dense(self, weight: Tensor) -> Tensor:
+        return weight * torch.tensor(self.mask, device=weight.device)
+
+    def link_kind(self) -> kernels.LinkKind:
+        return kernels.Masked(torch.tensor(self.mask))
+
+    def parameter_entries(self) -> dict[str, Any]:
+        return {"mask": self.mask}
+
+
+def from_keywords(sources: int, targets: int, mask: Any, p: Any, seed: int, what: str) -> Connectivity:
+    """The connectivity that the keywords of `connect` ask for. `what` names the projection in errors."""
+    check_size(f"the weights of {what}", 4 * sources * targets)
+    if mask is not None and p is not None:
+        raise SnnError(f"{what}: give mask= or p=, not both")
+    if p is not None:
+        if not 0 <= scalar(p, "1", f"p of {what}") <= 1:
+            raise SnnError(f"p of {what}: expected a probability from 0 to 1, got {p!r}")
+        return Masked(sources, targets, np.random.default_rng(seed).random((sources, targets), dtype=np.float32) < p)
+    if mask is None:
+        return AllToAll(sources, targets)
+    values = checked_array(mask, (sources, targets), f"the mask of {what}")
+    if ((values != 0) & (values != 1)).any():
+        raise SnnError(f"the mask of {what}: expected booleans, or zeros and ones")
+    return Masked(sources, targets, values.astype(bool))
+
+
+def from_parameter_entries(
+    shape: tuple[int, ...], mask: np.ndarray | None, stored: Connectivity | None
+) -> Connectivity:
+    """The connectivity of a stored weight, from the "shape", "mask" and "connectivity" of its record.
+
+    The two matrix layouts are told by the shape and the mask. Every other class is a record of its own.
+    """
+    if stored is not None:
+        return stored
+    if mask is None:
+        sources, targets = shape
+        return AllToAll(sources, targets)
+    sources, targets = mask.shape
+    return Masked(sources, targets, mask)
