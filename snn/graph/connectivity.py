@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -52,6 +53,10 @@ class Connectivity(Stored, ABC):
 
     def zero_absent_(self, weight: Tensor) -> None:
         """Zeroes, in place, each entry of the weight that stands for no connection. Most layouts have none."""
+
+    def to_check(self, weight: Tensor) -> Tensor:
+        """Values that include every connection's weight. Each call scans them, so fewer are quicker."""
+        return weight
 
     @abstractmethod
     def without_autapses(self) -> "Connectivity":
@@ -119,6 +124,15 @@ class Masked(Connectivity):
 
     def zero_absent_(self, weight: Tensor) -> None:
         weight.mul_(torch.tensor(self.mask, device=weight.device))
+
+    def to_check(self, weight: Tensor) -> Tensor:
+        return weight if self._few_places is None or not weight.is_cpu else weight.take(self._few_places)
+
+    @cached_property
+    def _few_places(self) -> Tensor | None:
+        """The connections' places in the flattened matrix, if picking them out is quicker than reading it all."""
+        with torch.inference_mode(False):
+            return torch.from_numpy(np.flatnonzero(self.mask)) if 0 < 16 * self.count < self.mask.size else None
 
     def without_autapses(self) -> Connectivity:
         return Masked(self.sources, self.targets, self.mask & ~np.eye(self.targets, dtype=bool))

@@ -28,6 +28,11 @@ class _Clamp(torch.autograd.Function):
         return gradient.masked_fill((below & (gradient > 0)) | (above & (gradient < 0)), 0), None, None
 
 
+def values_to_check(parameter: Parameter, value: Tensor) -> Tensor:
+    """All of `value`, or, of a large weight with few connections on the CPU, only their weights."""
+    return parameter.connectivity.to_check(value) if parameter.connectivity else value
+
+
 def clamped(parameter: Parameter, value: Tensor) -> Tensor:
     """`value` within the parameter's bounds, for a value that was computed and so cannot be corrected in place."""
     return _Clamp.apply(value, *parameter.constraint.limits) if parameter.constraint else value
@@ -41,6 +46,10 @@ def clamp_(parameter: Parameter, stored: Tensor) -> None:
     if not parameter.constraint:
         return
     low, high = parameter.constraint.limits
+    if (checked := values_to_check(parameter, stored.data)).numel() < stored.numel():
+        least, most = checked.aminmax()
+        if low <= least and most <= high:
+            return
     with torch.inference_mode(stored.is_inference()):
         values = stored.data.clamp_(low, high)
         if parameter.connectivity and not low <= 0 <= high:  # the clamp has moved absent connections off zero

@@ -10,6 +10,7 @@ from snn import kernels
 from snn.graph.elements import Parameter
 from snn.kernels.capture import CapturedCalls, conditions
 from snn.kernels.program import Tensors, read_stream
+from snn.model.constraints import values_to_check
 from snn.model.interventions import ScaleProjection
 from snn.model.names import is_internal
 from snn.model.plan import Plan, Results
@@ -104,7 +105,8 @@ class Evaluation(NamedTuple):
         results alone would look ordinary. Nothing here waits for a GPU.
         """
         voltages = [variables[f"{name}.voltage"].detach().sum(1, keepdim=True) for name in self.plan.graph.populations]
-        totals = [x.detach().sum() for x in parameters.values()]
+        declared = self.plan.graph.parameters
+        totals = [values_to_check(declared[name], x.detach()).sum() for name, x in parameters.items()]
         terms = [*totals, *voltages] or [torch.zeros((), device=self.device)]
         return sum(terms[1:], terms[0]) * 0
 

@@ -153,3 +153,14 @@ def test_inhibition_stays_inhibition_unless_it_starts_negative(weight, constrain
     model = snn.Model(snn.compile(net))
     model.parameter(NAME).data -= 100
     assert (model.weights()[NAME].min() == 0) == constrained
+
+
+def test_a_weight_with_few_connections_is_clamped_and_checked_for_nan_too():
+    model, inputs = conductance_model(width=60, size=50, p=0.03), {"x": spikes(width=60)}
+    weight = model.parameter(NAME).data
+    place = tuple(weight.nonzero()[3])
+    for _ in range(4):  # far enough for the call to be captured
+        weight[place] = -1
+        assert model(inputs).outputs["y"].isfinite().all() and weight.min() == 0
+    weight[place] = torch.nan
+    assert model(inputs).outputs["y"].isnan().all()
