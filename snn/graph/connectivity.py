@@ -126,7 +126,9 @@ class Masked(Connectivity):
         weight.mul_(torch.tensor(self.mask, device=weight.device))
 
     def to_check(self, weight: Tensor) -> Tensor:
-        return weight if self._few_places is None or not weight.is_cpu else weight.take(self._few_places)
+        if self._few_places is None or not weight.is_cpu:
+            return weight
+        return weight.flatten().index_select(0, self._few_places)
 
     @cached_property
     def _few_places(self) -> Tensor | None:

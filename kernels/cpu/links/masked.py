@@ -98,7 +98,8 @@ class CpuMasked(CpuDense):
             parts = ([0], ends, cells) if routine is CSR_PRODUCT else (ends, cells * COLUMN_BYTES)
             indices = np.concatenate(parts, dtype=np.int32 if routine is CSR_PRODUCT else np.int64)
             self._indices[routine] = _lasting(indices.view(np.int32))
-        return torch.cat([self._indices[routine], weight.take(self._present).view(torch.int32), _SLACK])
+        values = weight.flatten().index_select(0, self._present)  # several times as fast as `take`
+        return torch.cat([self._indices[routine], values.view(torch.int32), _SLACK])
 
     def gradient(self, sums: Tensor) -> Tensor:
         return self._clear_(super().gradient(sums))
