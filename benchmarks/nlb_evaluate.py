@@ -14,7 +14,7 @@ import numpy as np
 from nlb_tools.evaluation import evaluate as official
 
 from snn.nlb import evaluate
-from snn.nlb.files import ragged
+from snn.nlb.data.files import ragged
 
 BINS, FORWARD, HELDIN, HELDOUT, CONDITIONS, LATENTS = 140, 40, 137, 45, 108, 20
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.errors import SnnError
-from snn.nlb.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, Group
-from snn.nlb.settings import Settings
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, Group
+from snn.nlb.models.settings import Settings
 from snn.storage import OutputFolder, atomic_write, output_file, write_json
 
 if TYPE_CHECKING:
-    from snn.nlb.data import Data
-    from snn.nlb.fitting import Options, Run
+    from snn.nlb.data.trials import Data
+    from snn.nlb.fitting.runs import Options, Run
 
 Arguments = argparse.Namespace
 _DATA = "--data nlb/data.h5 --dataset mc_maze_small"
@@ -110,7 +110,7 @@ def _data_files(path: Path) -> list[Path]:
 
 def _prepared(file: Path) -> bool:
     """Whether a `data.h5` or `target.h5` holds a benchmark dataset as `prepare` wrote it in release 0.1."""
-    from snn.nlb.files import opened
+    from snn.nlb.data.files import opened
 
     with opened(file.with_name("data.h5")) as data, opened(file) as tree:
         group = getattr(data, "attrs", {}).get("group")
@@ -121,8 +121,8 @@ def _prepared(file: Path) -> bool:
 
 def _prepare(arguments: Arguments) -> None:
     """cut NWB recordings into the official tensors"""
-    from snn.nlb.files import write_h5
-    from snn.nlb.preparation import prepare
+    from snn.nlb.data.files import write_h5
+    from snn.nlb.nwb.preparation import prepare
 
     folder, names, sources = arguments.out_dir, ["target.h5", "data.h5"], _data_files(arguments.data)
     with OutputFolder(folder, names, overwrite=arguments.overwrite, sources=sources, recognise=_prepared) as claim:
@@ -139,9 +139,9 @@ def _prepare(arguments: Arguments) -> None:
 
 
 def _training_inputs(arguments: Arguments) -> tuple["Data", Settings, "Options"]:
-    from snn.nlb.data import read_data
-    from snn.nlb.fitting import Options
-    from snn.nlb.reaching import generate_reaching
+    from snn.nlb.data.reaching import generate_reaching
+    from snn.nlb.data.trials import read_data
+    from snn.nlb.fitting.runs import Options
 
     if arguments.data is not None:
         data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
@@ -157,9 +157,9 @@ def _training_inputs(arguments: Arguments) -> tuple["Data", Settings, "Options"]
 
 def _fit(arguments: Arguments) -> None:
     """train spiking rate models, and score them on the validation trials"""
-    from snn.nlb.fitting import fit
-    from snn.nlb.metrics import bits_per_spike
-    from snn.nlb.reaching import generate_reaching
+    from snn.nlb.data.reaching import generate_reaching
+    from snn.nlb.fitting.runs import fit
+    from snn.nlb.scoring.metrics import bits_per_spike
 
     folder, overwrite, generated = arguments.out_dir, arguments.overwrite, arguments.data is None
     with OutputFolder(folder, [], overwrite=overwrite):  # Hold it while the data loads; `fit` names the files.
@@ -177,8 +177,8 @@ def _cross_validate(arguments: Arguments) -> None:
     """score settings on folds of the training trials alone"""
     from statistics import mean, stdev
 
-    from snn.nlb.fitting import cross_validate
-    from snn.nlb.scores import Score
+    from snn.nlb.fitting.runs import cross_validate
+    from snn.nlb.scoring.scores import Score
 
     data, settings, options = _training_inputs(arguments)
     folds = [each.scores[data.group] for each in cross_validate(data, arguments.folds, settings, options)]
@@ -191,7 +191,7 @@ def _cross_validate(arguments: Arguments) -> None:
 def _predict(arguments: Arguments) -> None:
     """write a submission from a trained model"""
     from snn.execution.flags import import_modules
-    from snn.nlb.fitting import Run
+    from snn.nlb.fitting.runs import Run
 
     if (arguments.run is None) == (arguments.checkpoint is None):
         raise SnnError("give either --run or --checkpoint")
@@ -205,9 +205,9 @@ def _predict(arguments: Arguments) -> None:
 
 
 def _checkpoint_rates(arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
-    from snn.nlb.bundles import BundleRates
-    from snn.nlb.data import read_data
-    from snn.nlb.rates import submission
+    from snn.nlb.data.rates import submission
+    from snn.nlb.data.trials import read_data
+    from snn.nlb.models.bundles import BundleRates
 
     data = read_data(arguments.data, arguments.dataset, arguments.bin_ms, prefer="test")
     model, width = BundleRates.load_model(arguments.checkpoint), data.group.bin_ms
@@ -217,7 +217,7 @@ def _checkpoint_rates(arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
 
 
 def _run_rates(run: "Run", arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
-    from snn.nlb.data import read_data
+    from snn.nlb.data.trials import read_data
 
     dataset, width = arguments.dataset or run.group.dataset, arguments.bin_ms or run.group.bin_ms
     data = read_data(arguments.data, dataset, width, prefer="test")
@@ -231,9 +231,9 @@ def _run_rates(run: "Run", arguments: Arguments) -> tuple[dict[str, Any], "Data"
 
 def _baseline(arguments: Arguments) -> None:
     """write a submission from the smoothing baseline"""
-    from snn.nlb.baseline import Smoothing
-    from snn.nlb.data import read_data
-    from snn.nlb.rates import submission
+    from snn.nlb.data.rates import submission
+    from snn.nlb.data.trials import read_data
+    from snn.nlb.models.baseline import Smoothing
 
     with output_file(arguments.out, overwrite=arguments.overwrite, sources=_data_files(arguments.data)) as path:
         data = read_data(arguments.data, arguments.dataset, arguments.bin_ms)
@@ -241,7 +241,7 @@ def _baseline(arguments: Arguments) -> None:
 
 
 def _write_submission(path: Path, rates: dict[str, Any], data: "Data") -> None:
-    from snn.nlb.files import write_h5
+    from snn.nlb.data.files import write_h5
 
     write_h5(path, rates)
     print(f"{path}: rates for {len(data.eval)} trials of {data.group}")
@@ -251,7 +251,7 @@ def _write_submission(path: Path, rates: dict[str, Any], data: "Data") -> None:
 
 def _evaluate(arguments: Arguments) -> None:
     """score a submission from any model"""
-    from snn.nlb.evaluation import report
+    from snn.nlb.scoring.evaluation import report
 
     sources = arguments.target, arguments.submission
     with ExitStack() as claims:
@@ -264,6 +264,6 @@ def _evaluate(arguments: Arguments) -> None:
         if arguments.json:  # It is written now, and put in place only if the plots succeed too.
             write_json(claims.enter_context(atomic_write(arguments.json)), scores.to_json())
         if arguments.plots:
-            from snn.nlb.plots import plot_submission
+            from snn.nlb.scoring.plots import plot_submission
 
             print("Plots:", *plot_submission(*sources, arguments.plots), sep="\n  ")

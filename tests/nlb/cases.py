@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from snn.nlb.files import ragged
+from snn.nlb.data.files import ragged
 
 KEYS = ("heldin", "heldout")
 

@@ -98,7 +98,7 @@ def test_a_refit_that_is_refused_or_fails_leaves_the_finished_run(prepared, monk
     for name in "run.json", "member-0/last.ckpt":
         with pytest.raises(SystemExit, match="one of the inputs"):
             nlb(f"predict --run run --data nlb/data.h5 --out run/{name} --overwrite")
-    monkeypatch.setattr("snn.nlb.fitting.report", interrupt)
+    monkeypatch.setattr("snn.nlb.fitting.runs.report", interrupt)
     with pytest.raises(SystemExit):
         nlb(f"{fit} --seed 1")
     assert contents("run") == before
@@ -106,7 +106,7 @@ def test_a_refit_that_is_refused_or_fails_leaves_the_finished_run(prepared, monk
 
 @pytest.mark.parametrize("recorded", [True, False])
 def test_a_new_fit_replaces_all_of_an_earlier_one_and_never_a_users_data(prepared, monkeypatch, recorded):
-    for module in "reaching", "fitting":
+    for module in "data.reaching", "fitting.runs":
         monkeypatch.setattr(f"snn.nlb.{module}.generate_reaching", partial(generate_reaching, trials=40, neurons=8))
     nlb(f"fit --out-dir run {TINY} --refit")
     if not recorded:

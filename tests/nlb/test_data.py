@@ -6,7 +6,7 @@ import pytest
 
 from snn.errors import SnnError
 from snn.nlb import Smoothing, evaluate, from_arrays, prepare, read_data, split_masks, submission, write_h5
-from snn.nlb.datasets import Group
+from snn.nlb.data.datasets import Group
 from tests.nlb.recordings import HELDOUT, Session, aligned_mean, cut
 
 MAZE = ("move_onset_time", -250, 450, ("trial_type", "trial_version"))

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from snn.errors import SnnError
-from snn.nlb import Smoothing, bits_per_spike, evaluate, metrics, read_data, report, submission, velocity_r2, write_h5
-from snn.nlb.datasets import DATASETS, Group
-from snn.nlb.evaluation import Pair
+from snn.nlb import Smoothing, bits_per_spike, evaluate, read_data, report, submission, velocity_r2, write_h5
+from snn.nlb.data.datasets import DATASETS, Group
+from snn.nlb.scoring import metrics
+from snn.nlb.scoring.evaluation import Pair
 from tests.nlb.cases import case, flat
 
 

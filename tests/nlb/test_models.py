@@ -23,9 +23,9 @@ from snn.nlb import (
     report,
     submission,
 )
-from snn.nlb.examples import Examples
-from snn.nlb.models import Layout
-from snn.nlb.templates import fit_templates
+from snn.nlb.fitting.examples import Examples
+from snn.nlb.fitting.templates import fit_templates
+from snn.nlb.models.spiking import Layout
 from snn.training import PoissonLikelihood, TrainSpec
 
 TINY = Settings(cells=8, latents=4, members=1, template_members=0, updates=3, batch_size=4)

@@ -12,10 +12,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 import snn
 from snn import nlb
-from snn.nlb.examples import Examples
-from snn.nlb.models import Layout, RateModel
-from snn.nlb.module import RateModule
-from snn.nlb.networks import forward_network
+from snn.nlb.fitting.examples import Examples
+from snn.nlb.fitting.module import RateModule
+from snn.nlb.models.networks import forward_network
+from snn.nlb.models.spiking import Layout, RateModel
 from snn.storage import read_checkpoint
 from snn.training import AdamW, SnapshotData, SpikingModule, StepSchedule, Trainer
 from tests.training.tiny import assert_identical, run, tiny_bundle, tiny_spec
@@ -154,7 +154,7 @@ def test_stochastic_weight_averaging_controls_the_learning_rate(tmp_path):
 
 
 def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, monkeypatch):
-    monkeypatch.setattr("snn.nlb.module._EPOCH_UPDATES", 3)
+    monkeypatch.setattr("snn.nlb.fitting.module._EPOCH_UPDATES", 3)
     trials = nlb.from_arrays(np.random.default_rng(0).poisson(0.3, (20, 6, 8)), bin_ms=20).training_trials()
     settings = nlb.Settings(updates=6, cells=4, latents=2, batch_size=4, causal=True)
     layout = Layout(trials.heldin.shape[2], trials.heldout.shape[2], 120, 0, 20)

@@ -15,8 +15,8 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from snn.errors import SnnError
-from snn.nlb.decoding import velocity_r2
-from snn.nlb.metrics import Likelihood, Timing, as_trials, psth_r2, unweighted
+from snn.nlb.scoring.decoding import velocity_r2
+from snn.nlb.scoring.metrics import Likelihood, Timing, as_trials, psth_r2, unweighted
 
 
 def _numpy(values: Tensor) -> np.ndarray:

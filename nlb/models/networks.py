@@ -12,7 +12,7 @@ import numpy as np
 from snn.dynamics import CUBA_LIF, Direct, LeakyIntegrator, Learnable
 from snn.graph import Bundle, Network, Normal, compile
 from snn.graph.elements import Population, SignalLike
-from snn.nlb.settings import Settings
+from snn.nlb.models.settings import Settings
 from snn.units import ms
 
 _TAU_MEM_MS = 20

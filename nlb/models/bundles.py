@@ -10,7 +10,7 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.recipe import PoissonLikelihood
 from snn.model import Model
-from snn.nlb.rates import BATCH_TRIALS, Rates
+from snn.nlb.data.rates import BATCH_TRIALS, Rates
 from snn.storage import read_checkpoint
 from snn.storage.files import PathLike
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from snn.errors import SnnError
-from snn.nlb.metrics import Parts, as_trials, mean_r2, unweighted
+from snn.nlb.scoring.metrics import Parts, as_trials, mean_r2, unweighted
 
 PENALTIES = np.logspace(-4, 0, 9)
 FOLDS = 5

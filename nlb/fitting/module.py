@@ -10,8 +10,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
-from snn.nlb.examples import Examples
-from snn.nlb.models import RateModel
+from snn.nlb.fitting.examples import Examples
+from snn.nlb.models.spiking import RateModel
 from snn.training.averaging import averaged_weights
 from snn.training.batches import ResumableBatches
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry

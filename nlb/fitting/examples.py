@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snn.nlb.data import Trials
-from snn.nlb.models import Layout, pool
-from snn.nlb.settings import Settings
-from snn.nlb.templates import fit_templates
+from snn.nlb.data.trials import Trials
+from snn.nlb.fitting.templates import fit_templates
+from snn.nlb.models.settings import Settings
+from snn.nlb.models.spiking import Layout, pool
 
 # The standard deviations by which a drawn trial departs from its template.
 _VARIATION = 0.2  # Along the difference between two other templates.

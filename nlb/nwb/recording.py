@@ -12,7 +12,7 @@ import numpy as np
 from scipy.signal import decimate
 
 from snn.errors import SnnError
-from snn.nlb.files import PathLike, load, naming, opened
+from snn.nlb.data.files import PathLike, load, naming, opened
 
 MAX_HOURS = 48
 """Behaviour is filtered on a grid of 1 ms, so a stray timestamp must not size it."""

@@ -13,18 +13,18 @@ import numpy as np
 import torch
 
 from snn.errors import SnnError
-from snn.nlb.data import Data, Trials, read_data
-from snn.nlb.datasets import Group
-from snn.nlb.evaluation import report
-from snn.nlb.examples import DrawnExamples, Examples
-from snn.nlb.files import PathLike, naming, write_h5
-from snn.nlb.models import Ensemble, Layout, RateModel
-from snn.nlb.module import RateModule
-from snn.nlb.networks import forward_network, reverse_network
-from snn.nlb.rates import submission
-from snn.nlb.reaching import generate_reaching
-from snn.nlb.scores import Report
-from snn.nlb.settings import Settings
+from snn.nlb.data.datasets import Group
+from snn.nlb.data.files import PathLike, naming, write_h5
+from snn.nlb.data.rates import submission
+from snn.nlb.data.reaching import generate_reaching
+from snn.nlb.data.trials import Data, Trials, read_data
+from snn.nlb.fitting.examples import DrawnExamples, Examples
+from snn.nlb.fitting.module import RateModule
+from snn.nlb.models.networks import forward_network, reverse_network
+from snn.nlb.models.settings import Settings
+from snn.nlb.models.spiking import Ensemble, Layout, RateModel
+from snn.nlb.scoring.evaluation import report
+from snn.nlb.scoring.scores import Report
 from snn.storage import OutputFolder, check_format, file_digest, read_checkpoint, read_json, write_json
 from snn.training.trainer import Trainer, device_options
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from snn.nlb.datasets import DATASETS, Group
+from snn.nlb.data.datasets import DATASETS, Group
 
 FORMAT = 1
 CAUTION = "Bits per spike depend on the neurons and their firing rates: do not compare them across datasets."

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snn.nlb.data import Data
+from snn.nlb.data.trials import Data
 
 BATCH_TRIALS = 256
 """How many trials a network predicts at once."""

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from snn.errors import SnnError
-from snn.nlb.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, Group, Phase
-from snn.nlb.files import PathLike, Source, load, naming, opened, write_h5
-from snn.nlb.metrics import as_trials, check_counts
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, Group, Phase
+from snn.nlb.data.files import PathLike, Source, load, naming, opened, write_h5
+from snn.nlb.scoring.metrics import as_trials, check_counts
 from snn.storage import check_format
 
 FORMAT = 1
@@ -146,7 +146,7 @@ def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = N
 
 
 def _prepare(path: PathLike, dataset: str | None, bin_ms: int | None, prefer: Phase) -> Data:
-    from snn.nlb.preparation import prepare
+    from snn.nlb.nwb.preparation import prepare
 
     if dataset is None:
         raise SnnError(f"{path}: name its dataset, one of {', '.join(DATASETS)}")

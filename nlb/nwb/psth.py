@@ -6,9 +6,9 @@ import numpy as np
 from scipy.signal.windows import gaussian
 from scipy.sparse import csr_array
 
-from snn.nlb.datasets import Dataset
-from snn.nlb.nwb import Recording, Units
-from snn.nlb.windows import Windows, first_bin, scored_windows
+from snn.nlb.data.datasets import Dataset
+from snn.nlb.nwb.recording import Recording, Units
+from snn.nlb.nwb.windows import Windows, first_bin, scored_windows
 
 _SHORTEST = 0.8  # Of the condition's mean length.
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snn.nlb.datasets import Dataset
-from snn.nlb.nwb import Recording
+from snn.nlb.data.datasets import Dataset
+from snn.nlb.nwb.recording import Recording
 
 
 def first_bin(ms: np.ndarray, bin_ms: int) -> np.ndarray:

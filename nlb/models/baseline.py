@@ -8,9 +8,9 @@ from scipy.signal.windows import gaussian
 from sklearn.linear_model import PoissonRegressor
 
 from snn.errors import SnnError
-from snn.nlb.data import Data
-from snn.nlb.metrics import RATE_FLOOR
-from snn.nlb.rates import Rates
+from snn.nlb.data.rates import Rates
+from snn.nlb.data.trials import Data
+from snn.nlb.scoring.metrics import RATE_FLOOR
 
 # The benchmark's (sigma in ms, penalty), which it tuned at 5 ms.
 _TUNED = {

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from snn.nlb.data import Data, from_arrays, split_masks
-from snn.nlb.files import ragged
-from snn.nlb.rates import Rates
+from snn.nlb.data.files import ragged
+from snn.nlb.data.rates import Rates
+from snn.nlb.data.trials import Data, from_arrays, split_masks
 
 _BIN_MS, _BINS, _FORWARD_BINS, _TARGETS = 20, 35, 10, 8
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from snn.errors import SnnError
-from snn.nlb.data import Data, Trials
-from snn.nlb.datasets import DATASETS, FORWARD_MS, Dataset, Group, Phase
-from snn.nlb.files import PathLike, ragged
-from snn.nlb.nwb import Recording, Units, open_recording
-from snn.nlb.psth import build_psth
-from snn.nlb.windows import Windows, scored_windows, select
+from snn.nlb.data.datasets import DATASETS, FORWARD_MS, Dataset, Group, Phase
+from snn.nlb.data.files import PathLike, ragged
+from snn.nlb.data.trials import Data, Trials
+from snn.nlb.nwb.psth import build_psth
+from snn.nlb.nwb.recording import Recording, Units, open_recording
+from snn.nlb.nwb.windows import Windows, scored_windows, select
 
 _SPLITS = {"val": (("train",), ("val",)), "test": (("train", "val"), ("test",))}
 _TIMING_COLUMNS = ("is_eye", "theta", "is_short", "ts", "tp")

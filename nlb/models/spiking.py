@@ -13,7 +13,7 @@ from snn.dynamics import FastSigmoid
 from snn.errors import SnnError
 from snn.graph import Bundle
 from snn.model import Model
-from snn.nlb.rates import BATCH_TRIALS, Rates
+from snn.nlb.data.rates import BATCH_TRIALS, Rates
 from snn.storage import check_format
 
 FORMAT = 1

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from snn.nlb.evaluation import Pair, pairs
-from snn.nlb.files import PathLike, Source, load, naming, opened
+from snn.nlb.data.files import PathLike, Source, load, naming, opened
+from snn.nlb.scoring.evaluation import Pair, pairs
 from snn.plot.files import made_by_matplotlib, save_figures
 from snn.storage import OutputFolder
 

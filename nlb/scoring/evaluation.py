@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from snn.errors import SnnError
-from snn.nlb.datasets import BIN_WIDTHS_MS, DATASETS, Group
-from snn.nlb.decoding import Decoding
-from snn.nlb.files import Source, load, naming, opened
-from snn.nlb.metrics import (
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, Group
+from snn.nlb.data.files import Source, load, naming, opened
+from snn.nlb.scoring.decoding import Decoding
+from snn.nlb.scoring.metrics import (
     RATE_FLOOR,
     Likelihood,
     PsthMatch,
@@ -23,7 +23,7 @@ from snn.nlb.metrics import (
     check_rates,
     unweighted,
 )
-from snn.nlb.scores import Report, Score
+from snn.nlb.scoring.scores import Report, Score
 
 _SETS = ("heldin", "heldout")
 _RESAMPLES_AT_ONCE = 50  # Bounds the (resample, bin, neuron) means that the PSTH bootstrap holds.

@@ -1,0 +1,1 @@
+"""Training an ensemble of spiking rate models, and the folder that keeps it."""

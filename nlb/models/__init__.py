@@ -1,0 +1,1 @@
+"""The models that turn held-in spikes into rates."""

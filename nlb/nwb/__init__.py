@@ -1,0 +1,1 @@
+"""Reading NWB recordings, and cutting them into the benchmark's trials."""

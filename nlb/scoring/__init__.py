@@ -1,0 +1,1 @@
+"""The benchmark's metrics, and the scoring of a submission against a target."""
