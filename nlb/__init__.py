@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _EXPORTS = {
-    "data.datasets": ("DATASETS", "Group"),
+    "data.datasets": ("BinnedDataset", "DATASETS"),
     "data.files": ("write_h5",),
     "data.rates": ("Rates", "submission"),
     "data.reaching": ("generate_reaching",),

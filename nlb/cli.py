@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.errors import SnnError
-from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, Group
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, BinnedDataset
 from snn.nlb.models.settings import Settings
 from snn.storage import OutputFolder, atomic_write, output_file, write_json
 
@@ -114,7 +114,7 @@ def _prepared(file: Path) -> bool:
 
     with opened(file.with_name("data.h5")) as data, opened(file) as tree:
         group = getattr(data, "attrs", {}).get("group")
-        if group is None or Group.parse(group).dataset not in DATASETS:
+        if group is None or BinnedDataset.parse(group).name not in DATASETS:
             return False
         return file.name == "data.h5" or list(tree) == [group]
 
@@ -131,7 +131,7 @@ def _prepare(arguments: Arguments) -> None:
             data.write(draft / "data.h5")
             if data.official_target is not None:
                 write_h5(draft / "target.h5", data.target)
-    print(f"{folder / 'data.h5'}: {data.group}, {len(data.train or ())} train and {len(data.eval)} evaluation trials")
+    print(f"{folder / 'data.h5'}: {data.dataset}, {len(data.train or ())} train and {len(data.eval)} evaluation trials")
     if data.official_target is None:
         print("There is no target: the files hold no held-out spikes for these trials.")
     else:
@@ -149,7 +149,7 @@ def _training_inputs(arguments: Arguments) -> tuple["Data", Settings, "Options"]
         raise SnnError("--dataset and --bin-ms describe --data, which is missing")
     else:
         data, _ = generate_reaching()
-    recipe = data.group.dataset if arguments.data else "reaching"
+    recipe = data.dataset.name if arguments.data else "reaching"
     settings = Settings.load(arguments.config) if arguments.config else Settings.recipe(recipe)
     given = {each.name: value for each in fields(Settings) if (value := getattr(arguments, each.name)) is not None}
     return data, replace(settings, **given), Options(arguments.seed, arguments.device, arguments.backend, progress=True)
@@ -168,7 +168,7 @@ def _fit(arguments: Arguments) -> None:
     print(scores or "There are no scores: the evaluation trials have no held-out spikes.")
     if generated:
         truth = generate_reaching()[1].main[..., data.eval.heldin.shape[2] :]
-        spikes = data.target[str(data.group)]["eval_spikes_heldout"]
+        spikes = data.target[str(data.dataset)]["eval_spikes_heldout"]
         print(f"The true rates of these generated reaches score {bits_per_spike(truth, spikes):.4f} co-bps.")
     print(f"The run is in {arguments.out_dir}")
 
@@ -181,7 +181,7 @@ def _cross_validate(arguments: Arguments) -> None:
     from snn.nlb.scoring.scores import Score
 
     data, settings, options = _training_inputs(arguments)
-    folds = [each.scores[data.group] for each in cross_validate(data, arguments.folds, settings, options)]
+    folds = [each.scores[data.dataset] for each in cross_validate(data, arguments.folds, settings, options)]
     for metric in folds[0]:
         values = [fold[metric].value for fold in folds]
         overall = Score(mean(values), stdev(values) / len(values) ** 0.5)
@@ -210,7 +210,7 @@ def _checkpoint_rates(arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
     from snn.nlb.models.bundles import BundleRates
 
     data = read_data(arguments.data, arguments.dataset, arguments.bin_ms, prefer="test")
-    model, width = BundleRates.load_model(arguments.checkpoint), data.group.bin_ms
+    model, width = BundleRates.load_model(arguments.checkpoint), data.dataset.bin_ms
     known = data.train.heldin_forward if data.train else None
     forward_bins = FORWARD_MS // width if known is None else known.shape[1]
     return submission(BundleRates(model, width, arguments.output, arguments.log, forward_bins), data), data
@@ -219,7 +219,7 @@ def _checkpoint_rates(arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
 def _run_rates(run: "Run", arguments: Arguments) -> tuple[dict[str, Any], "Data"]:
     from snn.nlb.data.trials import read_data
 
-    dataset, width = arguments.dataset or run.group.dataset, arguments.bin_ms or run.group.bin_ms
+    dataset, width = arguments.dataset or run.dataset.name, arguments.bin_ms or run.dataset.bin_ms
     data = read_data(arguments.data, dataset, width, prefer="test")
     rates = run.predict(data)
     if run.uses_refit(data):
@@ -244,7 +244,7 @@ def _write_submission(path: Path, rates: dict[str, Any], data: "Data") -> None:
     from snn.nlb.data.files import write_h5
 
     write_h5(path, rates)
-    print(f"{path}: rates for {len(data.eval)} trials of {data.group}")
+    print(f"{path}: rates for {len(data.eval)} trials of {data.dataset}")
     if data.train is None:
         print("It has no train rates, which vel R2 needs: for those, give the folder with the train and test files.")
 

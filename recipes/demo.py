@@ -51,7 +51,9 @@ def main(argv: Sequence[str]) -> None:
         print("digits:", ", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
         print("training; the first batch compiles the kernels, which later runs reuse", flush=True)
         callbacks = [LambdaCallback(on_train_epoch_end=remove_earlier_pictures)]
-        module, data, metrics = recipe.run(data_dir, folder, args.seed, tensorboard=False, callbacks=callbacks)
+        module, data, metrics = recipe.train_and_test(
+            data_dir, folder, args.seed, tensorboard=False, callbacks=callbacks
+        )
         save_figures(pictures, dict(zip(_PICTURES, _draw(module, data, folder), strict=True)), dpi=120)
     print(f"test accuracy: {metrics['test_accuracy']:.2%}")
     print(f"backend: {metrics['backend']} (device {metrics['device']})")

@@ -46,7 +46,7 @@ class Recipe:
                 raise SnnError(f"the sources hold no {split} split")
             data.open(module.model.bundle, split)
 
-    def run(
+    def train_and_test(
         self, data_dir: Path, out_dir: Path, seed: int, **trainer_options: Any
     ) -> tuple[SpikingModule, SnapshotFolder, dict[str, Any]]:
         """Train, then test the best checkpoint, whose weights the module is left with.
@@ -56,7 +56,7 @@ class Recipe:
         module, data, trainer = self._build(data_dir, out_dir, seed, overwrite=True, **trainer_options)
         trainer.fit(module, datamodule=data)
         with quiet():
-            trainer.test(module, datamodule=data, ckpt_path=trainer.run.best_path, verbose=False)
+            trainer.test(module, datamodule=data, ckpt_path=trainer.checkpoints.best_path, verbose=False)
         tested = read_json(out_dir / "test.json")
         scores = {key: value for key, value in tested.items() if key.startswith(("test_", "confusion"))}
         metrics = scores | read_json(out_dir / "metrics.json") | scores
@@ -76,8 +76,8 @@ class Recipe:
 
 def training_folder(out_dir: Path) -> OutputFolder:
     """The claim on a run's folder, to be taken before the data is converted."""
-    run = RunFolder(out_dir)
-    return run.output(run.training_names(resume=False), overwrite=True)
+    folder = RunFolder(out_dir)
+    return folder.output(folder.training_names(resume=False), overwrite=True)
 
 
 def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None = None) -> None:
@@ -117,7 +117,7 @@ def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
         print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
         accuracies = []
         for seed, run_dir in run_dirs.items():
-            *_, metrics = recipe.run(data_dir, run_dir, seed)
+            *_, metrics = recipe.train_and_test(data_dir, run_dir, seed)
             accuracies.append(metrics["test_accuracy"])
             print(f"seed {seed}: validation {metrics['best']['val_accuracy']:.2%}, test {accuracies[-1]:.2%}")
     return accuracies

@@ -81,7 +81,7 @@ class RecipeCLI(LightningCLI):
 
     def before_fit(self) -> None:
         """Have the settings saved with the first checkpoint, unless the run is resumed from that very file."""
-        settings, files = self.config["fit"].clone(), self.trainer.run.files
+        settings, files = self.config["fit"].clone(), self.trainer.checkpoints.files
         recipes = [Path(path).resolve() for path in settings.config or ()]
         if settings.ckpt_path is not None and (files.path / CONFIG).resolve() in recipes:
             return
@@ -90,14 +90,13 @@ class RecipeCLI(LightningCLI):
         files.waiting[CONFIG] = self._parser("fit").dump(settings).encode()
 
     def before_predict(self) -> None:
-        self.trainer.callbacks.append(PredictionWriter(self.trainer.run.files))  # type: ignore[attr-defined]
+        self.trainer.callbacks.append(PredictionWriter(self.trainer.checkpoints.files))  # type: ignore[attr-defined]
 
     def after_fit(self) -> None:
-        run = self.trainer.run
-        if run.best is not None and run.monitor is not None and run.best_model_path:
-            self.trainer.print(
-                f"best {run.monitor} {run.best[run.monitor]:.4g} in epoch {run.best['epoch']}: {run.best_path}"
-            )
+        checkpoints = self.trainer.checkpoints
+        best, monitor = checkpoints.best, checkpoints.monitor
+        if best is not None and monitor is not None and checkpoints.best_model_path:
+            self.trainer.print(f"best {monitor} {best[monitor]:.4g} in epoch {best['epoch']}: {checkpoints.best_path}")
 
 
 def _seed(seed_everything: bool | int) -> int:

@@ -125,7 +125,7 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
             **{**device_options(spec.device, spec.backend), **settings.trainer},
         )
         if settings.initial_weights is not None:
-            trainer.run.files.sources.append(settings.initial_weights)
+            trainer.checkpoints.files.sources.append(settings.initial_weights)
         trainer.fit(module, datamodule=data, ckpt_path=spec.checkpoint)
         # Other processes of a DDP run must wait for the first one's files, and read them where it put them.
         trainer.strategy.barrier()
@@ -136,8 +136,8 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
 
 def _result(trainer: Trainer, module: SpikingModule, folder: Path, kept: bool) -> TrainResult:
     """Collect the result of a run whose files are in `folder`, which outlasts the call only if it is `kept`."""
-    saved = trainer.run.leaves_files(trainer)
-    metrics = read_json(folder / "metrics.json") if saved else trainer.run.metrics(trainer)
+    saved = trainer.checkpoints.leaves_files(trainer)
+    metrics = read_json(folder / "metrics.json") if saved else trainer.checkpoints.metrics(trainer)
     last = folder / LAST if saved else None
     best = folder / BEST if saved and metrics["best"] and (folder / BEST).exists() else None
     if last is not None and (stored := read_checkpoint(last)["snnfuse"]).get("averaged"):
@@ -148,7 +148,7 @@ def _result(trainer: Trainer, module: SpikingModule, folder: Path, kept: bool) -
         parameters=weights,
         best_parameters=weights if best is None else read_checkpoint(best)["snnfuse"]["weights"],
         gradients={name: gradient.cpu() for name, gradient in module.gradients.items()},
-        history=trainer.run.history.rows,
+        history=trainer.checkpoints.history.rows,
         metrics=metrics,
         last_checkpoint=last if kept else None,
         best_checkpoint=best if kept else None,

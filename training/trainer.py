@@ -68,9 +68,9 @@ class Trainer(lightning.Trainer):
         num_sanity_val_steps: int = 0,
         **kwargs: Any,
     ) -> None:
-        self.run = RunCheckpoints(Path(out_dir), monitor, mode, patience)
+        self.checkpoints = RunCheckpoints(Path(out_dir), monitor, mode, patience)
         self._overwrite, self._recipe_sets_epochs = overwrite, max_epochs is None
-        callbacks = [*(callbacks or ()), self.run]
+        callbacks = [*(callbacks or ()), self.checkpoints]
         if enable_progress_bar and not any(isinstance(callback, ProgressBar) for callback in callbacks):
             callbacks.append(RunProgress())
         self._board = TensorBoardLogger(out_dir, name=LOGS) if logger is None and tensorboard else None
@@ -103,13 +103,14 @@ class Trainer(lightning.Trainer):
             ckpt_path: A checkpoint to resume from, or "last" or "best". A job that SLURM has requeued resumes from
                 its own `last.ckpt`, whatever is given.
         """
-        run, files = self.run, self.run.files
+        checkpoints, files = self.checkpoints, self.checkpoints.files
         if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
             self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
         # The folder is locked, and what a killed run was putting in place is finished, before any file is read.
         with files.output([], resume=True) if self._writes else nullcontext():
-            path = run.last_path if run.requeue.restarts(run.last_path) else self._checkpoint(ckpt_path)
-            resume = path is not None and path.parent.resolve() == run.folder.resolve()
+            last = checkpoints.last_path
+            path = last if checkpoints.requeue.restarts(last) else self._checkpoint(ckpt_path)
+            resume = path is not None and path.parent.resolve() == checkpoints.folder.resolve()
             with self._running(files.training_names(resume), overwrite=self._overwrite, resume=resume):
                 super().fit(model, train_dataloaders, val_dataloaders, datamodule, path)
 
@@ -172,10 +173,10 @@ class Trainer(lightning.Trainer):
         self, filepath: str | Path, weights_only: bool | None = None, storage_options: Any = None
     ) -> None:
         """Save a checkpoint. If it replaces the run's `last.ckpt`, the folder's record of its files is kept true."""
-        if not self._writes or Path(filepath).resolve() != self.run.last_path.resolve():
+        if not self._writes or Path(filepath).resolve() != self.checkpoints.last_path.resolve():
             super().save_checkpoint(filepath, weights_only, storage_options)
             return
-        with self.run.files.output([LAST], resume=True) as folder, folder.writing() as draft:
+        with self.checkpoints.files.output([LAST], resume=True) as folder, folder.writing() as draft:
             super().save_checkpoint(draft / LAST, weights_only, INTO_DRAFT)
 
     def _checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
@@ -186,9 +187,9 @@ class Trainer(lightning.Trainer):
         """
         if ckpt_path == "best":
             chosen = (getattr(callback, "best_model_path", "") for callback in self.checkpoint_callbacks)
-            ckpt_path = next(filter(None, chosen), self.run.best_path)
+            ckpt_path = next(filter(None, chosen), self.checkpoints.best_path)
         elif ckpt_path == "last":
-            ckpt_path = self.run.last_path
+            ckpt_path = self.checkpoints.last_path
         return None if ckpt_path is None else existing_file(ckpt_path)
 
     @property
@@ -200,9 +201,9 @@ class Trainer(lightning.Trainer):
         """Hold the folder for a call that writes the files `names`, and report its failures as `SnnError`."""
         with ExitStack() as stack:
             if names and self._writes:
-                stack.enter_context(self.run.files.claimed(names, overwrite=overwrite, resume=resume))
+                stack.enter_context(self.checkpoints.files.claimed(names, overwrite=overwrite, resume=resume))
                 stack.enter_context(self._removing_log_if_refused())
-            with quiet(), _refusing_misconfiguration(), naming_full_disk(self.run.folder):
+            with quiet(), _refusing_misconfiguration(), naming_full_disk(self.checkpoints.folder):
                 yield
 
     @contextmanager
@@ -213,7 +214,7 @@ class Trainer(lightning.Trainer):
         try:
             yield
         except SnnError as error:
-            if new_log is not None and not self.run.files.written and not isinstance(error, NonFiniteError):
+            if new_log is not None and not self.checkpoints.files.written and not isinstance(error, NonFiniteError):
                 shutil.rmtree(new_log, ignore_errors=True)
                 with suppress(OSError):
                     new_log.parent.rmdir()

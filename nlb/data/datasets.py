@@ -71,37 +71,37 @@ NAMES = (*DATASETS, CUSTOM)
 
 
 @dataclass(frozen=True)
-class Group:
+class BinnedDataset:
     """A dataset at one bin width. As text, it is the HDF5 group that holds its target or submission."""
 
-    dataset: str
+    name: str
     bin_ms: int = 5
 
     def __post_init__(self) -> None:
-        if self.dataset not in NAMES:
-            raise SnnError(f"unknown dataset {self.dataset!r}; expected one of {', '.join(NAMES)}")
+        if self.name not in NAMES:
+            raise SnnError(f"unknown dataset {self.name!r}; expected one of {', '.join(NAMES)}")
         if not isinstance(self.bin_ms, int) or self.bin_ms < 1:
             raise SnnError(f"the bin width must be a positive whole number of ms, got {self.bin_ms!r}")
-        if self.dataset != CUSTOM and self.bin_ms not in BIN_WIDTHS_MS:
-            raise SnnError(f"{str(self)!r}: {self.dataset} is scored at a bin width of 5 or 20 ms, not {self.bin_ms}")
+        if self.name != CUSTOM and self.bin_ms not in BIN_WIDTHS_MS:
+            raise SnnError(f"{str(self)!r}: {self.name} is scored at a bin width of 5 or 20 ms, not {self.bin_ms}")
 
     def __str__(self) -> str:
-        return self.dataset if self.bin_ms == 5 else f"{self.dataset}_{self.bin_ms}"
+        return self.name if self.bin_ms == 5 else f"{self.name}_{self.bin_ms}"
 
     @classmethod
-    def parse(cls, name: str) -> "Group":
-        match = re.fullmatch(r"(.*)_([1-9][0-9]{0,5})", name)
+    def parse(cls, group: str) -> "BinnedDataset":
+        match = re.fullmatch(r"(.*)_([1-9][0-9]{0,5})", group)
         if match is None or match[1] not in NAMES:
-            return cls(name)
+            return cls(group)
         if match[2] == "5":
-            raise SnnError(f"{name!r}: at 5 ms the group has no suffix; name it {match[1]!r}")
+            raise SnnError(f"{group!r}: at 5 ms the group has no suffix; name it {match[1]!r}")
         return cls(match[1], int(match[2]))
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Sorts groups into the official scoring order."""
-        return NAMES.index(self.dataset), self.bin_ms
+        """Sorts datasets into the official scoring order."""
+        return NAMES.index(self.name), self.bin_ms
 
     @property
     def timing(self) -> bool:
-        return self.dataset in DATASETS and DATASETS[self.dataset].timing
+        return self.name in DATASETS and DATASETS[self.name].timing

@@ -35,4 +35,4 @@ def submission(predictor: Predictor, data: Data) -> dict[str, dict[str, np.ndarr
     for key, rates in windows.items():
         if rates is not None:
             entry |= {key.format("heldin"): rates[..., :heldin], key.format("heldout"): rates[..., heldin:]}
-    return {str(data.group): entry}
+    return {str(data.dataset): entry}

@@ -37,4 +37,4 @@ def generate_reaching(trials: int = 160, neurons: int = 64, seed: int = 0) -> tu
         "eval_cond_idx": ragged(np.flatnonzero(target[evaluated] == each) for each in np.unique(target)),
     }
     truth = Rates(rates[evaluated, :_BINS], rates[evaluated, _BINS:], latents[evaluated, :_BINS])
-    return replace(data, official_target={**data.target[str(data.group)], **psths}), truth
+    return replace(data, official_target={**data.target[str(data.dataset)], **psths}), truth

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from snn.errors import SnnError
-from snn.nlb.data.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, Group, Phase
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, CUSTOM, DATASETS, BinnedDataset, Phase
 from snn.nlb.data.files import PathLike, Source, load, naming, opened, write_h5
 from snn.nlb.scoring.metrics import as_trials, check_counts
 from snn.storage import check_format
@@ -78,7 +78,7 @@ class Trials:
 class Data:
     """One dataset's trials. `train` is absent from a file of test trials alone."""
 
-    group: Group
+    dataset: BinnedDataset
     train: Trials | None
     eval: Trials
     official_target: Mapping[str, Any] | None = None
@@ -93,12 +93,12 @@ class Data:
     def target(self) -> dict[str, Mapping[str, Any]]:
         """What `evaluate` scores against."""
         if self.official_target is not None:
-            return {str(self.group): self.official_target}
+            return {str(self.dataset): self.official_target}
         if self.eval.heldout is None:
             raise SnnError("there is no target: the evaluation trials lack 'eval_spikes_heldout'")
         known = {} if self.train is None or self.train.behavior is None else {"train_behavior": self.train.behavior}
         scored = {key: array for key, array in self.eval.arrays("eval").items() if key != "eval_spikes_heldin"}
-        return {str(self.group): known | scored}
+        return {str(self.dataset): known | scored}
 
     def training_trials(self) -> Trials:
         if self.train is None or self.train.heldout is None:
@@ -117,12 +117,12 @@ class Data:
         if not 2 <= count <= len(trials):
             raise SnnError(f"{len(trials)} training trials cannot be split into {count} folds")
         fold = np.random.default_rng(seed).permutation(len(trials)) % count
-        return [Data(self.group, trials[fold != k], trials[fold == k]) for k in range(count)]
+        return [Data(self.dataset, trials[fold != k], trials[fold == k]) for k in range(count)]
 
     def write(self, path: PathLike) -> None:
         """Write the train and eval input keys to one file, with the dataset and bin width as attributes."""
         arrays = (self.train.arrays("train") if self.train else {}) | self.eval.arrays("eval")
-        write_h5(path, arrays, {"snnfuse_format": FORMAT, "group": str(self.group)})
+        write_h5(path, arrays, {"snnfuse_format": FORMAT, "group": str(self.dataset)})
 
 
 def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = None, prefer: Phase = "val") -> Data:
@@ -141,8 +141,8 @@ def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = N
             check_format("the file", int(attributes.get("snnfuse_format", FORMAT)), FORMAT)
             train = _read_trials(tree, "train") if any(key.startswith("train_spikes") for key in tree) else None
             evaluated = _read_trials(tree, "eval")
-            stored = Group.parse(attributes["group"]) if "snnfuse_format" in attributes else None
-            return Data(_group(stored, dataset, bin_ms, evaluated.heldin.shape[1]), train, evaluated)
+            stored = BinnedDataset.parse(attributes["group"]) if "snnfuse_format" in attributes else None
+            return Data(_binned_dataset(stored, dataset, bin_ms, evaluated.heldin.shape[1]), train, evaluated)
 
 
 def _prepare(path: PathLike, dataset: str | None, bin_ms: int | None, prefer: Phase) -> Data:
@@ -159,24 +159,24 @@ def _read_trials(tree: Mapping[str, Any], split: str) -> Trials:
     return Trials(**{n: np.asarray(a) if n == "behavior" else as_trials(a, keys[n]) for n, a in arrays.items()})
 
 
-def _group(stored: Group | None, dataset: str | None, bin_ms: int | None, bins: int) -> Group:
+def _binned_dataset(stored: BinnedDataset | None, dataset: str | None, bin_ms: int | None, bins: int) -> BinnedDataset:
     if stored is not None:
-        asked = Group(dataset or stored.dataset, stored.bin_ms if bin_ms is None else bin_ms)
+        asked = BinnedDataset(dataset or stored.name, stored.bin_ms if bin_ms is None else bin_ms)
         if asked != stored:
-            raise SnnError(f"it holds {stored.dataset} at {stored.bin_ms} ms, not {asked.dataset} at {asked.bin_ms} ms")
+            raise SnnError(f"it holds {stored.name} at {stored.bin_ms} ms, not {asked.name} at {asked.bin_ms} ms")
         return stored
     if dataset is None:
         raise SnnError(f"name its dataset, one of {', '.join(DATASETS)}, or {CUSTOM!r} with a bin width")
-    group = Group(dataset, 5 if bin_ms is None else bin_ms)
+    binned = BinnedDataset(dataset, 5 if bin_ms is None else bin_ms)
     if dataset == CUSTOM:
         if bin_ms is None:
             raise SnnError("a custom dataset needs its bin width")
-        return group
+        return binned
     widths = {DATASETS[dataset].bins(width): width for width in BIN_WIDTHS_MS if bin_ms in (None, width)}
     if bins not in widths:
         expected = " or ".join(f"{count} at a bin width of {width} ms" for count, width in widths.items())
         raise SnnError(f"eval_spikes_heldin has {bins} bins, but {dataset} has {expected}")
-    return replace(group, bin_ms=widths[bins])
+    return replace(binned, bin_ms=widths[bins])
 
 
 def _held_out(count: int, fraction: float, rng: np.random.Generator, what: str) -> np.ndarray:
@@ -215,7 +215,7 @@ def from_arrays(
     trials = Trials(counts[:, :bins, ~out], counts[:, :bins, out], behavior=behavior)
     if forward_bins:
         trials = replace(trials, heldin_forward=counts[:, bins:, ~out], heldout_forward=counts[:, bins:, out])
-    return Data(Group(CUSTOM, bin_ms), trials[~evaluated], trials[evaluated])
+    return Data(BinnedDataset(CUSTOM, bin_ms), trials[~evaluated], trials[evaluated])
 
 
 def split_masks(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from snn.errors import SnnError
-from snn.nlb.data.datasets import Group
+from snn.nlb.data.datasets import BinnedDataset
 from snn.nlb.data.files import PathLike, naming, write_h5
 from snn.nlb.data.rates import submission
 from snn.nlb.data.reaching import generate_reaching
@@ -57,15 +57,15 @@ def fit(
     for predicting new ones; the scores stay those of the first. With `save_data`, the folder also gets `data.h5` and
     `target.h5`. An earlier run in the folder stays whole until the first ensemble is trained and scored.
     """
-    settings, train = settings or Settings.recipe(data.group.dataset), data.training_trials()
+    settings, train = settings or Settings.recipe(data.dataset.name), data.training_trials()
     scorable = data.eval.heldout is not None
     if refit and not scorable:
         raise SnnError("refitting needs 'eval_spikes_heldout'; test-phase data trains on the validation trials anyway")
     if not np.nansum(train.heldin):
         raise SnnError("there are no spikes in train_spikes_heldin")
     device_options(options.device, options.backend)
-    run: dict[str, Any] = {"format": FORMAT, "group": str(data.group), "settings": asdict(settings)}
-    bin_ms, prefixes = data.group.bin_ms, ("member", "refit") if refit else ("member",)
+    run: dict[str, Any] = {"format": FORMAT, "group": str(data.dataset), "settings": asdict(settings)}
+    bin_ms, prefixes = data.dataset.bin_ms, ("member", "refit") if refit else ("member",)
     members = range(settings.members + settings.template_members)
     names = ["member-*/*", "refit-*/*", *(f"{prefix}-{index}/last.ckpt" for prefix in prefixes for index in members)]
     names += [*(("data.h5", "target.h5") if save_data else ()), "submission.h5", "metrics.json", "run.json"]
@@ -81,7 +81,7 @@ def fit(
             write_h5(draft / "submission.h5", rates)
             scores = report(data.target, rates) if scorable else None
             if scores is not None:
-                values = {name: score["value"] for name, score in scores.to_json()["scores"][str(data.group)].items()}
+                values = {name: score["value"] for name, score in scores.to_json()["scores"][str(data.dataset)].items()}
                 write_json(draft / "metrics.json", values | scores.to_json())
         if refit:
             with folder.writing() as draft:
@@ -147,7 +147,8 @@ def _train(
             warnings.filterwarnings("ignore", ".*does not have many workers")  # The loader yields only positions.
             trainer.fit(module)
         members.append(module.model.to(trainer.strategy.root_device))
-        checkpoints[trainer.run.last_path.relative_to(folder).as_posix()] = file_digest(trainer.run.last_path)
+        last = trainer.checkpoints.last_path
+        checkpoints[last.relative_to(folder).as_posix()] = file_digest(last)
     return Ensemble(members, bin_ms), checkpoints
 
 
@@ -162,7 +163,7 @@ class Run:
     """A folder that `fit` wrote."""
 
     folder: Path
-    group: Group
+    dataset: BinnedDataset
     members: Mapping[str, str]
     refit: Mapping[str, str]
     refit_trials: frozenset[str]
@@ -177,7 +178,7 @@ class Run:
         if not (stored.get("members") and "group" in stored):
             raise SnnError(f"{path} is altered: it lacks 'group' or 'members'")
         seen = frozenset(stored.get("refit_trials", ()))
-        return cls(Path(folder), Group.parse(stored["group"]), stored["members"], stored.get("refit", {}), seen)
+        return cls(Path(folder), BinnedDataset.parse(stored["group"]), stored["members"], stored.get("refit", {}), seen)
 
     @property
     def files(self) -> list[Path]:
@@ -200,10 +201,10 @@ class Run:
                 stored = read_checkpoint(self.folder / name)
                 members.append(RateModel.from_payload(stored["nlb"], backend))
             members[-1].load_state_dict({k.removeprefix("model."): v for k, v in stored["state_dict"].items()})
-        return Ensemble(members, bin_ms or self.group.bin_ms)
+        return Ensemble(members, bin_ms or self.dataset.bin_ms)
 
     def predict(self, data: Data, device: torch.device | str = "cpu") -> dict[str, dict[str, np.ndarray]]:
         """The submission for `data`, from the refitted ensemble if `uses_refit`, and otherwise from the first."""
-        if data.group.dataset != self.group.dataset:
-            raise SnnError(f"{self.folder} was fitted on {self.group.dataset}, not {data.group.dataset}")
-        return submission(self.ensemble(self.uses_refit(data), data.group.bin_ms).to(device), data)
+        if data.dataset.name != self.dataset.name:
+            raise SnnError(f"{self.folder} was fitted on {self.dataset.name}, not {data.dataset.name}")
+        return submission(self.ensemble(self.uses_refit(data), data.dataset.bin_ms).to(device), data)

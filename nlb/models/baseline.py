@@ -41,8 +41,8 @@ class Smoothing:
     @classmethod
     def fit(cls, data: Data, sigma_ms: float | None = None, alpha: float | None = None) -> "Smoothing":
         """Fit on the training trials. The defaults are the benchmark's for the dataset."""
-        tuned_sigma, tuned_alpha = _TUNED.get(data.group.dataset, _DEFAULT)
-        sigma_bins = (tuned_sigma if sigma_ms is None else sigma_ms) / data.group.bin_ms
+        tuned_sigma, tuned_alpha = _TUNED.get(data.dataset.name, _DEFAULT)
+        sigma_bins = (tuned_sigma if sigma_ms is None else sigma_ms) / data.dataset.bin_ms
         if not sigma_bins > 0:
             raise SnnError(f"sigma_ms must be positive, got {sigma_ms}")
         heldin, heldout = data.training_spikes()

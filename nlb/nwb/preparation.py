@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snn.errors import SnnError
-from snn.nlb.data.datasets import DATASETS, FORWARD_MS, Dataset, Group, Phase
+from snn.nlb.data.datasets import DATASETS, FORWARD_MS, BinnedDataset, Dataset, Phase
 from snn.nlb.data.files import PathLike, ragged
 from snn.nlb.data.trials import Data, Trials
 from snn.nlb.nwb.psth import build_psth
@@ -25,7 +25,7 @@ def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None =
     split. The default is the phase whose trials the files hold, and `prefer` if they hold both. Held-out test spikes
     are not in the public files, so their test phase has no target.
     """
-    group = Group(dataset, bin_ms)
+    binned = BinnedDataset(dataset, bin_ms)
     if dataset not in DATASETS:
         raise SnnError(f"NWB files are prepared for {', '.join(DATASETS)}; give other trials to from_arrays")
     if phase is not None and phase not in _SPLITS:
@@ -42,9 +42,9 @@ def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None =
         fitted = train.trials(series, spec.inputs_overlap) if len(train.rows) else None
         inputs = evaluated.spikes(recording.heldin, evaluated.windows(spec.inputs_overlap))
         if fitted is None or not recording.heldout.observed.covers(evaluated.first * bin_ms).any():
-            return Data(group, fitted, Trials(inputs))
+            return Data(binned, fitted, Trials(inputs))
         trials = evaluated.trials(series, spec.inputs_overlap)
-        return Data(group, fitted, trials, _target(train, evaluated, trials, series))
+        return Data(binned, fitted, trials, _target(train, evaluated, trials, series))
 
 
 @dataclass(frozen=True)

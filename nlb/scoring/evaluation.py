@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from snn.errors import SnnError
-from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, Group
+from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, BinnedDataset
 from snn.nlb.data.files import Source, load, naming, opened
 from snn.nlb.scoring.decoding import Decoding
 from snn.nlb.scoring.metrics import (
@@ -44,13 +44,13 @@ def report(target: Source, submission: Source, *, resamples: int = 500, seed: in
     """Score a submission, with standard errors from `resamples` bootstrap draws of the evaluation trials."""
     if resamples < 0 or resamples == 1:
         raise SnnError(f"resamples must be 0 or at least 2, got {resamples}")
-    scores: dict[Group, dict[str, Score]] = {}
+    scores: dict[BinnedDataset, dict[str, Score]] = {}
     notes: list[str] = []
     with opened(target) as targets, opened(submission) as submissions:
         for pair in pairs(targets, submissions, notes):
-            with naming(pair.group):
-                scores[pair.group] = {name: _score(name, stats, resamples, seed) for name, stats in pair.statistics()}
-            notes += [f"{pair.group}: {note}" for note in pair.notes]
+            with naming(pair.dataset):
+                scores[pair.dataset] = {name: _score(name, stats, resamples, seed) for name, stats in pair.statistics()}
+            notes += [f"{pair.dataset}: {note}" for note in pair.notes]
     return Report(scores, tuple(notes))
 
 
@@ -71,7 +71,7 @@ def pairs(targets: Mapping[str, Any], submissions: Mapping[str, Any], notes: lis
     for name, entry in submissions.items():
         if not isinstance(entry, Mapping):
             raise SnnError(f"the submission has {name!r} at its top level; put the rates in a group named by dataset")
-    groups = sorted((Group.parse(str(name)) for name in submissions), key=lambda group: group.rank)
+    groups = sorted((BinnedDataset.parse(str(name)) for name in submissions), key=lambda group: group.rank)
     if "eval_spikes_heldout" in targets:
         targets = {str(_input_file_group(targets, groups)): targets}
     found = [group for group in groups if isinstance(targets.get(str(group)), Mapping)]
@@ -80,21 +80,21 @@ def pairs(targets: Mapping[str, Any], submissions: Mapping[str, Any], notes: lis
             yield Pair(group, targets[str(group)], submissions[str(group)])
             continue
         problem = f"the target has no group {str(group)!r}"
-        for other in (Group(group.dataset, width) for width in BIN_WIDTHS_MS):
+        for other in (BinnedDataset(group.name, width) for width in BIN_WIDTHS_MS):
             if str(other) in targets and other not in groups:
-                raise SnnError(f"{problem}: its bin width for {group.dataset} is {other.bin_ms} ms, not {group.bin_ms}")
+                raise SnnError(f"{problem}: its bin width for {group.name} is {other.bin_ms} ms, not {group.bin_ms}")
         if not found:
             raise SnnError(f"{problem} and no 'eval_spikes_heldout'; it holds {', '.join(map(str, targets))}")
         notes.append(f"{group}: left out, as {problem}")
 
 
-def _input_file_group(inputs: Mapping[str, Any], groups: list[Group]) -> Group:
+def _input_file_group(inputs: Mapping[str, Any], groups: list[BinnedDataset]) -> BinnedDataset:
     """A validation input file has no groups, but holds the held-out spikes of one."""
     if len(groups) > 1:
         raise SnnError(f"the target has no groups, so it cannot tell {', '.join(map(str, groups))} apart")
     (group,) = groups
     bins = np.shape(inputs["eval_spikes_heldout"])[1:2]
-    if group.dataset in DATASETS and bins != (expected := DATASETS[group.dataset].bins(group.bin_ms),):
+    if group.name in DATASETS and bins != (expected := DATASETS[group.name].bins(group.bin_ms),):
         raise SnnError(f"{group} has {expected} bins at its bin width, but eval_spikes_heldout does not")
     return group
 
@@ -102,16 +102,16 @@ def _input_file_group(inputs: Mapping[str, Any], groups: list[Group]) -> Group:
 class Pair:
     """One group's target and submission. Arrays are read and checked when a metric first needs them."""
 
-    def __init__(self, group: Group, target: Mapping[str, Any], submission: Mapping[str, Any]) -> None:
-        self.group, self.target, self.submission = group, target, submission
+    def __init__(self, dataset: BinnedDataset, target: Mapping[str, Any], submission: Mapping[str, Any]) -> None:
+        self.dataset, self.target, self.submission = dataset, target, submission
         self.notes: list[str] = []
 
     def statistics(self) -> Iterator[tuple[str, Statistics]]:
         """Each metric that the target has the inputs for, in the official order."""
         yield "co-bps", self._likelihood(self.rates[1:], [self.spikes], "eval_spikes_heldout")
-        if behavior := (self.timing() if self.group.timing else self.decoding()):
-            yield "tp corr" if self.group.timing else "vel R2", behavior
-        if (self.group.dataset != "mc_rtt" or "psth" in self.target) and self._has("psth R2", "psth", "eval_cond_idx"):
+        if behavior := (self.timing() if self.dataset.timing else self.decoding()):
+            yield "tp corr" if self.dataset.timing else "vel R2", behavior
+        if (self.dataset.name != "mc_rtt" or "psth" in self.target) and self._has("psth R2", "psth", "eval_cond_idx"):
             members = load(self.target, "eval_cond_idx")
             yield "psth R2", PsthMatch.of(self.rates, load(self.target, "psth"), members, self._optional("eval_jitter"))
         if forecast := self._forecast():
@@ -127,7 +127,7 @@ class Pair:
         padding = np.isnan(self.spikes)
         heldout = self._rates("eval_rates_heldout", "eval_spikes_heldout", self.spikes.shape, padding)
         unscored = padding.any(2, keepdims=True)
-        if not self.group.timing and np.shape(self.target.get("eval_behavior", ()))[:2] == unscored.shape[:2]:
+        if not self.dataset.timing and np.shape(self.target.get("eval_behavior", ()))[:2] == unscored.shape[:2]:
             unscored = unscored | self._undecoded("eval")
         return [self._rates("eval_rates_heldin", "eval_spikes_heldout", self.spikes.shape[:2], unscored), heldout]
 
@@ -213,9 +213,10 @@ class Pair:
         some = slice(None, None, max(1, len(rates) // 32))
         sample = rates[some][~np.broadcast_to(padding, rates.shape)[some]]
         # Hz are 1000 / bin_ms times too large. A quarter of that is still far beyond any difference between neurons.
-        if sample.size and sample.mean(dtype=float) > max(4, 250 / self.group.bin_ms) * self._mean_count > 0:
+        if sample.size and sample.mean(dtype=float) > max(4, 250 / self.dataset.bin_ms) * self._mean_count > 0:
             self.notes.append(
                 f"{key} looks like Hz: its mean is {sample.mean(dtype=float):.3g}, and the mean held-out count is "
-                f"{self._mean_count:.3g}. Rates are expected counts per bin: multiply Hz by {self.group.bin_ms / 1000}"
+                f"{self._mean_count:.3g}. Rates are expected counts per bin: "
+                f"multiply Hz by {self.dataset.bin_ms / 1000}"
             )
         return rates

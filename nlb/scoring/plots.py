@@ -20,9 +20,9 @@ def plot_submission(target: Source, submission: Source, folder: PathLike) -> lis
     figures: dict[str, Figure | None] = {}
     with opened(target) as targets, opened(submission) as submissions:
         for pair in pairs(targets, submissions, notes=[]):
-            with naming(pair.group):
+            with naming(pair.dataset):
                 for name, draw in ("rates", _rates), ("latents", _latents), ("behavior", _behavior):
-                    figures[f"{pair.group}_{name}.png"] = draw(pair)
+                    figures[f"{pair.dataset}_{name}.png"] = draw(pair)
     # Only these groups' pictures are claimed, so the folder may also hold those of other datasets.
     with OutputFolder(folder, list(figures), overwrite=True, recognise=made_by_matplotlib) as claim:
         return save_figures(claim, {name: figure for name, figure in figures.items() if figure is not None}, dpi=130)
@@ -30,7 +30,7 @@ def plot_submission(target: Source, submission: Source, folder: PathLike) -> lis
 
 def _figure(title: str, pair: Pair, size: tuple[float, float]) -> Figure:
     figure = Figure(figsize=size, layout="constrained")
-    figure.suptitle(f"{pair.group}: {title}")
+    figure.suptitle(f"{pair.dataset}: {title}")
     return figure
 
 
@@ -38,7 +38,7 @@ def _rates(pair: Pair) -> Figure:
     """The most active held-out neurons: predicted rates, with the spikes that they predict."""
     figure = _figure("held-out rates and spikes", pair, (12, 4))
     neurons = np.argsort(-np.nansum(pair.spikes, (0, 1)))[:_EXAMPLES]
-    width, bins = pair.group.bin_ms, pair.spikes.shape[1]
+    width, bins = pair.dataset.bin_ms, pair.spikes.shape[1]
     for ax, neuron in zip(figure.subplots(1, len(neurons), sharey=True, squeeze=False)[0], neurons, strict=True):
         spikes = pair.spikes[:_TRIALS, :, neuron]
         hertz = np.where(np.isnan(spikes), np.nan, pair.rates[1][:_TRIALS, :, neuron] * (1000 / width))
@@ -73,7 +73,7 @@ def _latents(pair: Pair) -> Figure:
 
 
 def _behavior(pair: Pair) -> Figure | None:
-    if pair.group.timing:
+    if pair.dataset.timing:
         return _timing(pair)
     decoding = pair.decoding()
     if decoding is None:
@@ -81,7 +81,7 @@ def _behavior(pair: Pair) -> Figure | None:
     truth = np.asarray(load(pair.target, "eval_behavior"))[:_EXAMPLES, :, :_EXAMPLES]
     figure = _figure("measured (grey) and decoded behaviour", pair, (12, 1 + 2 * truth.shape[2]))
     grid = figure.subplots(truth.shape[2], len(truth), sharex=True, sharey="row", squeeze=False)
-    time = (np.arange(truth.shape[1]) + 0.5) * pair.group.bin_ms
+    time = (np.arange(truth.shape[1]) + 0.5) * pair.dataset.bin_ms
     for (channel, trial), ax in np.ndenumerate(grid):
         ax.plot(time, truth[trial, :, channel], color="grey")
         ax.plot(time, decoding.decoded[trial, :, channel])

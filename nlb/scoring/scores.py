@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from snn.nlb.data.datasets import DATASETS, Group
+from snn.nlb.data.datasets import DATASETS, BinnedDataset
 
 FORMAT = 1
 CAUTION = "Bits per spike depend on the neurons and their firing rates: do not compare them across datasets."
@@ -25,7 +25,7 @@ class Score:
 class Report:
     """Scores by group and metric, and notes on what was left out or looks wrong."""
 
-    scores: Mapping[Group, Mapping[str, Score]]
+    scores: Mapping[BinnedDataset, Mapping[str, Score]]
     notes: tuple[str, ...] = ()
 
     def official(self) -> list[dict[str, dict[str, float]]]:
@@ -33,8 +33,8 @@ class Report:
         splits: dict[str, dict[str, float]] = {}
         scaling: dict[str, dict[str, float]] = {"mc_maze_scaling_split": {}, "mc_maze_scaling_20_split": {}}
         for group, scores in self.scores.items():
-            if label := group.dataset in DATASETS and DATASETS[group.dataset].scaling_label:
-                pool = scaling[f"{str(group).replace(group.dataset, 'mc_maze_scaling')}_split"]
+            if label := group.name in DATASETS and DATASETS[group.name].scaling_label:
+                pool = scaling[f"{str(group).replace(group.name, 'mc_maze_scaling')}_split"]
                 pool.update({f"{label}{metric}": score.value for metric, score in scores.items()})
             else:
                 splits[f"{group}_split"] = {metric: score.value for metric, score in scores.items()}

@@ -6,7 +6,7 @@ import pytest
 
 from snn.errors import SnnError
 from snn.nlb import Smoothing, evaluate, from_arrays, prepare, read_data, split_masks, submission, write_h5
-from snn.nlb.data.datasets import Group
+from snn.nlb.data.datasets import BinnedDataset
 from tests.nlb.recordings import HELDOUT, Session, aligned_mean, cut
 
 MAZE = ("move_onset_time", -250, 450, ("trial_type", "trial_version"))
@@ -48,7 +48,7 @@ def test_the_real_test_file_is_binned_as_the_official_tool_bins_it(real_data, wi
 def test_reaching_datasets_match_a_dense_table(session, nwb, dataset, width):
     event, before, after, conditions, lag, sigma = RULES[dataset]
     data = prepare(nwb, dataset, width)
-    target, table, split = data.target[str(data.group)], session.binned(width), session.trials["split"]
+    target, table, split = data.target[str(data.dataset)], session.binned(width), session.trials["split"]
 
     def windows(values, rows, start, stop):
         return np.stack([cut(values, width, ms + start, ms + stop) for ms in session.ms(event)[rows]])
@@ -88,7 +88,7 @@ def test_a_psth_aligns_trials_on_the_bin_of_their_event(session, tmp_path):
 @pytest.mark.parametrize("width", [5, 20])
 def test_the_timing_dataset_is_jittered_and_padded(session, nwb, width):
     data = prepare(nwb, "dmfc_rsg", width)
-    target, table, split = data.target[str(data.group)], session.binned(width), session.trials["split"]
+    target, table, split = data.target[str(data.dataset)], session.binned(width), session.trials["split"]
     rows, bins, go, begin = (
         np.flatnonzero(split == b"val"),
         1500 // width,
@@ -122,7 +122,7 @@ def test_prepared_files_read_back_and_score(nwb, tmp_path, dataset):
     data.write(tmp_path / "data.h5")
     write_h5(tmp_path / "target.h5", data.target)
     again = read_data(tmp_path / "data.h5")
-    assert again.group == Group(dataset, 20)
+    assert again.dataset == BinnedDataset(dataset, 20)
     np.testing.assert_equal(vars(again.train), vars(data.train))
     rates = submission(Smoothing.fit(again), again)
     assert evaluate(tmp_path / "target.h5", rates) == evaluate(data.target, rates)
@@ -167,7 +167,7 @@ def test_own_trials_are_split_by_seed_and_nothing_is_lost():
     spikes = np.random.default_rng(0).poisson(1, (20, 12, 8))
     data = from_arrays(spikes, 10, forward_bins=2, seed=3)
     evaluated, heldout = split_masks(20, 8, seed=3)
-    assert (evaluated.sum(), heldout.sum(), str(data.group)) == (5, 2, "custom_10")
+    assert (evaluated.sum(), heldout.sum(), str(data.dataset)) == (5, 2, "custom_10")
     np.testing.assert_array_equal(data.eval.heldout, spikes[evaluated][:, :10, heldout])
     np.testing.assert_array_equal(data.train.heldin_forward, spikes[~evaluated][:, 10:, ~heldout])
     assert (split_masks(20, 8, seed=4)[0] != evaluated).any()
@@ -182,7 +182,7 @@ def test_input_tensors_are_checked_against_each_other_and_the_dataset():
     with pytest.raises(SnnError, match=r"eval_spikes_heldin is shaped \(2, 35, 4\)"):
         read_data(tensors | {"eval_spikes_heldin": np.ones((2, 35, 4))}, "mc_maze")
     tensors["eval_spikes_heldin"] = np.ones((2, 35, 3))
-    assert read_data(tensors, "mc_maze").group.bin_ms == 20
+    assert read_data(tensors, "mc_maze").dataset.bin_ms == 20
     with pytest.raises(SnnError, match="35 bins, but mc_maze has 140"):
         read_data(tensors, "mc_maze", 5)
     with pytest.raises(SnnError, match="unknown dataset 'maze'"):

@@ -9,7 +9,7 @@ import torch
 
 from snn.errors import SnnError
 from snn.nlb import Smoothing, bits_per_spike, evaluate, read_data, report, submission, velocity_r2, write_h5
-from snn.nlb.data.datasets import DATASETS, Group
+from snn.nlb.data.datasets import DATASETS, BinnedDataset
 from snn.nlb.scoring import metrics
 from snn.nlb.scoring.evaluation import Pair
 from tests.nlb.cases import case, flat
@@ -31,8 +31,8 @@ def scored(target, rates, group="mc_maze"):
 
 def test_every_dataset_and_bin_width_matches_the_official_tool(oracle, tmp_path):
     target, rates = {}, {}
-    for seed, group in enumerate(Group(name, width) for name in reversed(DATASETS) for width in (20, 5)):
-        target[str(group)], rates[str(group)] = case(group.dataset, seed)
+    for seed, group in enumerate(BinnedDataset(name, width) for name in reversed(DATASETS) for width in (20, 5)):
+        target[str(group)], rates[str(group)] = case(group.name, seed)
     expected = oracle.evaluate(copy.deepcopy(target), copy.deepcopy(rates))
     assert len(flat(expected)) == 14 * 4 - 2
     assert_matches(evaluate(target, rates), expected)
@@ -71,7 +71,9 @@ def test_rates_under_padding_are_ignored(oracle):
 def test_smoothing_on_real_trials_scores_as_in_the_official_tool(oracle, real_data):
     data = read_data(real_data / "mc_maze_small" / "train_val_5ms.h5", "mc_maze_small")
     rates = submission(Smoothing.fit(data), data)
-    assert report(data.target, rates, resamples=0).scores[data.group]["co-bps"].value == pytest.approx(0.1158, abs=2e-4)
+    assert report(data.target, rates, resamples=0).scores[data.dataset]["co-bps"].value == pytest.approx(
+        0.1158, abs=2e-4
+    )
 
     fold = data.folds(3)[0]
     rates = submission(Smoothing.fit(fold), fold)["mc_maze_small"]
@@ -176,13 +178,15 @@ def test_weighted_statistics_equal_scoring_the_resampled_trials(dataset):
     ]
     again[0]["eval_cond_idx"] = [np.flatnonzero(np.isin(drawn, members)) for members in target["eval_cond_idx"]]
     weights = np.bincount(drawn, minlength=40)[None].astype(float)
-    weighted = {name: stats.score(weights)[0] for name, stats in Pair(Group(dataset), target, rates).statistics()}
+    weighted = {
+        name: stats.score(weights)[0] for name, stats in Pair(BinnedDataset(dataset), target, rates).statistics()
+    }
     assert weighted == pytest.approx(scored(*again, dataset)[0][f"{dataset}_split"], abs=1e-9)
 
 
 def test_reports_carry_standard_errors_that_shrink_with_trials_and_a_caution():
     reports = [report(*({"mc_maze": part} for part in case(trials=trials)), resamples=200) for trials in (25, 400)]
-    few, many = (each.scores[Group("mc_maze")]["co-bps"].sem for each in reports)
+    few, many = (each.scores[BinnedDataset("mc_maze")]["co-bps"].sem for each in reports)
     assert 2.5 < few / many < 6
     assert "±" in str(reports[0]) and "do not compare them across datasets" in str(reports[0])
     assert json.loads(json.dumps(reports[0].to_json(), allow_nan=False))["scores"]["mc_maze"]["co-bps"]["sem"] == few

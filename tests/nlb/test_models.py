@@ -52,8 +52,8 @@ def run(tmp_path_factory):
 
 def test_a_spiking_network_beats_smoothing_on_generated_reaches(tmp_path):
     data, truth = generate_reaching()
-    scores = fit(data, tmp_path, replace(Settings.recipe("reaching"), template_members=0)).scores[data.group]
-    smoothing = report(data.target, submission(Smoothing.fit(data), data)).scores[data.group]
+    scores = fit(data, tmp_path, replace(Settings.recipe("reaching"), template_members=0)).scores[data.dataset]
+    smoothing = report(data.target, submission(Smoothing.fit(data), data)).scores[data.dataset]
     ceiling = bits_per_spike(truth.main[..., 48:], data.eval.heldout)
     assert max(smoothing["co-bps"].value, 0.75 * ceiling) < scores["co-bps"].value < ceiling
     assert scores["vel R2"].value > smoothing["vel R2"].value
@@ -63,7 +63,7 @@ def test_a_spiking_network_beats_smoothing_on_generated_reaches(tmp_path):
 
 def test_nothing_of_the_evaluation_trials_but_their_heldin_spikes_reaches_a_model(run, tmp_path):
     data, other = small(), small(seed=1)
-    swapped = Data(data.group, data.train, replace(other.eval, heldin=data.eval.heldin))
+    swapped = Data(data.dataset, data.train, replace(other.eval, heldin=data.eval.heldin))
     assert not np.array_equal(swapped.eval.heldout, data.eval.heldout, equal_nan=True)
     fit(swapped, tmp_path, replace(TINY, template_members=1), REFERENCE)
     np.testing.assert_equal(predicted(tmp_path, swapped), predicted(run, data))
@@ -158,7 +158,7 @@ def test_any_network_with_a_rate_output_gives_rates_per_bin():
     np.testing.assert_allclose(BundleRates(plain, 5, log=False)(data.eval.heldin).main, drive, atol=1e-6)
     np.testing.assert_allclose(BundleRates(fitted, 5)(data.eval.heldin).main, np.exp(drive) + 1, rtol=1e-5)
     scores = report(data.target, submission(BundleRates(fitted, 5, forward_bins=6), data)).scores
-    assert list(scores[data.group]) == ["co-bps", "fp-bps"]
+    assert list(scores[data.dataset]) == ["co-bps", "fp-bps"]
     with pytest.raises(SnnError, match="say whether output 'y' holds log rates"):
         BundleRates(plain, 5)(data.eval.heldin)
     with pytest.raises(SnnError, match="does not divide the bin width"):

@@ -33,7 +33,7 @@ def test_every_official_array_is_reproduced(sessions, dataset, width):
         ours |= {
             f"{phase}.{key}": array for key, array in (data.train.arrays("train") | data.eval.arrays("eval")).items()
         }
-    target = data.target[str(data.group)]
+    target = data.target[str(data.dataset)]
     ours |= {f"target.{key}": joined(array) if key.endswith("_cond_idx") else array for key, array in target.items()}
 
     with np.load(sessions / dataset / f"official{width}.npz") as official:

@@ -101,7 +101,7 @@ def test_best_and_last_are_found_by_name_in_a_new_trainer(tmp_path):
         assert scores[0]["test_loss"] == pytest.approx(metrics[name]["val_loss"], rel=1e-6)
     resumed = Trainer(out, max_epochs=3, **QUIET)
     resumed.fit(parts(spec)[0], datamodule=data, ckpt_path="best")
-    assert resumed.run.best == metrics["best"]  # It still takes the highest loss for the best.
+    assert resumed.checkpoints.best == metrics["best"]  # It still takes the highest loss for the best.
     assert resumed.checkpoint_callback.best_model_path == str((out / "best.ckpt").resolve())
     assert resumed.checkpoint_callback.best_model_score == pytest.approx(metrics["best"]["val_loss"])
 
@@ -164,8 +164,10 @@ def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, 
         averaging = [callbacks.EMAWeightAveraging(decay=0.5, use_buffers=False)]
         trainer = Trainer(tmp_path / folder, max_steps=max_steps, callbacks=averaging, **QUIET)
         trainer.fit(RateModule(model, Examples(trials, 20, layout, settings)), ckpt_path=checkpoint)
-        assert_identical(read_checkpoint(trainer.run.last_path)["snnfuse"]["weights"], model.forward_net.weights())
-        return model.state_dict(), trainer.run.history.rows
+        assert_identical(
+            read_checkpoint(trainer.checkpoints.last_path)["snnfuse"]["weights"], model.forward_net.weights()
+        )
+        return model.state_dict(), trainer.checkpoints.history.rows
 
     fit("parts", 4)
     (resumed, resumed_rows), (whole, whole_rows) = fit("parts", 6, "last"), fit("whole", 6)
