@@ -4,7 +4,6 @@ Example: python -m benchmarks.features
 """
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 import snn
 from benchmarks.report import figure, table
+from benchmarks.timing import time_calls
 
 STEPS, BATCH, INPUTS = 250, 64, 700
 
@@ -31,12 +31,7 @@ def layer(neuron: snn.Neuron | None = None, size: int = 256, **loop: Any) -> snn
 def median_ms(function: Callable[[], Any], seconds: float = 1.0) -> float:
     for _ in range(5):
         function()
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+    return 1000 * statistics.median(time_calls(function, least=5, seconds=seconds))
 
 
 def passes_ms(bundle: snn.Bundle, x: torch.Tensor, **options: Any) -> tuple[float, float]:

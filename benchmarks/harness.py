@@ -62,14 +62,6 @@ class _Task:
     rows: tuple[Row, ...]
 
 
-def repeat(runner: Runner, seconds: float) -> list[float]:
-    """The times of as many calls as fit in `seconds`, and of at least three."""
-    times, stop = [], time.perf_counter() + seconds
-    while len(times) < 3 or (time.perf_counter() < stop and len(times) < 1000):
-        times.append(runner.seconds())
-    return times
-
-
 def _failed(row: Row, error: BaseException) -> Row:
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return replace(row, status="failed", note=reason[:200].rstrip(": "))
@@ -114,7 +106,7 @@ def _time(row: Row, settings: Settings) -> Row:
     stop = time.perf_counter() + (0.1 if settings.device == "cuda" else 0)
     while time.perf_counter() < stop:  # an idle GPU has lowered its clocks
         runner.call()
-    times = [1000 * t for t in repeat(runner, settings.seconds)]
+    times = [1000 * t for t in runner.times(settings.seconds)]
     low, median, high = statistics.quantiles(times, method="inclusive")
     return replace(row, median_ms=median, quartiles_ms=(low, high), repeats=len(times))
 

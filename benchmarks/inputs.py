@@ -1,4 +1,4 @@
-"""Start-up time, memory and throughput of the input routes: `python benchmarks/inputs.py`. Linux only.
+"""Start-up time, memory and throughput of the input routes: `python -m benchmarks.inputs`. Linux only.
 
 Each measurement has a fresh process. Features are generated with MNIST's shape and share of inked pixels.
 """
@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import snn
+from benchmarks.timing import time_calls
 
 WIDTH = 784
 
@@ -31,12 +32,7 @@ def opened(path: Path, bundle: "snn.Bundle", encoder: "snn.DatasetEncoder") -> "
 
 
 def best(action: Callable[[], object], repeats: int = 5) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(time_calls(action, least=repeats))
 
 
 def peak_mb() -> float:

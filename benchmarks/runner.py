@@ -4,10 +4,11 @@ import ctypes
 import gc
 import re
 import sys
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.timing import repeat, seconds_of
 
 
 class Outcome(NamedTuple):
@@ -35,9 +36,12 @@ class Runner:
         return {}
 
     def seconds(self) -> float:
-        start = time.perf_counter()
-        self.call()
-        return time.perf_counter() - start
+        """The time of one call."""
+        return seconds_of(self.call)
+
+    def times(self, seconds: float) -> list[float]:
+        """The times of as many calls as fit in `seconds`: at least 3, and at most 1,000."""
+        return repeat(self.seconds, least=3, seconds=seconds, most=1000)
 
     def peak_bytes(self) -> int | None:
         """How far one call raises the process's resident memory. Needs Linux with glibc."""

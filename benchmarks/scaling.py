@@ -8,15 +8,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Settings, repeat
+from benchmarks.harness import Settings
 from benchmarks.report import figure
 from benchmarks.systems import OURS, SYSTEMS
+from benchmarks.timing import seconds_of, time_calls
 from benchmarks.worker import Worker
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -41,7 +41,7 @@ def _train_ms(settings: Settings, workloads: Sequence[Workload], backend: str = 
     for workload in workloads:
         runner = OurRunner(replace(workload), "train", settings.device, backend=backend)
         runner.call()
-        medians.append(1000 * statistics.median(repeat(runner, settings.seconds)))
+        medians.append(1000 * statistics.median(runner.times(settings.seconds)))
     return medians
 
 
@@ -49,9 +49,7 @@ def _first_result_s(settings: Settings, workload: Workload) -> float:
     import torch  # noqa: F401  (the clock starts once torch has loaded)
 
     _ = workload.x, workload.weights
-    start = time.perf_counter()
-    SYSTEMS[OURS].build(workload, "train", settings.device).call()
-    return time.perf_counter() - start
+    return seconds_of(lambda: SYSTEMS[OURS].build(workload, "train", settings.device).call())
 
 
 def _custom_ms(settings: Settings) -> list[float]:
@@ -62,7 +60,7 @@ def _custom_ms(settings: Settings) -> list[float]:
     built_in, custom = (float(runner.call().loss) for runner in runners)
     if abs(custom / built_in - 1) > RLIF.tolerance:
         raise RuntimeError(f"the custom neuron's loss is {custom}, and the built-in one's {built_in}")
-    rounds = [[repeat(runner, settings.seconds / 4) for runner in runners] for _ in range(4)]  # in turns, against drift
+    rounds = [[runner.times(settings.seconds / 4) for runner in runners] for _ in range(4)]  # in turns, against drift
     return [1000 * statistics.median(t for times in own for t in times) for own in zip(*rounds, strict=True)]
 
 
@@ -73,7 +71,7 @@ def _threads_ms(settings: Settings, workload: Workload) -> list[float]:
     times: dict[int, list[float]] = {1: [], 2: []}
     for count in [*times] * 6:  # in turns, against drift
         torch.set_num_threads(count)
-        times[count] += repeat(runner, settings.seconds / 2)
+        times[count] += runner.times(settings.seconds / 2)
     return [1000 * statistics.median(own) for own in times.values()]
 
 
@@ -130,11 +128,8 @@ def custom(settings: Settings) -> Iterator[str]:
 
 def usage(settings: Settings) -> Iterator[str]:
     """`snn --help`, from starting Python to its exit."""
-    times = []
-    for _ in range(7):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "snn", "--help"], check=True, stdout=subprocess.DEVNULL)
-        times.append(time.perf_counter() - start)
+    command = [sys.executable, "-m", "snn", "--help"]
+    times = time_calls(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL), least=7)
     yield f"{figure(statistics.median(times))} s"
 
 
