@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snn.errors import SnnError
+from snn.execution import flags
 from snn.nlb.data.datasets import BIN_WIDTHS_MS, DATASETS, FORWARD_MS, NAMES, BinnedDataset
 from snn.nlb.models.settings import Settings
 from snn.storage import OutputFolder, atomic_write, output_file, write_json
@@ -17,85 +18,89 @@ if TYPE_CHECKING:
     from snn.nlb.fitting.runs import Options, Run
 
 Arguments = argparse.Namespace
+Parser = argparse.ArgumentParser
 _DATA = "--data nlb/data.h5 --dataset mc_maze_small"
 
 
 def main(argv: Sequence[str]) -> None:
-    text: Any = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(
-        prog="snn nlb",
-        description="The Neural Latents Benchmark: score any model's rates, or fit spiking networks to its data.",
-        epilog="example:\n  snn nlb fit --out-dir runs/reaching",
-        formatter_class=text,
+    parser = flags.command_parser(
+        "nlb",
+        "The Neural Latents Benchmark: score any model's rates, or fit spiking networks to its data.",
+        "snn nlb fit --out-dir runs/reaching",
     )
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(name: str, run: Callable[[Arguments], None], example: str) -> Callable[..., object]:
+    def action(name: str, handler: Callable[[Arguments], None], example: str) -> Parser:
+        texts: dict[str, Any] = {"help": handler.__doc__, "description": handler.__doc__}
         epilog = f"example:\n  snn nlb {name} {example}"
-        sub = actions.add_parser(name, help=run.__doc__, description=run.__doc__, epilog=epilog, formatter_class=text)
-        sub.set_defaults(action=run)
-        return sub.add_argument
+        sub = actions.add_parser(name, **texts, epilog=epilog, formatter_class=parser.formatter_class)
+        sub.set_defaults(action=handler)
+        return sub
 
-    add = action("prepare", _prepare, "--data 000140 --dataset mc_maze_small --out-dir nlb")
+    sub = action("prepare", _prepare, "--data 000140 --dataset mc_maze_small --out-dir nlb")
+    add = sub.add_argument
     add("--data", "--nwb", type=Path, required=True, metavar="NWB", help="an NWB file, or a folder of them")
     add("--dataset", required=True, choices=DATASETS, metavar="NAME", help=", ".join(DATASETS))
     add("--bin-ms", type=int, default=5, choices=BIN_WIDTHS_MS, help="default: 5")
     add("--phase", choices=("val", "test"), help="the split to evaluate (default: val, if the files have it)")
-    _output_flags(add, "--out-dir")
+    flags.add_output_flags(sub)
 
-    add = action("fit", _fit, f"{_DATA} --out-dir runs/maze --refit")
-    _data_flags(add, required=False)
-    _output_flags(add, "--out-dir")
-    add("--refit", action="store_true", help="then train on the train and validation trials, for predicting new ones")
-    _training_flags(add)
+    sub = action("fit", _fit, f"{_DATA} --out-dir runs/maze --refit")
+    _data_flags(sub, required=False)
+    flags.add_output_flags(sub)
+    text = "then train on the train and validation trials, for predicting new ones"
+    sub.add_argument("--refit", action="store_true", help=text)
+    _training_flags(sub)
 
-    add = action("cross-validate", _cross_validate, f"{_DATA} --members 1 --template-members 0 --mask 0.6")
-    _data_flags(add, required=False)
-    add("--folds", type=int, default=5, metavar="N", help="default: 5")
-    _training_flags(add)
+    sub = action("cross-validate", _cross_validate, f"{_DATA} --members 1 --template-members 0 --mask 0.6")
+    _data_flags(sub, required=False)
+    sub.add_argument("--folds", type=int, default=5, metavar="N", help="default: 5")
+    _training_flags(sub)
 
-    add = action("predict", _predict, "--run runs/maze --data 000140 --out submission.h5")
+    sub = action("predict", _predict, "--run runs/maze --data 000140 --out submission.h5")
+    add = sub.add_argument
     add("--run", type=Path, metavar="DIR", help="the folder of `snn nlb fit`")
     add("--checkpoint", type=Path, metavar="CKPT", help="instead of --run, any trained network with a rate output")
     add("--output", metavar="NAME", help="the checkpoint's rate output (default: the only one)")
     add("--log", action=argparse.BooleanOptionalAction, help="whether it holds log rates (default: from its recipe)")
-    add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="registers custom neurons")
-    _data_flags(add, required=True)
-    _output_flags(add, "--out")
+    flags.add_import_flag(sub)
+    _data_flags(sub, required=True)
+    _submission_flags(sub)
 
-    add = action("baseline", _baseline, f"{_DATA} --out smoothing.h5")
-    _data_flags(add, required=True)
-    _output_flags(add, "--out")
+    sub = action("baseline", _baseline, f"{_DATA} --out smoothing.h5")
+    _data_flags(sub, required=True)
+    _submission_flags(sub)
 
-    add = action("evaluate", _evaluate, "nlb/target.h5 runs/maze/submission.h5 --json scores.json --plots plots")
+    sub = action("evaluate", _evaluate, "nlb/target.h5 runs/maze/submission.h5 --json scores.json --plots plots")
+    add = sub.add_argument
     add("target", type=Path, metavar="TARGET", help="a target file, or an input file with eval_spikes_heldout")
     add("submission", type=Path, metavar="SUBMISSION")
     add("--json", type=Path, metavar="FILE", help="also write the scores and their errors")
     add("--plots", type=Path, metavar="DIR", help="also plot rates, latent trajectories and decoded behaviour")
     add("--resamples", type=int, default=500, metavar="N", help="bootstrap draws; 0 for none (default: 500)")
-    add("--overwrite", action="store_true", help="replace earlier results")
+    flags.add_overwrite_flag(sub)
 
     arguments = parser.parse_args(argv)
     arguments.action(arguments)
 
 
-def _data_flags(add: Callable[..., object], required: bool) -> None:
+def _data_flags(parser: Parser, required: bool) -> None:
+    add = parser.add_argument
     default = "" if required else " (default: generated reaches)"
     add("--data", type=Path, required=required, metavar="PATH", help=f"HDF5 tensors, an NWB file or a folder{default}")
     add("--dataset", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
     add("--bin-ms", type=int, metavar="MS", help="the bin width, where the data does not settle it")
 
 
-def _output_flags(add: Callable[..., object], flag: str) -> None:
-    metavar, what = ("DIR", "the folder for the results") if flag == "--out-dir" else ("H5", "the submission to write")
-    add(flag, type=Path, required=True, metavar=metavar, help=what)
-    add("--overwrite", action="store_true", help="replace earlier results")
+def _submission_flags(parser: Parser) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="H5", help="the submission to write")
+    flags.add_overwrite_flag(parser)
 
 
-def _training_flags(add: Callable[..., object]) -> None:
-    add("--seed", type=int, default=0, help="default: 0")
-    add("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    add("--backend", default="auto", choices=("auto", "cpu", "triton", "reference"))
+def _training_flags(parser: Parser) -> None:
+    flags.add_seed_flag(parser, "the weights and the training batches")
+    flags.add_device_flags(parser)
+    add = parser.add_argument
     add("--config", type=Path, metavar="YAML", help="the settings below (default: the dataset's recipe)")
     for each in fields(Settings):
         kind = type(each.default)
@@ -190,7 +195,6 @@ def _cross_validate(arguments: Arguments) -> None:
 
 def _predict(arguments: Arguments) -> None:
     """write a submission from a trained model"""
-    from snn.execution.flags import import_modules
     from snn.nlb.fitting.runs import Run
 
     if (arguments.run is None) == (arguments.checkpoint is None):
@@ -200,7 +204,7 @@ def _predict(arguments: Arguments) -> None:
     run = Run.load(arguments.run) if arguments.run else None
     sources = [*_data_files(arguments.data), *(run.files if run else [arguments.checkpoint])]
     with output_file(arguments.out, overwrite=arguments.overwrite, sources=sources) as path:
-        import_modules(arguments.imports)
+        flags.import_modules(arguments.imports)
         _write_submission(path, *(_run_rates(run, arguments) if run else _checkpoint_rates(arguments)))
 
 

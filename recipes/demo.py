@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from snn.execution.flags import command_parser
+from snn.execution import flags
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,17 +15,15 @@ _PICTURES = ("raster.png", "learning_curves.png")
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = command_parser(
+    parser = flags.command_parser(
         "demo",
         "Train an excitatory-inhibitory (PING) network on scikit-learn's digits.",
         "snn demo --out-dir runs/demo",
     )
-    parser.add_argument("--out-dir", type=Path, required=True, metavar="DIR", help="the folder for the results")
-    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
-    parser.add_argument("--seed", type=int, default=0, help="seeds weights, encoding and order (default 0)")
+    flags.add_output_flags(parser)
+    flags.add_seed_flag(parser)
     parser.add_argument("--epochs", type=int, help="default: the recipe's")
-    parser.add_argument("--device", default="auto", help="auto (default: CUDA if there is one), cpu, cuda or cuda:N")
-    parser.add_argument("--backend", default="auto", choices=("auto", "cpu", "triton", "reference"))
+    flags.add_device_flags(parser)
     args = parser.parse_args(argv)
 
     from lightning.pytorch.callbacks import LambdaCallback

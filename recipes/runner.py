@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from snn.errors import SnnError
+from snn.execution import flags
 from snn.graph import Bundle
 from snn.storage import OutputFolder, read_json, write_json
 from snn.training.convert import write_splits
@@ -89,12 +90,10 @@ def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None =
         epilog=f"example: {program}{'' if name == 'digits' else ' SOURCE'} --out-dir runs/{name} --seeds 0 1 2",
     )
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help="the dataset's files; see `snn data --help`")
-    parser.add_argument("--out-dir", type=Path, required=True, help="gets data/, and seed-N/ for each run")
+    flags.add_output_flags(parser, "gets data/, and seed-N/ for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run each, on the same splits")
     parser.add_argument("--epochs", type=int, help="default: the recipe's")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
+    flags.add_device_flags(parser)
     args = parser.parse_args(argv)
     try:
         accuracies = _run_seeds(Recipe(name, network, args.device, args.backend, args.epochs), args)

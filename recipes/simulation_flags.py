@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from snn.errors import SnnError
+from snn.execution import flags
 from snn.plot.files import made_by_matplotlib, save_figures
 from snn.storage import OutputFolder
 
@@ -20,10 +21,10 @@ def run_simulation(
     """Parse the flags, call `draw(duration_ms, seed)`, and save its figure as the file `picture`."""
     program, folder = f"python -m snn.recipes.{name}", Path("runs", name)
     parser = argparse.ArgumentParser(program, description=description, epilog=f"example: {program} --t-ms 2000")
-    parser.add_argument("--out-dir", type=Path, default=folder, help=f"where the picture goes (default {folder})")
-    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
+    flags.add_output_flags(parser, f"where the picture goes (default {folder})", required=False)
+    parser.set_defaults(out_dir=folder)
     parser.add_argument("--t-ms", type=float, default=1000, help="the simulated time (default 1000)")
-    parser.add_argument("--seed", type=int, default=0, help="seeds the connections and the input (default 0)")
+    flags.add_seed_flag(parser, "the connections and the input")
     args = parser.parse_args(argv)
     if not _SHORTEST_MS <= args.t_ms < math.inf:
         parser.error(f"--t-ms: expected at least {_SHORTEST_MS}, got {args.t_ms:g}")

@@ -190,8 +190,7 @@ def replay(argv: Sequence[str]) -> None:
         "snn replay runs/ping",
     )
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a folder that `snn sim` wrote")
-    parser.add_argument("--device", help="default: the recorded one")
-    parser.add_argument("--backend", choices=flags.BACKENDS, help="default: the recorded one")
+    flags.add_device_flags(parser, recorded=True)
     flags.add_import_flag(parser)
     args = parser.parse_args(argv)
     flags.import_modules(args.imports)

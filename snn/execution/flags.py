@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 DEFAULT_DURATION_MS = 200.0
 DEFAULT_RATE_HZ = 25.0
 BACKENDS = ("auto", "cpu", "triton", "reference")
+"""Those of `snn.kernels`, which cannot be imported without PyTorch. A test keeps the two lists equal."""
 ENCODERS = ("rate-poisson", "prebinned-spikes", "event-bin", "latency", "event-count", "prebinned-counts", "continuous")
 
 
@@ -29,15 +30,9 @@ def command_parser(name: str, description: str, *examples: str) -> argparse.Argu
     )
 
 
-def add_import_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="import a module that registers custom neurons, synapses or surrogates (repeatable)",
-    )
+def add_import_flag(parser: argparse.ArgumentParser, dest: str = "imports") -> None:
+    text = "import a module that registers custom neurons, synapses or surrogates (repeatable)"
+    parser.add_argument("--import", dest=dest, action="append", default=[], metavar="MODULE", help=text)
 
 
 def import_modules(names: Iterable[str]) -> None:
@@ -51,13 +46,34 @@ def import_modules(names: Iterable[str]) -> None:
             raise SnnError(f"--import {name}: {error}") from None
 
 
+def add_overwrite_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
+
+
+def add_output_flags(
+    parser: argparse.ArgumentParser, text: str = "the folder for the results", *, required: bool = True
+) -> None:
+    """--out-dir, with `text` as its help, and --overwrite."""
+    parser.add_argument("--out-dir", type=Path, required=required, metavar="DIR", help=text)
+    add_overwrite_flag(parser)
+
+
+def add_seed_flag(parser: argparse.ArgumentParser, seeded: str = "weights, encoding, order and noise") -> None:
+    parser.add_argument("--seed", type=int, default=0, help=f"seeds {seeded} (default 0)")
+
+
+def add_device_flags(parser: argparse.ArgumentParser, *, recorded: bool = False) -> None:
+    """--device and --backend. They default to "auto" or, for a command that reads them from a record, to None."""
+    default, text = (None, "default: the recorded one") if recorded else ("auto", "default: auto")
+    parser.add_argument("--device", default=default, help=f"auto, cpu, cuda, cuda:N or mps ({text})")
+    parser.add_argument("--backend", default=default, choices=BACKENDS, help=text)
+
+
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """--out-dir, --overwrite, --seed, --device, --backend and --import."""
-    parser.add_argument("--out-dir", type=Path, required=True, metavar="DIR", help="the folder for the results")
-    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
-    parser.add_argument("--seed", type=int, default=0, help="seeds weights, encoding, order and noise (default 0)")
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:N or mps")
-    parser.add_argument("--backend", default="auto", choices=BACKENDS)
+    add_output_flags(parser)
+    add_seed_flag(parser)
+    add_device_flags(parser)
     add_import_flag(parser)
 
 

@@ -35,8 +35,7 @@ def main(argv: Sequence[str]) -> None:
         "snn plot runs/sim --sample 3 --out-dir figures --format pdf",
     )
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a simulation, a training run or a bundle")
-    parser.add_argument("--out-dir", type=Path, metavar="DIR", help="default: RUN_DIR/plots")
-    parser.add_argument("--overwrite", action="store_true", help="replace earlier pictures")
+    flags.add_output_flags(parser, "default: RUN_DIR/plots", required=False)
     parser.add_argument("--sample", type=int, default=0, help="which of a simulation's batch to draw (default 0)")
     parser.add_argument("--format", default="png", choices=("png", "pdf", "svg"))
     flags.add_import_flag(parser)

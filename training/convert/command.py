@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from snn.errors import SnnError
+from snn.execution import flags
 from snn.training.convert.events import read_nmnist, read_shd
 from snn.training.convert.images import read_digits, read_mnist, read_plain_arrays
 from snn.training.convert.splits import Splits, snapshot_path, splits_folder, write_splits
@@ -46,14 +47,13 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("dataset", choices=_SOURCES)
     parser.add_argument("sources", nargs="*", metavar="SOURCE")
-    parser.add_argument("--out-dir", required=True)
+    flags.add_output_flags(parser)
     parser.add_argument("--test-fraction", type=float, default=0.2, help="default: %(default)s")
     parser.add_argument("--validation-fraction", type=float, default=0.1, help="of the rest; default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="of the splits; default: %(default)s")
+    flags.add_seed_flag(parser, "the splits")
     parser.add_argument("--scale", type=float, default=1.0, help="divides plain arrays; 255 for byte pixels")
     text = "plain arrays are (samples, time, channels): keep their time axis, which is otherwise flattened"
     parser.add_argument("--sequences", action="store_true", help=text)
-    parser.add_argument("--overwrite", action="store_true", help="replace the snapshots in a folder that is not empty")
     args = parser.parse_intermixed_args(argv)
     with splits_folder(args.out_dir, overwrite=args.overwrite, sources=args.sources):
         counts = write_splits(
