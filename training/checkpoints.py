@@ -20,7 +20,7 @@ from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_chec
 from snn.storage.files import PathLike
 from snn.training.averaging import evaluate_the_average
 from snn.training.guard import NonFiniteError
-from snn.training.position import rewind_to_last_update
+from snn.training.private import rewind_to_last_update
 
 INTO_DRAFT = {"into_draft": True}
 """The `storage_options` for a path that is itself a draft, which the caller then puts in place."""

@@ -12,11 +12,12 @@ from typing import Any
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from snn.errors import SnnError
-from snn.execution.flags import import_modules
+from snn.execution.flags import add_import_flag, import_modules
 from snn.graph import Bundle
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
 from snn.training.predictions import PredictionWriter
+from snn.training.private import subcommand_parser
 from snn.training.run_folder import CONFIG
 from snn.training.trainer import Trainer, quiet
 
@@ -57,18 +58,23 @@ def build_module(
 
 
 class RecipeCLI(LightningCLI):
-    """The YAML says what to build. A checkpoint supplies numbers only."""
+    """The YAML says what to build. A checkpoint supplies numbers only.
+
+    Lightning would merge the hyperparameters of `--ckpt_path` into the settings, and import any class that they name.
+    The path is therefore kept out of the settings until every class has been built. This uses public hooks only, so
+    it holds whatever Lightning calls the private method that does the merging.
+    """
 
     trainer: Trainer
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        text = "Import a module that registers custom neurons, synapses or surrogates."
-        parser.add_argument("--import", action="append", default=[], metavar="MODULE", help=text)
+        add_import_flag(parser, dest="import")
         parser.link_arguments("seed_everything", "model.seed", compute_fn=_seed)
         parser.link_arguments("seed_everything", "data.seed", compute_fn=_seed)
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would import any class path that the checkpoint's hyperparameters name."""
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        self._withheld_checkpoint = self.config[self.config.subcommand].pop("ckpt_path")
 
     def before_instantiate_classes(self) -> None:
         settings = self.config[self.subcommand]
@@ -77,17 +83,22 @@ class RecipeCLI(LightningCLI):
             settings.trainer.accelerator = "cpu"
         if self.subcommand != "fit":
             settings.trainer.tensorboard = False
-            settings.ckpt_path = settings.ckpt_path or "best"  # never score untrained weights
+
+    def after_instantiate_classes(self) -> None:
+        path = self._withheld_checkpoint
+        # Untrained weights are never scored.
+        self.config_init[self.subcommand].ckpt_path = path if self.subcommand == "fit" else path or "best"
 
     def before_fit(self) -> None:
         """Have the settings saved with the first checkpoint, unless the run is resumed from that very file."""
         settings, files = self.config["fit"].clone(), self.trainer.checkpoints.files
         recipes = [Path(path).resolve() for path in settings.config or ()]
-        if settings.ckpt_path is not None and (files.path / CONFIG).resolve() in recipes:
+        if self._withheld_checkpoint is not None and (files.path / CONFIG).resolve() in recipes:
             return
-        settings.ckpt_path, settings.trainer.overwrite = None, False  # they describe one call, not the recipe
+        settings.trainer.overwrite = False  # Like the checkpoint's path, it describes one call and not the recipe.
         files.sources += recipes
-        files.waiting[CONFIG] = self._parser("fit").dump(settings).encode()
+        # Nulls are kept, because a setting that is left out returns to its default, which may be something else.
+        files.waiting[CONFIG] = subcommand_parser(self, "fit").dump(settings, skip_unset=False).encode()
 
     def before_predict(self) -> None:
         self.trainer.callbacks.append(PredictionWriter(self.trainer.checkpoints.files))  # type: ignore[attr-defined]
@@ -120,7 +131,6 @@ def _run(subcommand: str, argv: Sequence[str]) -> None:
     usage = f"snn {subcommand} --config RECIPE.yaml [--SECTION.KEY VALUE ...]"  # the full one fills two screens
     with quiet():
         warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)
-        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         RecipeCLI(
             build_module,
             SnapshotFolder,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.kernels.private.pytorch import norms, scale_
 
 _ADVICE = "stopped before this update. Try a lower learning rate, a gentler surrogate, or voltage_grad_dampen."
 
@@ -25,13 +26,13 @@ def check_and_clip(
     """
     gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
     tensors = list(gradients.values())
-    value, *norms = torch.stack([loss.detach(), *torch._foreach_norm(tensors)]).tolist()
+    value, *sizes = torch.stack([loss.detach(), *norms(tensors)]).tolist()
     if not math.isfinite(value):
         raise NonFiniteError(f"the loss is {value}; {_ADVICE}")
-    total = math.hypot(*norms)
+    total = math.hypot(*sizes)
     if not math.isfinite(total) and not overflow_is_skipped:
-        broken = [name for name, norm in zip(gradients, norms, strict=True) if not math.isfinite(norm)]
+        broken = [name for name, size in zip(gradients, sizes, strict=True) if not math.isfinite(size)]
         raise NonFiniteError(f"the gradient of {', '.join(broken)} is not finite; {_ADVICE}")
     if max_norm is not None and total + 1e-6 > max_norm:
-        torch._foreach_mul_(tensors, max_norm / (total + 1e-6))
+        scale_(tensors, max_norm / (total + 1e-6))
     return total

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torchmetrics import Metric
@@ -28,12 +27,14 @@ from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
 from snn.training.guard import check_and_clip
 from snn.training.metrics import SampleMeans, activity_problems
-from snn.training.optimizer import build_optimizer, seek_schedule
+from snn.training.optimizer import build_optimizer, seek_schedule, with_schedule
+from snn.training.private import QuickHooksModule, batches_per_epoch
+from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint, stored_parameters
 
 _LARGEST_CONFUSION = 100  # classes
 
 
-class SpikingModule(LightningModule):
+class SpikingModule(QuickHooksModule):
     """A bundle's network, with its recipe as the loss and the optimiser. Its data come from a `SnapshotData`.
 
     Each epoch logs `train_`, `val_` or `test_` `loss`, `accuracy` (given a cross-entropy) and `rate_hz/<population>`.
@@ -88,12 +89,6 @@ class SpikingModule(LightningModule):
         module.model.load_weights(saved["weights"])
         return module
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":  # Lightning sets it some fifty times a step, and nn.Module's checks are slow
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     def forward(self, *args: Any, **kwargs: Any) -> Run:
         return self.model(*args, **kwargs)
 
@@ -102,6 +97,7 @@ class SpikingModule(LightningModule):
             raise SnnError("a SpikingModule takes its data from a SnapshotData; pass one as datamodule=")
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
+        check_pruning_callbacks(self.trainer)
         self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
         self._confusion_matrix, self._pending, self._resumed_sums = None, [], None
         for metric in self.modules():  # an earlier stage may have left part of an epoch, or inference-mode tensors
@@ -115,6 +111,9 @@ class SpikingModule(LightningModule):
     on_validation_start = on_test_start = on_fit_start
 
     def on_train_start(self) -> None:
+        self._updated: dict[str, nn.Parameter] = {}
+        for name in self._trained:
+            self._updated |= stored_parameters(self.model, name)
         if self._resumed_sums is not None:
             self._means("train_").restore(self._resumed_sums, self.trainer.is_global_zero)
         for config in self.trainer.lr_scheduler_configs:
@@ -219,17 +218,15 @@ class SpikingModule(LightningModule):
         optimizer = build_optimizer(self.model, recipe.optimizer, recipe.parameter_groups, fused=not self._scaled)
         if (schedule := recipe.schedule) is None:
             return optimizer
-        trainer.fit_loop.setup_data()  # Lightning counts an epoch's batches only when it needs them.
-        per_epoch = max(1, math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
-        scheduler = LambdaLR(optimizer, lambda update: schedule.factor(update, per_epoch))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        per_epoch = max(1, math.ceil(batches_per_epoch(trainer) / trainer.accumulate_grad_batches))
+        return with_schedule(optimizer, lambda update: schedule.factor(update, per_epoch))
 
     @property
     def _scaled(self) -> bool:
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = {name: self.model.parameter(name) for name in self._trained}
+        parameters = self._updated
         if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
             self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
         loss = sum((later for later, _, _ in self._pending[1:]), self._pending[0][0])
@@ -258,6 +255,7 @@ class SpikingModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         accept_checkpoint(self.trainer, checkpoint, self.model.bundle, self._protocol)
+        check_pruning_of_checkpoint(self, checkpoint)
         if self.trainer.state.fn == "fit":
             self._resumed_sums = checkpoint.get("epoch_sums")
             self._confusion_matrix = checkpoint.get("confusion_matrix")

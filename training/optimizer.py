@@ -1,32 +1,59 @@
 """AdamW for a model's parameters, and the schedule of its learning rates."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from snn.graph.recipe import AdamW, ParameterGroup
 from snn.model import Model
+from snn.training.pruning import stored_parameters
+
+
+class ParameterSet(NamedTuple):
+    """Parameters that share a learning rate.
+
+    The constants get no weight decay, which would pull a threshold to 0 mV and a time constant to 1 ms.
+    """
+
+    weights: list[nn.Parameter]
+    constants: list[nn.Parameter]
+    lr: float
+
+
+def adamw(sets: Iterable[ParameterSet], settings: AdamW, *, fused: bool = True) -> torch.optim.AdamW:
+    """An optimiser with a group for the weights of each set, and one for its constants. Empty groups are left out."""
+    groups = []
+    for weights, constants, lr in sets:
+        for parameters, decay in ((weights, settings.weight_decay), (constants, 0.0)):
+            if parameters:
+                groups.append({"params": parameters, "lr": lr, "weight_decay": decay})
+    return torch.optim.AdamW(groups, **asdict(settings), fused=fused)
 
 
 def build_optimizer(
     model: Model, settings: AdamW, groups: Sequence[ParameterGroup] = (), *, fused: bool = True
 ) -> torch.optim.AdamW:
-    """Optimise the parameters that require gradients, each at its group's rate. With no groups, all at `settings.lr`.
-
-    Learnable constants get no weight decay: it would pull a threshold to 0 mV and a time constant to 1 ms.
-    """
+    """Optimise the parameters that require gradients, each at its group's rate. With no groups, at `settings.lr`."""
     declared = model.bundle.graph.parameters
     members = [(group.parameters, group.lr) for group in groups] or [(list(declared), settings.lr)]
-    parts = []
+    sets, seen = [], set()  # Two weights may share a parametrisation, whose own parameters must be listed once.
     for names, lr in members:
-        for constant in (False, True):
-            chosen = [model.parameter(name) for name in names if declared[name].is_constant == constant]
-            if chosen := [parameter for parameter in chosen if parameter.requires_grad]:
-                decay = 0.0 if constant else settings.weight_decay
-                parts.append({"params": chosen, "lr": lr, "weight_decay": decay})
-    return torch.optim.AdamW(parts, **asdict(settings), fused=fused)
+        sets.append(chosen := ParameterSet([], [], lr))
+        for name in names:
+            for parameter in stored_parameters(model, name).values():
+                if parameter.requires_grad and parameter not in seen:
+                    seen.add(parameter)
+                    (chosen.constants if declared[name].is_constant else chosen.weights).append(parameter)
+    return adamw(sets, settings, fused=fused)
+
+
+def with_schedule(optimizer: torch.optim.Optimizer, factor: Callable[[int], float]) -> dict[str, Any]:
+    """What `configure_optimizers` returns to have each learning rate multiplied by `factor(update)`."""
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": LambdaLR(optimizer, factor), "interval": "step"}}
 
 
 def seek_schedule(scheduler: LambdaLR, update: int) -> None:

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from snn.storage import read_checkpoint
+from snn.training.private import cluster_environment, requeue_checkpoints
 
 
 class Requeue:
@@ -28,7 +29,7 @@ class Requeue:
 
     def listen(self, trainer: Trainer) -> None:
         """Take over the signal. Lightning puts the original handler back when the run ends."""
-        environment = trainer._accelerator_connector.cluster_environment
+        environment = cluster_environment(trainer)
         self._handler = None
         if not isinstance(environment, SLURMEnvironment) or threading.current_thread() is not threading.main_thread():
             return
@@ -52,12 +53,11 @@ class Requeue:
 
     def hand_over(self, trainer: Trainer) -> None:
         """Let Lightning's handler call `scontrol requeue`, once `last.ckpt` has been saved."""
-        folder = Path(trainer.default_root_dir)
-        earlier = set(folder.glob("hpc_ckpt_*.ckpt"))
+        earlier = requeue_checkpoints(trainer)
         self._handler(self._signal, None)
         # The handler saves a second copy, which Lightning would load in every later call without a `ckpt_path`.
         if trainer.is_global_zero:
-            for copy in set(folder.glob("hpc_ckpt_*.ckpt")) - earlier:
+            for copy in requeue_checkpoints(trainer) - earlier:
                 copy.unlink()
 
     def job(self) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -12,12 +13,13 @@ import lightning.pytorch as lightning
 import torch
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from snn.errors import SnnError
 from snn.execution.spec import resolve_device
 from snn.storage.files import existing_file
 from snn.storage.scratch import naming_full_disk
+from snn.training import private
 from snn.training.checkpoints import INTO_DRAFT, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
 from snn.training.predictions import PREDICTIONS, PredictionWriter
@@ -88,6 +90,12 @@ class Trainer(lightning.Trainer):
                 num_sanity_val_steps=num_sanity_val_steps,
                 **kwargs,
             )
+        private.check_trainer(self)
+        if private.trains_in_child_processes(self):
+            raise SnnError(
+                "strategies that spawn or fork, such as ddp_spawn, ddp_fork and ddp_notebook, are not supported: the "
+                'run\'s history and results would stay in the child processes. Use strategy="ddp", from a script'
+            )
 
     def fit(  # type: ignore[override]
         self,
@@ -105,7 +113,7 @@ class Trainer(lightning.Trainer):
         """
         checkpoints, files = self.checkpoints, self.checkpoints.files
         if self._recipe_sets_epochs and self.max_steps == -1 and hasattr(model, "recipe"):
-            self.fit_loop.max_epochs = model.recipe.epochs  # type: ignore[union-attr,assignment]
+            private.set_max_epochs(self, model.recipe.epochs)  # type: ignore[union-attr,arg-type]
         # The folder is locked, and what a killed run was putting in place is finished, before any file is read.
         with files.output([], resume=True) if self._writes else nullcontext():
             last = checkpoints.last_path
@@ -203,7 +211,12 @@ class Trainer(lightning.Trainer):
             if names and self._writes:
                 stack.enter_context(self.checkpoints.files.claimed(names, overwrite=overwrite, resume=resume))
                 stack.enter_context(self._removing_log_if_refused())
-            with quiet(), _refusing_misconfiguration(), naming_full_disk(self.checkpoints.folder):
+            with (
+                quiet(),
+                _refusing_misconfiguration(),
+                _failing_on_sigterm(),
+                naming_full_disk(self.checkpoints.folder),
+            ):
                 yield
 
     @contextmanager
@@ -233,6 +246,16 @@ def _refusing_misconfiguration() -> Iterator[None]:
         yield
     except MisconfigurationException as error:
         raise SnnError(f"Lightning's Trainer refused its settings: {error}") from None
+
+
+@contextmanager
+def _failing_on_sigterm() -> Iterator[None]:
+    """Lightning exits with status 0 on SIGTERM, so a scheduler or a script would take the run for a finished one."""
+    try:
+        yield
+    except SIGTERMException as stop:
+        stop.code = 128 + signal.SIGTERM  # what a shell reports for a process that this signal has ended
+        raise
 
 
 @contextmanager

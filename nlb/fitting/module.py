@@ -10,12 +10,14 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
+from snn.graph.recipe import AdamW
 from snn.nlb.fitting.examples import Examples
 from snn.nlb.models.spiking import RateModel
 from snn.training.averaging import averaged_weights
 from snn.training.batches import ResumableBatches
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.guard import check_and_clip
+from snn.training.optimizer import ParameterSet, adamw, with_schedule
 from snn.training.position import position
 
 _EPOCH_UPDATES = 200  # Between checkpoints. One pass over a few dozen trials would be too short an epoch.
@@ -61,12 +63,8 @@ class RateModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         weights, constants = ([p for p in self.model.parameters() if p.ndim == rank] for rank in (2, 1))
-        groups: list[dict[str, Any]] = [{"params": weights}, {"params": constants, "weight_decay": 0.0}]
-        optimizer = torch.optim.AdamW(
-            groups, self.settings.lr, (0.9, 0.99), weight_decay=self.settings.weight_decay, fused=True
-        )
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, self._lr_factor)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        settings = AdamW(lr=self.settings.lr, betas=(0.9, 0.99), weight_decay=self.settings.weight_decay)
+        return with_schedule(adamw([ParameterSet(weights, constants, settings.lr)], settings), self._lr_factor)
 
     def _lr_factor(self, update: int) -> float:
         """A short rise, a plateau, and a straight fall to zero over the second half."""

@@ -11,6 +11,7 @@ import yaml
 
 import snn
 from snn.cli import main
+from snn.execution.flags import BACKENDS
 from snn.storage import read_checkpoint
 from snn.training import SpikeBudgetPenalty
 from tests.training.tiny import STEPS, WIDTH, assert_identical, contents, run, tiny_bundle, tiny_snapshot, tiny_spec
@@ -75,7 +76,22 @@ def test_validate_test_and_predict_use_the_best_checkpoint(tmp_path, config):
     assert (tested["test_loss"], tested["test_samples"]) == (pytest.approx(loss.item(), rel=1e-5), 7)
 
 
-def test_ckpt_path_imports_nothing_that_a_checkpoint_names(tmp_path, config, monkeypatch):
+def rename_lightnings_checkpoint_parser(monkeypatch):
+    """Stands for a release of Lightning that has another name for the method which reads `--ckpt_path`."""
+    from lightning.pytorch.cli import LightningCLI
+
+    code = LightningCLI.__init__.__code__
+    names = tuple("_renamed" if name == "_parse_ckpt_path" else name for name in code.co_names)
+    assert names != code.co_names
+    monkeypatch.setattr(LightningCLI, "_renamed", LightningCLI._parse_ckpt_path, raising=False)
+    monkeypatch.delattr(LightningCLI, "_parse_ckpt_path")
+    monkeypatch.setattr(LightningCLI.__init__, "__code__", code.replace(co_names=names))
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_ckpt_path_imports_nothing_that_a_checkpoint_names(tmp_path, config, monkeypatch, renamed):
+    if renamed:
+        rename_lightnings_checkpoint_parser(monkeypatch)
     (tmp_path / "planted.py").write_text("class Module: pass\ndef build(): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
     main(["fit", config])
@@ -86,7 +102,8 @@ def test_ckpt_path_imports_nothing_that_a_checkpoint_names(tmp_path, config, mon
         torch.save(checkpoint | {"hyper_parameters": planted, "datamodule_hyper_parameters": planted}, path)
         main(["test", config, f"--ckpt_path={path}"])
         snn.training.SpikingModule.load_from_checkpoint(path)
-    main(["fit", config, f"--ckpt_path={path}", "--trainer.max_epochs=3"])
+    for command in ("validate", "predict", "fit"):
+        main([command, config, f"--ckpt_path={path}", "--trainer.max_epochs=3"])
     assert "planted" not in sys.modules
     assert read_checkpoint(last)["epoch"] == 2
     main(["test", config, "--import", "planted"])
@@ -204,6 +221,22 @@ def test_the_saved_settings_arrive_with_the_first_checkpoint_and_are_never_repla
     saved.write_text(edited := saved.read_text().replace("epochs: 2", "epochs: 3"))
     main(["fit", f"--config={saved}", "--ckpt_path=last"])
     assert (saved.read_text(), read_checkpoint(out / "last.ckpt")["epoch"]) == (edited, 2)
+
+
+def test_the_saved_settings_keep_their_nulls_and_repeat_the_run(tmp_path, config):
+    for split in ("train", "validation"):
+        features = snn.storage.read_arrays(tmp_path / f"{split}.npz")["features"]
+        snn.write_snapshot(tmp_path / f"{split}.npz", features=features, classes=np.arange(len(features)) % 3)
+    main(["fit", config, "--data.label_key=null", "--data.sample_targets={label: classes}"])
+    saved = f"--config={tmp_path / 'fit' / 'config.yaml'}"
+    main(["fit", saved, f"--trainer.out_dir={tmp_path / 'again'}"])
+    assert_identical(weights(tmp_path / "again" / "last.ckpt"), weights(tmp_path / "fit" / "last.ckpt"))
+    main(["fit", "--ckpt_path=last", saved, "--trainer.max_epochs=3"])  # The file holds no null to undo the first flag.
+    assert read_checkpoint(tmp_path / "fit" / "last.ckpt")["epoch"] == 2
+
+
+def test_the_flags_offer_the_backends_of_the_kernels():
+    assert BACKENDS == snn.kernels.BACKENDS
 
 
 def test_the_commands_score_the_average_that_selected_the_checkpoint(tmp_path, config):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
 
 import snn
 from snn import nlb
@@ -17,22 +17,8 @@ from snn.nlb.fitting.module import RateModule
 from snn.nlb.models.networks import forward_network
 from snn.nlb.models.spiking import Layout, RateModel
 from snn.storage import read_checkpoint
-from snn.training import AdamW, SnapshotData, SpikingModule, StepSchedule, Trainer
-from tests.training.tiny import assert_identical, run, tiny_bundle, tiny_spec
-
-QUIET = {"enable_progress_bar": False, "tensorboard": False, "accelerator": "cpu"}
-
-
-def simulated_loss(spec, checkpoint):
-    request = snn.ExecutionSpec(checkpoint=checkpoint, dataset_binding=spec.validation_binding, backend="reference")
-    logits = snn.simulate(request).outputs["logits"].cpu()
-    return pytest.approx(torch.nn.functional.cross_entropy(logits, torch.arange(5) % 3).item(), rel=1e-5)
-
-
-def parts(spec):
-    """A new module, and data whose test split is the validation split."""
-    data = SnapshotData(spec.dataset_binding, spec.validation_binding, spec.validation_binding, batch_size=4)
-    return SpikingModule(spec.bundle, backend="reference"), data
+from snn.training import AdamW, SpikingModule, StepSchedule, Trainer
+from tests.training.tiny import QUIET, assert_identical, parts, run, simulated_loss, tiny_bundle, tiny_spec
 
 
 @pytest.mark.parametrize(
@@ -151,6 +137,13 @@ def test_stochastic_weight_averaging_controls_the_learning_rate(tmp_path):
         result = run(spec, out_dir=tmp_path / "run", trainer={"callbacks": [averaging]})
     assert read_checkpoint(result.last_checkpoint)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.2
     assert result.metrics["best"]["val_loss"] == simulated_loss(spec, result.best_checkpoint)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", DDPStrategy(start_method="spawn")])
+def test_a_strategy_that_trains_in_child_processes_is_refused_before_it_starts(tmp_path, strategy):
+    with pytest.raises(snn.SnnError, match='Use strategy="ddp"'):
+        run(tiny_spec(tmp_path), out_dir=tmp_path / "run", trainer={"strategy": strategy, "devices": 2})
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, monkeypatch):

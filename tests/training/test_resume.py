@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import Callback, EMAWeightAveraging, LambdaCallback, ModelCheckpoint, Timer
 
 import snn
 from snn.storage import read_checkpoint
@@ -140,6 +140,20 @@ def test_patience_is_spent_at_the_same_epoch_after_a_stop(tmp_path):
     resumed = run(replace(spec, checkpoint=stopped.last_checkpoint), trainer={"val_check_interval": 1}, **options)
     assert_same_run(resumed, whole)
     assert (whole.metrics["updates"], whole.metrics["stopped_early"]) == (6, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Lightning does not handle SIGTERM on Windows")
+def test_a_terminated_run_exits_with_a_failure_and_resumes(tmp_path):
+    def terminate(trainer, _):
+        if trainer.global_step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    spec, out = noisy_spec(tmp_path), tmp_path / "run"
+    with pytest.raises(SystemExit) as stop:
+        run(spec, epochs=2, out_dir=out, trainer={"callbacks": [LambdaCallback(on_after_backward=terminate)]})
+    assert stop.value.code == 143
+    assert not (out / "metrics.json").exists()
+    assert_same_run(run(replace(spec, checkpoint=out / "last.ckpt"), epochs=2, out_dir=out), run(spec, epochs=2))
 
 
 class Killed(Exception):

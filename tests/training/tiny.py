@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 import snn
-from snn.training import AdamW, CrossEntropy, TrainSpec, train
+from snn.training import AdamW, CrossEntropy, SnapshotData, SpikingModule, TrainSpec, train
 
 WIDTH, CLASSES, STEPS = 9, 3, 8
+QUIET = {"enable_progress_bar": False, "tensorboard": False, "accelerator": "cpu"}
 
 
 def tiny_network(neuron=None, weight=None):
@@ -60,3 +62,15 @@ def assert_identical(first, second):
 def contents(folder):
     """Everything in a folder, with the bytes of each file."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def simulated_loss(spec, checkpoint):
+    request = snn.ExecutionSpec(checkpoint=checkpoint, dataset_binding=spec.validation_binding, backend="reference")
+    logits = snn.simulate(request).outputs["logits"].cpu()
+    return pytest.approx(torch.nn.functional.cross_entropy(logits, torch.arange(5) % 3).item(), rel=1e-5)
+
+
+def parts(spec):
+    """A new module, and data whose test split is the validation split."""
+    data = SnapshotData(spec.dataset_binding, spec.validation_binding, spec.validation_binding, batch_size=4)
+    return SpikingModule(spec.bundle, backend="reference"), data
