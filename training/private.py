@@ -95,11 +95,11 @@ def batches_per_epoch(trainer: Trainer) -> float:
     return trainer.num_training_batches
 
 
-def epochs_done(trainer: Trainer) -> int:
+def epochs_done(trainer: Any) -> int:
     return trainer.fit_loop.epoch_progress.current.processed
 
 
-def batches_done(trainer: Trainer) -> int:
+def batches_done(trainer: Any) -> int:
     """How many batches of the epoch in progress are done. Between epochs, that is 0."""
     epochs = trainer.fit_loop.epoch_progress.current
     within_epoch = epochs.started > epochs.processed
