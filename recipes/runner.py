@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from snn.errors import SnnError
+from snn.execution import flags
 from snn.graph import Bundle
 from snn.storage import OutputFolder, read_json, write_json
 from snn.training.convert import write_splits
@@ -46,7 +47,7 @@ class Recipe:
                 raise SnnError(f"the sources hold no {split} split")
             data.open(module.model.bundle, split)
 
-    def run(
+    def train_and_test(
         self, data_dir: Path, out_dir: Path, seed: int, **trainer_options: Any
     ) -> tuple[SpikingModule, SnapshotFolder, dict[str, Any]]:
         """Train, then test the best checkpoint, whose weights the module is left with.
@@ -56,7 +57,7 @@ class Recipe:
         module, data, trainer = self._build(data_dir, out_dir, seed, overwrite=True, **trainer_options)
         trainer.fit(module, datamodule=data)
         with quiet():
-            trainer.test(module, datamodule=data, ckpt_path=trainer.run.best_path, verbose=False)
+            trainer.test(module, datamodule=data, ckpt_path=trainer.checkpoints.best_path, verbose=False)
         tested = read_json(out_dir / "test.json")
         scores = {key: value for key, value in tested.items() if key.startswith(("test_", "confusion"))}
         metrics = scores | read_json(out_dir / "metrics.json") | scores
@@ -76,8 +77,8 @@ class Recipe:
 
 def training_folder(out_dir: Path) -> OutputFolder:
     """The claim on a run's folder, to be taken before the data is converted."""
-    run = RunFolder(out_dir)
-    return run.output(run.training_names(resume=False), overwrite=True)
+    folder = RunFolder(out_dir)
+    return folder.output(folder.training_names(resume=False), overwrite=True)
 
 
 def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None = None) -> None:
@@ -89,12 +90,10 @@ def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None =
         epilog=f"example: {program}{'' if name == 'digits' else ' SOURCE'} --out-dir runs/{name} --seeds 0 1 2",
     )
     parser.add_argument("sources", nargs="*", metavar="SOURCE", help="the dataset's files; see `snn data --help`")
-    parser.add_argument("--out-dir", type=Path, required=True, help="gets data/, and seed-N/ for each run")
+    flags.add_output_flags(parser, "gets data/, and seed-N/ for each run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run each, on the same splits")
     parser.add_argument("--epochs", type=int, help="default: the recipe's")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--backend", default="auto")
-    parser.add_argument("--overwrite", action="store_true", help="replace the results of an earlier run")
+    flags.add_device_flags(parser)
     args = parser.parse_args(argv)
     try:
         accuracies = _run_seeds(Recipe(name, network, args.device, args.backend, args.epochs), args)
@@ -117,7 +116,7 @@ def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
         print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
         accuracies = []
         for seed, run_dir in run_dirs.items():
-            *_, metrics = recipe.run(data_dir, run_dir, seed)
+            *_, metrics = recipe.train_and_test(data_dir, run_dir, seed)
             accuracies.append(metrics["test_accuracy"])
             print(f"seed {seed}: validation {metrics['best']['val_accuracy']:.2%}, test {accuracies[-1]:.2%}")
     return accuracies

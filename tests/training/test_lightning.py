@@ -5,34 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DDPStrategy
 
 import snn
 from snn import nlb
-from snn.nlb.examples import Examples
-from snn.nlb.models import Layout, RateModel
-from snn.nlb.module import RateModule
-from snn.nlb.networks import forward_network
+from snn.nlb.fitting.examples import Examples
+from snn.nlb.fitting.module import RateModule
+from snn.nlb.models.networks import forward_network
+from snn.nlb.models.spiking import Layout, RateModel
 from snn.storage import read_checkpoint
-from snn.training import AdamW, SnapshotData, SpikingModule, StepSchedule, Trainer
-from tests.training.tiny import assert_identical, run, tiny_bundle, tiny_spec
-
-QUIET = {"enable_progress_bar": False, "tensorboard": False, "accelerator": "cpu"}
-
-
-def simulated_loss(spec, checkpoint):
-    request = snn.ExecutionSpec(checkpoint=checkpoint, dataset_binding=spec.validation_binding, backend="reference")
-    logits = snn.simulate(request).outputs["logits"].cpu()
-    return pytest.approx(torch.nn.functional.cross_entropy(logits, torch.arange(5) % 3).item(), rel=1e-5)
-
-
-def parts(spec):
-    """A new module, and data whose test split is the validation split."""
-    data = SnapshotData(spec.dataset_binding, spec.validation_binding, spec.validation_binding, batch_size=4)
-    return SpikingModule(spec.bundle, backend="reference"), data
+from snn.training import AdamW, SpikingModule, StepSchedule, Trainer
+from tests.training.tiny import QUIET, assert_identical, parts, run, simulated_loss, tiny_bundle, tiny_spec
 
 
 @pytest.mark.parametrize(
@@ -101,7 +87,7 @@ def test_best_and_last_are_found_by_name_in_a_new_trainer(tmp_path):
         assert scores[0]["test_loss"] == pytest.approx(metrics[name]["val_loss"], rel=1e-6)
     resumed = Trainer(out, max_epochs=3, **QUIET)
     resumed.fit(parts(spec)[0], datamodule=data, ckpt_path="best")
-    assert resumed.run.best == metrics["best"]  # It still takes the highest loss for the best.
+    assert resumed.checkpoints.best == metrics["best"]  # It still takes the highest loss for the best.
     assert resumed.checkpoint_callback.best_model_path == str((out / "best.ckpt").resolve())
     assert resumed.checkpoint_callback.best_model_score == pytest.approx(metrics["best"]["val_loss"])
 
@@ -153,8 +139,15 @@ def test_stochastic_weight_averaging_controls_the_learning_rate(tmp_path):
     assert result.metrics["best"]["val_loss"] == simulated_loss(spec, result.best_checkpoint)
 
 
+@pytest.mark.parametrize("strategy", ["ddp_spawn", DDPStrategy(start_method="spawn")])
+def test_a_strategy_that_trains_in_child_processes_is_refused_before_it_starts(tmp_path, strategy):
+    with pytest.raises(snn.SnnError, match='Use strategy="ddp"'):
+        run(tiny_spec(tmp_path), out_dir=tmp_path / "run", trainer={"strategy": strategy, "devices": 2})
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, monkeypatch):
-    monkeypatch.setattr("snn.nlb.module._EPOCH_UPDATES", 3)
+    monkeypatch.setattr("snn.nlb.fitting.module._EPOCH_UPDATES", 3)
     trials = nlb.from_arrays(np.random.default_rng(0).poisson(0.3, (20, 6, 8)), bin_ms=20).training_trials()
     settings = nlb.Settings(updates=6, cells=4, latents=2, batch_size=4, causal=True)
     layout = Layout(trials.heldin.shape[2], trials.heldout.shape[2], 120, 0, 20)
@@ -164,8 +157,10 @@ def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, 
         averaging = [callbacks.EMAWeightAveraging(decay=0.5, use_buffers=False)]
         trainer = Trainer(tmp_path / folder, max_steps=max_steps, callbacks=averaging, **QUIET)
         trainer.fit(RateModule(model, Examples(trials, 20, layout, settings)), ckpt_path=checkpoint)
-        assert_identical(read_checkpoint(trainer.run.last_path)["snnfuse"]["weights"], model.forward_net.weights())
-        return model.state_dict(), trainer.run.history.rows
+        assert_identical(
+            read_checkpoint(trainer.checkpoints.last_path)["snnfuse"]["weights"], model.forward_net.weights()
+        )
+        return model.state_dict(), trainer.checkpoints.history.rows
 
     fit("parts", 4)
     (resumed, resumed_rows), (whole, whole_rows) = fit("parts", 6, "last"), fit("whole", 6)

@@ -8,9 +8,9 @@ from scipy.signal.windows import gaussian
 from sklearn.linear_model import PoissonRegressor
 
 from snn.errors import SnnError
-from snn.nlb.data import Data
-from snn.nlb.metrics import RATE_FLOOR
-from snn.nlb.rates import Rates
+from snn.nlb.data.rates import Rates
+from snn.nlb.data.trials import Data
+from snn.nlb.scoring.metrics import RATE_FLOOR
 
 # The benchmark's (sigma in ms, penalty), which it tuned at 5 ms.
 _TUNED = {
@@ -41,8 +41,8 @@ class Smoothing:
     @classmethod
     def fit(cls, data: Data, sigma_ms: float | None = None, alpha: float | None = None) -> "Smoothing":
         """Fit on the training trials. The defaults are the benchmark's for the dataset."""
-        tuned_sigma, tuned_alpha = _TUNED.get(data.group.dataset, _DEFAULT)
-        sigma_bins = (tuned_sigma if sigma_ms is None else sigma_ms) / data.group.bin_ms
+        tuned_sigma, tuned_alpha = _TUNED.get(data.dataset.name, _DEFAULT)
+        sigma_bins = (tuned_sigma if sigma_ms is None else sigma_ms) / data.dataset.bin_ms
         if not sigma_bins > 0:
             raise SnnError(f"sigma_ms must be positive, got {sigma_ms}")
         heldin, heldout = data.training_spikes()

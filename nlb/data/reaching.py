@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from snn.nlb.data import Data, from_arrays, split_masks
-from snn.nlb.files import ragged
-from snn.nlb.rates import Rates
+from snn.nlb.data.files import ragged
+from snn.nlb.data.rates import Rates
+from snn.nlb.data.trials import Data, from_arrays, split_masks
 
 _BIN_MS, _BINS, _FORWARD_BINS, _TARGETS = 20, 35, 10, 8
 
@@ -37,4 +37,4 @@ def generate_reaching(trials: int = 160, neurons: int = 64, seed: int = 0) -> tu
         "eval_cond_idx": ragged(np.flatnonzero(target[evaluated] == each) for each in np.unique(target)),
     }
     truth = Rates(rates[evaluated, :_BINS], rates[evaluated, _BINS:], latents[evaluated, :_BINS])
-    return replace(data, official_target={**data.target[str(data.group)], **psths}), truth
+    return replace(data, official_target={**data.target[str(data.dataset)], **psths}), truth

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snn.nlb.data import Data
+from snn.nlb.data.trials import Data
 
 BATCH_TRIALS = 256
 """How many trials a network predicts at once."""
@@ -35,4 +35,4 @@ def submission(predictor: Predictor, data: Data) -> dict[str, dict[str, np.ndarr
     for key, rates in windows.items():
         if rates is not None:
             entry |= {key.format("heldin"): rates[..., :heldin], key.format("heldout"): rates[..., heldin:]}
-    return {str(data.group): entry}
+    return {str(data.dataset): entry}
