@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import snn
+from benchmarks.custom_neuron import CopiedLif
 from benchmarks.report import figure, table
 from benchmarks.timing import time_calls
 
@@ -48,15 +49,21 @@ def passes_ms(bundle: snn.Bundle, x: torch.Tensor, **options: Any) -> tuple[floa
 
 
 def short_calls(x: torch.Tensor) -> dict[str, Callable[[], Any]]:
-    bundle, sample, state = layer(), x[:, :1].contiguous(), None
+    bundle, sample = layer(), x[:, :1].contiguous()
     model, first = snn.Model(bundle).requires_grad_(False), sample[:1]
 
-    def advance() -> None:
-        nonlocal state
-        state = model({"x": first}, state).state
+    def stepping(model: snn.Model) -> Callable[[], None]:
+        state = None
+
+        def advance() -> None:
+            nonlocal state
+            state = model({"x": first}, state).state
+
+        return advance
 
     return {
-        "`Model`, one step with its state": advance,
+        "`Model`, one step with its state": stepping(model),
+        "The same, with a custom neuron": stepping(snn.Model(layer(CopiedLif())).requires_grad_(False)),
         "`Model`": lambda: model({"x": sample}),
         "`simulate`, on a bundle that it has run": lambda: snn.simulate(
             snn.ExecutionSpec(bundle=bundle, inputs={"x": sample})

@@ -24,8 +24,6 @@ _PEERS = {
     "snnlab": ("P", "#59636e"),
     "brian2": ("X", "#4aa8d8"),
 }
-_REPLAYED = {"whole": "with value_\nand_grad", "graph": "as a CUDA\ngraph"}
-"""Our variants that replay a whole step. A panel shows the first that it has."""
 
 
 def _cases(panels: Sequence[Results], mode: str) -> list[tuple[str, str]]:
@@ -43,15 +41,14 @@ def _times(ratio: float) -> str:
 def _panel(ax: Axes, results: Results, cases: Sequence[tuple[str, str]]) -> None:
     side = {"transform": ax.get_yaxis_transform(), "va": "center", "ha": "center"}
     columns = {"": (1.08, "vs fastest\npeer")}
-    second = next((variant for variant in _REPLAYED if any(results.ours(*case, variant) for case in cases)), "whole")
-    if any(results.ours(*case, second) for case in cases):
-        columns[second] = 1.24, _REPLAYED[second]
+    if any(results.ours(*case, "graph") for case in cases):
+        columns["graph"] = 1.24, "as a CUDA\ngraph"
     for x, heading in columns.values():
         ax.text(x, -0.9, heading, size=8.5, color=_FAINT, **side)
     for y, case in enumerate(cases):
         if y % 2 == 0:
             ax.axhspan(y - 0.5, y + 0.5, color="#f4f6f8", linewidth=0, zorder=0)
-        ours, whole, peer = results.ours(*case), results.ours(*case, second), results.fastest_peer(*case)
+        ours, graph, peer = results.ours(*case), results.ours(*case, "graph"), results.fastest_peer(*case)
         if ours and peer:
             ax.plot([ours.median_ms, peer.median_ms], [y, y], color=_ACCENT, alpha=0.25, linewidth=3, zorder=2)
         best = {row.system: row for row in reversed(results.timed(*case))}
@@ -61,8 +58,8 @@ def _panel(ax: Axes, results: Results, cases: Sequence[tuple[str, str]]) -> None
             ax.scatter(
                 best[system].median_ms, level, s=34, c=color, marker=marker, label=SYSTEMS[system].label, lw=0, zorder=3
             )
-        if whole:
-            ax.scatter(whole.median_ms, y, s=70, c="white", edgecolors=_ACCENT, lw=1.6, label=whole.label, zorder=4)
+        if graph:
+            ax.scatter(graph.median_ms, y, s=70, c="white", edgecolors=_ACCENT, lw=1.6, label=graph.label, zorder=4)
         if ours:
             ax.scatter(ours.median_ms, y, s=90, c=_ACCENT, label=ours.label, lw=0, zorder=5)
         for variant, (x, _) in columns.items():

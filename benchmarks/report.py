@@ -6,7 +6,7 @@ from benchmarks.results import Results, Row
 from benchmarks.systems import OURS
 
 MODES = {"train": "Training (forward and backward)", "infer": "Inference"}
-_COLUMNS = {"float32": "From float32", "serial": "One thread", "whole": "value_and_grad", "graph": "As a CUDA graph"}
+_COLUMNS = {"float32": "From float32", "serial": "One thread", "graph": "As a CUDA graph"}
 
 
 def figure(value: float | None, unit: str = "") -> str:

@@ -15,7 +15,6 @@ FORMAT = 1
 _PACKAGES = ("torch", "triton", "numba", "numpy", "jax", "spikingjelly", "snntorch", "snnlab", "brian2")
 _VARIANTS = {
     "float32": "float32 input",
-    "whole": "value_and_grad",
     "graph": "CUDA graph",
     "remat": "checkpointed",
     "serial": "one thread",

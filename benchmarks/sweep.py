@@ -47,10 +47,10 @@ def ratios(results: Results, peers: list[str]) -> str:
         ours = results.ours(name, "train")
         firing = report.figure(ours and 100 * ours.rates_hz["h0"] * Lif.dt_ms / 1000, "%")
         times = map(report.figure, (ours and ours.median_ms, *map(best.get, peers)))
-        speedups = [report.figure(results.speedup(name, "train", variant), "x") for variant in ("", "float32", "whole")]
+        speedups = [report.figure(results.speedup(name, "train", variant), "x") for variant in ("", "float32")]
         lines.append([*speedups, name, results.workloads[name], firing, *times])
     times = (f"{SYSTEMS[system].label} ms" for system in (OURS, *peers))
-    return report.table(["Speed-up", "From float32", "value_and_grad", "Name", "Network", "Firing", *times], lines)
+    return report.table(["Speed-up", "From float32", "Name", "Network", "Firing", *times], lines)
 
 
 def main() -> int:

@@ -7,8 +7,8 @@ from snn.errors import SnnError
 from snn.graph.connectivity import AllToAll
 from snn.graph.elements import Operation, Signal, SignalLike
 from snn.graph.network import Network, as_signal
-from snn.graph.settings import flag, whole_number
 from snn.graph.weights import Bounds
+from snn.settings import flag, whole_number
 
 __all__ = ["cumulative_sum", "linear", "reduce", "select_final"]
 

@@ -14,8 +14,8 @@ from snn.errors import SnnError
 from snn.graph.defaults import NOMINAL_RATE
 from snn.graph.elements import Population, Signal, SignalLike
 from snn.graph.network import Network
-from snn.graph.settings import whole_number
 from snn.graph.weights import Bounds, NonNegative, Normal, with_scaling
+from snn.settings import whole_number
 from snn.units import Quantity, ms, scalar
 
 __all__ = ["CumulativePotential", "FinalVoltage", "MeanVoltage", "Readout", "SpikeCount", "SpikeRate"]

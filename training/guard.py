@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.kernels.private.pytorch import norms, scale_
+from snn.private import norms, scale_
 
 _ADVICE = "stopped before this update. Try a lower learning rate, a gentler surrogate, or voltage_grad_dampen."
 

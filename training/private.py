@@ -12,7 +12,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning
 
-from snn.kernels.private import PrivateNames
+from snn.private import PrivateNames
 
 private = PrivateNames()
 

@@ -55,7 +55,7 @@ def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[s
     """The rows that a system gets: its default, then other configurations that could be faster or likelier."""
     if system == OURS:
         train, gpu = mode == "train", device == "cuda"
-        applies = {"": True, "float32": workload.density, "whole": train, "serial": train and gpu, "graph": gpu}
+        applies = {"": True, "float32": workload.density, "serial": train and gpu, "graph": gpu}
         return tuple(variant for variant in applies if applies[variant])
     if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values

@@ -81,8 +81,8 @@ def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.N
 
 
 class OurRunner(TorchRunner):
-    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "whole" goes through
-    `snn.value_and_grad`, "serial" runs the backward pass on the calling thread, and "graph" is captured."""
+    """Spikes arrive as bool or, in the variant "float32", as floats. The variant "serial" runs the backward pass on
+    the calling thread, as `snn.value_and_grad` does, and "graph" is captured."""
 
     def __init__(
         self,
@@ -98,34 +98,22 @@ class OurRunner(TorchRunner):
         self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
-        self.variant, self.step = variant, None
+        self.variant = variant
         self.labels = torch.from_numpy(workload.labels).to(device)
         parameters = {name: self.model.parameter(key) for name, key in ids.items()}
         super().__init__(self._loss, parameters, mode, graph=variant == "graph", note=f"{self.model.backend} backend")
 
-    def capture(self) -> Outcome | None:
-        if self.variant != "whole":
-            return super().capture()
-        self.step = snn.value_and_grad(self.model, self._loss_of)
-        return self.call()
-
     def _launch(self) -> Outcome:
-        if self.variant == "serial":
-            with torch.autograd.set_multithreading_enabled(False):
-                return super()._launch()
-        if self.step is None:
+        if self.variant != "serial":
             return super()._launch()
-        loss, gradients = self.step(self.inputs["x"], self.labels)
-        return Outcome(loss, {name: gradients[parameter] for name, parameter in self.parameters.items()})
-
-    def _loss_of(self, x: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(self.model({"x": x}).outputs["logits"], labels)
+        with torch.autograd.set_multithreading_enabled(False):
+            return super()._launch()
 
     def _loss(self) -> Tensor:
         if isinstance(self.workload, Balanced):
             counts = self.model(self.inputs, count=("E", "I")).counts
             return torch.cat([counts["E"], counts["I"]], 1).mean() / self.workload.seconds
-        return self._loss_of(self.inputs["x"], self.labels)
+        return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
 
     def peak_bytes(self) -> int | None:
         # A copy has kept no buffers from earlier calls, which would go uncounted.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from snn.errors import SnnError
+from snn.settings import whole_number
 
 BIN_WIDTHS_MS = (5, 20)
 FORWARD_MS = 200
@@ -80,8 +81,7 @@ class BinnedDataset:
     def __post_init__(self) -> None:
         if self.name not in NAMES:
             raise SnnError(f"unknown dataset {self.name!r}; expected one of {', '.join(NAMES)}")
-        if not isinstance(self.bin_ms, int) or self.bin_ms < 1:
-            raise SnnError(f"the bin width must be a positive whole number of ms, got {self.bin_ms!r}")
+        object.__setattr__(self, "bin_ms", whole_number(self.bin_ms, "the bin width in ms"))
         if self.name != CUSTOM and self.bin_ms not in BIN_WIDTHS_MS:
             raise SnnError(f"{str(self)!r}: {self.name} is scored at a bin width of 5 or 20 ms, not {self.bin_ms}")
 

@@ -19,12 +19,12 @@ from snn.execution.result import ExecutionResult
 from snn.execution.sources import load_network, load_state
 from snn.execution.spec import ExecutionSpec, resolve_device
 from snn.graph import Graph
-from snn.graph.settings import derive_seed
 from snn.inputs.streams import whole_tensor
 from snn.model import Model, Run, ScaleProjection, State
 from snn.model.arguments import recorded_signals
 from snn.model.interventions import Intervention
 from snn.model.sizes import RunSize
+from snn.settings import derive_seed
 
 PROGRESS_DELAY_S = 2.0
 

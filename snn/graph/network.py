@@ -24,8 +24,8 @@ from snn.graph.elements import (
 )
 from snn.graph.parameters import check_shared, default_constraint, learnable_constants, new_weight
 from snn.graph.report import summary
-from snn.graph.settings import checked_seed, derive_seed, flag, whole_number
 from snn.graph.weights import Bounds, with_scaling
+from snn.settings import checked_seed, derive_seed, flag, whole_number
 from snn.storage import check_size
 from snn.units import Quantity, ms, scalar
 

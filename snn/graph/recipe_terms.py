@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
 from snn.graph.codec import Stored
-from snn.graph.settings import whole_number
+from snn.settings import whole_number
 
 
 class Term(Stored):

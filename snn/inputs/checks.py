@@ -11,7 +11,7 @@ import torch
 
 from snn.errors import SnnError
 from snn.graph import Graph, Input
-from snn.graph.settings import whole_number
+from snn.settings import whole_number
 from snn.units import Quantity, as_regular
 
 MAX_STEPS = 10**8

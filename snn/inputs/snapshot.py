@@ -15,7 +15,6 @@ from torch import Tensor
 from snn.errors import SnnError
 from snn.graph import Graph, Input
 from snn.graph.codec import stored_fields
-from snn.graph.settings import flag
 from snn.inputs import checks
 from snn.inputs.augment import Augmentation
 from snn.inputs.bindings import DatasetEncoder, DatasetSnapshotBinding, ResolvedDenseInputs, TargetArrayBinding
@@ -34,6 +33,7 @@ from snn.inputs.protocol import file_source, input_row, make_protocol
 from snn.inputs.resolve import BoundInputs, check_dense_size
 from snn.inputs.streams import PoissonStream, Value, whole_tensor
 from snn.inputs.targets import Target, snapshot_targets, target_row
+from snn.settings import flag
 from snn.storage import array_names, check_format, read_arrays, write_arrays
 
 ENCODERS: dict[str, type[Encoder]] = {

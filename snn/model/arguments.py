@@ -8,10 +8,10 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph
-from snn.graph.settings import whole_number
 from snn.kernels import Program, Stream
 from snn.model.names import is_internal
 from snn.model.state import State
+from snn.settings import whole_number
 
 
 def checked_inputs(

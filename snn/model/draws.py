@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from snn.graph.elements import Graph
-from snn.graph.settings import derive_seed
 from snn.inputs.noise import fill_chance, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.model.interventions import AddPoissonSpikes, DropSpikes
 from snn.model.names import Internal, Purpose
 from snn.model.state import State
+from snn.settings import derive_seed
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
 _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing

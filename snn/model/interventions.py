@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph
-from snn.graph.settings import checked_seed
+from snn.settings import checked_seed
 from snn.units import scalar
 
 

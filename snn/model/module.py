@@ -12,7 +12,6 @@ from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
-from snn.graph.settings import checked_seed, whole_number
 from snn.kernels.capture import CapturedCalls
 from snn.model import reparametrized
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
@@ -25,6 +24,7 @@ from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import Plan
 from snn.model.planner import Planner, Wishes, shared_planner
 from snn.model.state import State, signature
+from snn.settings import checked_seed, whole_number
 
 
 class BackendError(SnnError, kernels.KernelError):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Parameter
-from snn.graph.settings import derive_seed
+from snn.settings import derive_seed
 from snn.storage import check_size
 
 
