@@ -51,7 +51,7 @@ def jit(function: Callable[..., Any]) -> Any:
 
 
 def c_function(function: Callable[..., Any], signature: Any, folder: Path) -> Any:
-    """`numba.cfunc`, cached until the function or a file under `folder` changes."""
+    """`numba.cfunc`, cached until the function's own file or one under `folder` changes."""
     return cached_cfunc(function, signature, _MachineCode(function, folder))
 
 
@@ -78,9 +78,12 @@ class _MachineCode:
 
     def __init__(self, function: Callable[..., Any], folder: Path) -> None:
         self._name, self._folder = f"{function.__module__}.{function.__qualname__}", folder
+        if function.__closure__:  # Numba would freeze those values into code that is cached under one name
+            raise TypeError(f"{self._name} is a closure, which cannot be cached; pass its values to it as data")
+        self._own_source = "".join(linecache.getlines(function.__code__.co_filename))
 
     def _path(self, key: object) -> Path:
-        identity = self._name, _source_digest(self._folder), key, numba.__version__, sys.version
+        identity = self._name, self._own_source, _source_digest(self._folder), key, numba.__version__, sys.version
         return cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.numba"
 
     def load(self, key: object) -> bytes | None:

@@ -98,8 +98,9 @@ def _saved(source: str) -> str:
 def _memory(scan: FusedScan, needs: Needs) -> Iterator[str]:
     program, schedule, steps, batch = scan.program, scan.schedule, scan.steps, scan.engine.batch
 
-    def megabytes(each_sample: int) -> str:
-        return f"{batch * each_sample / 1e6:,.2f} MB"
+    def in_words(each_sample: int) -> str:
+        size = batch * each_sample
+        return f"{size / 1e6:,.2f} MB" if size >= 1e5 else f"{size / 1e3:,.1f} kB"
 
     def signals(length: int) -> int:
         sizes = {s: scan.engine.spike_dtype.itemsize if s in schedule.binary else 4 for s in program.owners}
@@ -111,12 +112,12 @@ def _memory(scan: FusedScan, needs: Needs) -> Iterator[str]:
     state = 4 * sum(len(group.states) * padded(group.size) for group in program.groups.values())
     yield "Memory for signals, state and the tape, besides inputs, weights and the products' working space:"
     length = min(scan.chunk_steps(keep=False), steps)
-    yield f"  Without gradients: {megabytes(state + signals(length))}, {chunks(length)}"
+    yield f"  Without gradients: {in_words(state + signals(length))}, {chunks(length)}"
     if needs.groups:
         length = min(scan.chunk_steps(keep=True), steps)
         tape = 4 * sum(schedule.rules[name].tape * padded(program.groups[name].size) for name in needs.groups)
         total = ceil_div(steps, length) * state + signals(length) + length * tape
         again = ", each run again in the backward pass" * (length < steps)
-        yield f"  With gradients: {megabytes(total)}, {chunks(length)}{again}"
+        yield f"  With gradients: {in_words(total)}, {chunks(length)}{again}"
     if program.recorded:
-        yield f"  Recorded signals: {megabytes(4 * steps * sum(program.widths[s] for s in program.recorded))}"
+        yield f"  Recorded signals: {in_words(4 * steps * sum(program.widths[s] for s in program.recorded))}"

@@ -85,6 +85,15 @@ class Link:
     kind: LinkKind = field(default_factory=Dense)
 
 
+def fitted(link: Name, method: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """What a kind's method returned, checked. One source can be broadcast to all cells, so its gradient is a sum."""
+    if method == "transpose" and shape[1] == 1:
+        result = result.sum(-1, keepdim=True)
+    if result.shape != shape and (method != "product" or result.shape != (shape[0], 1)):
+        raise KernelError(f"the {method} of link {link!r} must have shape {tuple(shape)}; got {tuple(result.shape)}")
+    return result
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """Inputs (by width), groups, the links between them, and the signals to return at every step."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn.kernels.program import Program, Result, Stream, Tensors
+from snn.kernels.program import Program, Result, Stream, Tensors, fitted
 
 _READ_STEPS = 64  # how much of a stream is in memory at once
 
@@ -40,7 +40,8 @@ def reference_scan(
             for key in program.incoming[name]:
                 link = program.links[key]
                 source = past[link.source][-link.delay] if link.delay else now[link.source]
-                drives[key] = link.kind.product(source, weights.get(key)).expand(batch, group.size)
+                drives[key] = fitted(key, "product", link.kind.product(source, weights.get(key)), (batch, group.size))
+                drives[key] = drives[key].expand(batch, group.size)
             states[name], signals = group.step(dict(states[name]), drives, dict(constants[name]))
             states[name] = {k: states[name][k].to(like).expand(batch, group.size) for k in group.states}
             now |= {k: signals[k].to(like).expand(batch, group.size) for k in group.signals}

@@ -4,10 +4,12 @@ from typing import Any
 
 import numba
 
+from snn.kernels.private.numba import NO_RUNTIME
+
 VECTOR = 64
 """Bytes."""
 
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True} | NO_RUNTIME
 internal = numba.njit(**_OPTIONS)
 """For functions that only compiled code calls."""
 inlined = numba.njit(forceinline=True, **_OPTIONS)

@@ -12,7 +12,8 @@ from snn.kernels.cpu.simd import load, splat, store
 
 
 @inlined
-def _read(row: int, k: int, element: int) -> Any:
+def read_element(row: int, k: int, element: int) -> Any:
+    """Source `k` of the row at an address, as a float."""
     if element == FLOATS:
         return simd.read_float(row + 4 * k)
     byte = simd.read_byte(row + k)
@@ -32,7 +33,7 @@ def _nonzero(row: int, k: int, sources: int, element: int) -> int:
             bits |= (simd.floats16(row + 4 * at) if element == FLOATS else simd.bytes16(row + at)) << at
     else:
         for j in range(sources):
-            bits |= (_read(row, j, element) != 0) << j
+            bits |= (read_element(row, j, element) != 0) << j
     return bits
 
 
@@ -66,7 +67,7 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
     if element != BOOLEANS:
         for r in range(count):
             for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):
-                value[e] = _read(rows[r], index[e], element)
+                value[e] = read_element(rows[r], index[e], element)
     return True
 
 
@@ -103,7 +104,7 @@ def copy_rows(targets: Any, rows: Any, count: int, sources: int, element: int, c
     for r in range(count):
         out, row, whole = targets[r], rows[r], sources - sources % 16
         if sources < cells:
-            x = splat(_read(row, 0, element))
+            x = splat(read_element(row, 0, element))
             for k in range((cells + 15) // 16):
                 store(out + k * gap, simd.add(x, load(out + k * gap)) if add else x)
             continue
@@ -114,6 +115,6 @@ def copy_rows(targets: Any, rows: Any, count: int, sources: int, element: int, c
             store(out, simd.add(x, load(out)) if add else x)
             out += gap
         for k in range(whole, sources):
-            y = _read(row, k, element)
+            y = read_element(row, k, element)
             simd.write_float(out, y + simd.read_float(out) if add else y)
             out += 4

@@ -9,7 +9,7 @@ from torch import Tensor
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, View, WeightGradient
 from snn.kernels.links.base import Weight
-from snn.kernels.program import KernelError, Name, Program, Tensors
+from snn.kernels.program import Name, Program, Tensors, fitted
 
 Buffers = dict[Buffer, Tensor]
 PYTORCH_FORM = "its PyTorch form"
@@ -114,12 +114,3 @@ class Engine(ABC):
 def rows_of(work: Pass, buffers: Mapping[Buffer, Tensor], view: View, start: int, stop: int) -> Tensor:
     """What a view covers in steps `[start, stop)` of a chunk, as (time, batch, width) without padding."""
     return buffers[view.buffer][start + view.shift : stop + view.shift, :, : work.widths[view.buffer]]
-
-
-def fitted(link: Name, method: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """What a kind's method returned, checked. One source can be broadcast to all cells, so its gradient is a sum."""
-    if method == "transpose" and shape[1] == 1:
-        result = result.sum(-1, keepdim=True)
-    if result.shape != shape and (method != "product" or result.shape != (shape[0], 1)):
-        raise KernelError(f"the {method} of link {link!r} must have shape {tuple(shape)}; got {tuple(result.shape)}")
-    return result

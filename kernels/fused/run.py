@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snn.kernels.fused.engine import Buffers, Engine, fitted
+from snn.kernels.fused.engine import Buffers, Engine
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, Holds
 from snn.kernels.fused.schedule import Needs, Schedule
 from snn.kernels.private.pytorch import retains_graph
-from snn.kernels.program import Key, Name, Result, Role, Stream, Tensors, read_stream
+from snn.kernels.program import Key, Name, Result, Role, Stream, Tensors, fitted, read_stream
 
 _READ_TYPES = (torch.bool, torch.uint8, torch.float32)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import cast
 
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View
-from snn.kernels.gpu.links import FAST_FORMS
+from snn.kernels.gpu.links import GpuLink, fast_form
 from snn.kernels.gpu.links.base import LoopSite
 from snn.kernels.gpu.tiling import Scheme, Tiling
 from snn.kernels.tracing.expression import spell
@@ -81,7 +82,7 @@ class _Writer:
             size=size,
             binary=source in self.work.binary,
         )
-        return FAST_FORMS[type(product.link.kind)].loop_product(site)
+        return cast(GpuLink, fast_form(product.link.kind)).loop_product(site)
 
     def update(self, loop: _Loop, update: Update, g: str) -> None:
         """Adds a group to the loop, with `g` before the names of its variables."""

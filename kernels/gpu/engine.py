@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, WeightGradient
 from snn.kernels.gpu.launch import HALF
-from snn.kernels.gpu.links import FAST_FORMS
+from snn.kernels.gpu.links import GpuLink, fast_form
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.gpu.tiling import Scheme
 from snn.kernels.program import Program, Tensors
@@ -30,7 +31,7 @@ class GpuEngine(Engine):
         self._loop_weights: Buffers = {}
 
     def algorithm(self, work: Pass, stage: Stage, operation: Product | WeightGradient) -> str:
-        fast, recurrent = FAST_FORMS.get(type(operation.link.kind)), operation in stage.recurrent
+        fast, recurrent = fast_form(operation.link.kind), operation in stage.recurrent
         if recurrent and self.sweep(work, stage).tiling.scheme is not Scheme.STEPPED:
             return "inside the time loop's kernel"
         return fast.describe(work, operation, recurrent) if fast else PYTORCH_FORM
@@ -72,7 +73,7 @@ class GpuEngine(Engine):
             if buffer in work.scratch:
                 allocate(buffer)
             elif buffer not in buffers and buffer not in self._loop_weights:
-                form = FAST_FORMS[type(self.program.links[buffer.name].kind)]
+                form = cast(GpuLink, fast_form(self.program.links[buffer.name].kind))
                 self._loop_weights[buffer] = form.loop_weight(self.prepared_weight(buffer.name), work.backward)
         for buffer in sweep.source.polled:  # all bits set marks a value as unwritten
             rows = buffers[buffer][:steps] if work.backward else buffers[buffer][-steps:]
@@ -81,16 +82,17 @@ class GpuEngine(Engine):
         for product in stage.before:
             buffers.pop(product.target, None)
         for gradient in stage.after:
-            if fast := FAST_FORMS.get(type(gradient.link.kind)):
-                self.add_gradient(gradient.name, fast.weight_gradient(work, gradient, buffers, steps))
+            fast = fast_form(gradient.link.kind)
+            if fast and (result := fast.weight_gradient(work, gradient, buffers, steps)) is not None:
+                self.add_gradient(gradient.name, result)
             else:
                 self.run_in_pytorch(work, gradient, buffers, 0, steps)
 
     def _multiply(
-        self, work: Pass, buffers: Buffers, steps: int, product: Product, rows: tuple[int, int] | None
+        self, work: Pass, buffers: Buffers, steps: int, product: Product, window: tuple[int, int] | None
     ) -> None:
-        """A product outside the time loop's kernel, for a window of rows or for the whole chunk."""
-        if fast := FAST_FORMS.get(type(product.link.kind)):
-            fast.product(work, product, self.prepared_weight(product.name), buffers, rows)
+        """A product outside the time loop's kernel, for a window of steps or for the whole chunk."""
+        if fast := fast_form(product.link.kind):
+            fast.product(work, product, self.prepared_weight(product.name), buffers, window)
         else:
-            self.run_in_pytorch(work, product, buffers, *(rows or (0, steps)))
+            self.run_in_pytorch(work, product, buffers, *(window or (0, steps)))

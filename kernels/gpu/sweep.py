@@ -12,7 +12,7 @@ from snn.kernels.fused.padding import ceil_div
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, windows
 from snn.kernels.gpu.emit import emit
 from snn.kernels.gpu.launch import Kernel, shared_bytes
-from snn.kernels.gpu.links import FAST_FORMS
+from snn.kernels.gpu.links import fast_form
 from snn.kernels.gpu.tiling import Scheme, tile
 
 
@@ -24,7 +24,7 @@ def _kernel(text: str, warps: int, cooperative: bool) -> Kernel:
 class Sweep:
     def __init__(self, work: Pass, stage: Stage, device: torch.device) -> None:
         self.stage, self.backward = stage, work.backward
-        forms = [FAST_FORMS.get(type(product.link.kind)) for product in stage.recurrent]
+        forms = [fast_form(product.link.kind) for product in stage.recurrent]
         self.tiling = tile(work, stage, shared_bytes(device), all(form and form.in_loop for form in forms))
         self.source = emit(work, stage, self.tiling)
         # A cooperative launch promises that all programs run at once, so that they may wait for each other.
@@ -37,7 +37,7 @@ class Sweep:
         batch: int,
         multiply: Callable[[Product, tuple[int, int]], None],
     ) -> None:
-        """`multiply(product, rows)` does a product that the kernel leaves out, for a window of rows."""
+        """`multiply(product, window)` does a product that the kernel leaves out, for a window of steps."""
         args: tuple[Tensor | int, ...] = (*(buffers[buffer] for buffer in self.source.buffers), steps, batch)
         tiles, slices = ceil_div(batch, self.tiling.samples), sum(self.source.slices)
         stepped = self.tiling.scheme is Scheme.STEPPED
@@ -52,9 +52,9 @@ class Sweep:
         groups = list(
             zip(self.stage.updates, accumulate(self.source.slices, initial=0), self.source.slices, strict=False)
         )
-        for rows in windows(steps, self.stage.shortest_delay, self.backward):
-            begin, end = (steps - rows[1], steps - rows[0]) if self.backward else rows  # in the pass's direction
+        for window in windows(steps, self.stage.shortest_delay, self.backward):
+            begin, end = (steps - window[1], steps - window[0]) if self.backward else window  # in the pass's direction
             for update, first, count in groups:
                 for product in update.products if stepped else ():
-                    multiply(product, rows)
+                    multiply(product, window)
                 kernel(tiles * count, *args, begin, end, 0, first, count)

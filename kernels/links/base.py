@@ -19,7 +19,7 @@ class LinkKind(ABC):
     """
 
     capturable: ClassVar[bool] = False
-    """Whether the methods make the same PyTorch calls whatever the values, so that a call may be captured."""
+    """Whether the methods, and any fast forms, make the same calls whatever the values, and can be captured."""
 
     @abstractmethod
     def weight_shape(self, sources: int, cells: int) -> tuple[int, ...] | None:
@@ -31,7 +31,7 @@ class LinkKind(ABC):
 
     @abstractmethod
     def product(self, x: Tensor, weight: Weight) -> Tensor:
-        """The (rows, cells) drive from (rows, sources) values."""
+        """The (rows, cells) drive from (rows, sources) values. A single column is broadcast to all cells."""
 
     @abstractmethod
     def transpose(self, d_drive: Tensor, weight: Weight) -> Tensor:

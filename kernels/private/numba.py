@@ -12,15 +12,19 @@ private = PrivateNames()
 cgutils = private.required("numba.core.cgutils")
 """Numba's helpers for writing LLVM instructions."""
 
+NO_RUNTIME = {"_nrt": False} if private.optional("numba.core.options:DefaultOptions._nrt") else {}
+"""The option that leaves reference counting out of a function that allocates nothing."""
+
 # Without any one of the rest, machine code is not kept on disk, and each process compiles it again.
 
+_missing_before = len(private.missing)
 _NullCache = private.optional("numba.core.caching:NullCache", object)
 _CFunc = private.optional("numba.core.ccallback:CFunc")
 _rebuild = private.optional("numba.core.compiler:CompileResult._rebuild")
 _dumps, _loads = private.optional("numba.core.serialize:dumps"), private.optional("numba.core.serialize:loads")
 private.optional("numba.core.compiler:CompileResult._reduce")
 private.optional("numba.core.codegen:CPUCodegen.magic_tuple")
-CAN_CACHE = not private.missing
+CAN_CACHE = len(private.missing) == _missing_before
 
 
 class Store(Protocol):

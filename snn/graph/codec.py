@@ -40,6 +40,10 @@ class Stored:
         super().__init_subclass__()
         cls._keys = {**cls._keys, **(keys or {})}
         if stored_as is not None:
+            if stored_as not in RECORD_KEYS:
+                raise TypeError(f"{cls.__name__}: {stored_as!r} has no row in RECORD_KEYS (snn/graph/stored_keys.py)")
+            if (earlier := _CLASSES.get(stored_as, cls)).__name__ != cls.__name__:
+                raise TypeError(f"{cls.__name__}: the record type {stored_as!r} is taken by {earlier.__name__}")
             cls.stored_as, _CLASSES[stored_as] = stored_as, cls
 
     def to_record(self) -> dict[str, Any]:
@@ -112,6 +116,8 @@ def encode(root: Stored, *, fresh: bool = False) -> tuple[dict[str, Any], Arrays
     def plain(value: Any) -> Any:
         if isinstance(value, str | int | float | None):
             return value
+        if isinstance(value, np.generic):
+            return value.item()
         if isinstance(value, tuple):
             return [plain(item) for item in value]
         if isinstance(value, Mapping):  # pairs, because the order of declaration is the order of summation

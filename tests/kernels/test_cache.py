@@ -1,5 +1,7 @@
 """The cache saves time and never stops a run."""
 
+import linecache
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -61,3 +63,16 @@ def test_new_lengths_batches_and_widths_compile_nothing():
     before = compile_update.cache_info().misses
     fill(layer(90, 41, delay=3), 17, 5).everything("cpu")
     assert compile_update.cache_info().misses == before
+
+
+def test_an_edit_to_a_function_outside_the_folder_is_not_missed(folder, tmp_path):
+    for factor in (2, 30):
+        (tmp_path / "routine.py").write_text(f"def scale(x):\n    return {factor} * x\n")
+        linecache.checkcache()
+        function = runpy.run_path(str(tmp_path / "routine.py"), run_name=__name__)["scale"]
+        assert c_function(function, types.int64(types.int64), Path(__file__).parent).ctypes(1) == factor
+
+
+def test_a_closure_is_refused(folder):
+    with pytest.raises(TypeError, match="is a closure"):
+        c_function(lambda x: x + len(folder.name), types.int64(types.int64), Path(__file__).parent)

@@ -7,6 +7,11 @@ import pytest
 import torch
 
 from snn.kernels import Dense, Identity, KernelError, Link, LinkKind, Masked, Program
+from snn.kernels.cpu import simd
+from snn.kernels.cpu.links import FAST_FORMS
+from snn.kernels.cpu.links.base import CpuLink, Routine
+from snn.kernels.cpu.rows import read_element
+from snn.kernels.cpu.workspace import open_call
 from snn.kernels.fused.schedule import Schedule
 from tests.kernels.programs import assert_agree, fill, layer, lif, random_case, smooth
 
@@ -129,11 +134,64 @@ def test_every_product_honours_add(sources, kind, density, backend, device, monk
     torch.testing.assert_close(case.run(backend).recorded, doubled.run("reference").recorded)
 
 
-def test_a_result_of_the_wrong_shape_is_named():
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_result_of_the_wrong_shape_is_named(backend):
     class Narrow(SlowDense):
         def product(self, x, weight):
             return (x @ weight)[:, :-1]
 
     program = replace(layer(7, 6), links={"in": Link("x", "a", kind=Narrow())})
-    with pytest.raises(KernelError, match=r"product of link 'in' must have shape \(6, 6\); got \(6, 5\)"):
-        fill(program, 3, 2).run("cpu")
+    with pytest.raises(KernelError, match=r"product of link 'in' must have shape \(2, 6\); got \(2, 5\)"):
+        fill(program, 1, 2).run(backend)
+
+
+class Doubled(Identity):
+    """One weight for each cell, which `prepare` doubles."""
+
+    def weight_shape(self, sources, cells):
+        return (cells,)
+
+    def prepare(self, weight):
+        return 2 * weight
+
+    def product(self, x, weight):
+        return x * weight
+
+    transpose = product
+
+    def weight_gradient(self, x, d_drive, weight):
+        return 2 * (x * d_drive).sum(0)
+
+
+def multiply(address):
+    call, lists = open_call(address)
+    for r in range(call.rows):
+        for k in range(call.cells):
+            y = read_element(lists.sources[r], k, call.element) * simd.read_float(call.weight + 4 * k)
+            simd.write_float(
+                lists.targets[r] + 4 * k, y + (simd.read_float(lists.targets[r] + 4 * k) if call.add else 0)
+            )
+
+
+def correlate(address):
+    call, lists = open_call(address)
+    for k in range(call.cells):
+        total = simd.read_float(call.weight + 4 * k) if call.add else 0
+        for r in range(call.rows):
+            total += 2 * read_element(lists.sources[r], k, call.element) * simd.read_float(lists.targets[r] + 4 * k)
+        simd.write_float(call.weight + 4 * k, total)
+
+
+def test_a_cpu_form_needs_only_its_routines(monkeypatch, threads):
+    class Fast(CpuLink):
+        def product(self):
+            return Routine("multiply", multiply)
+
+        def weight_gradient(self):
+            return Routine("correlate", correlate)
+
+    monkeypatch.setitem(FAST_FORMS, Doubled, Fast)
+    threads(2)
+    links = {"in": Link("x", "c", kind=Doubled()), "loop": Link("c.h", "c", 2, Doubled())}
+    case = fill(Program({"x": 21}, {"c": smooth("c", 21)}, links, ("c.h",)), 40, 80)
+    assert_agree(case.everything("cpu"), case.everything("reference"))

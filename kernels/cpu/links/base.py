@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from snn.kernels.cpu import memory
 from snn.kernels.cpu.workspace import Needed
 
 
@@ -45,16 +46,18 @@ class CpuLink:
         """The weight as a product or transpose reads it, made once for a call of `rows` rows in all.
 
         The routine gets its address as `call.weight`, and the stride of its first axis as `call.weight_stride`.
+        An override gets the weight before `kind.prepare`, and may add anything else that its routine needs.
         """
-        return weight.contiguous()
+        prepared = self.kind.prepare(weight)
+        return prepared.flatten().contiguous().view(prepared.shape)  # so that even an axis of length 1 has its stride
 
     def gradient_sums(self, slices: int) -> Tensor:
         """Memory for the weight's gradient, with a first axis of `slices`: each slice of the batch sums its own.
 
         The routine gets its slice as `call.weight`. In its first call, `call.add` is false.
         """
-        raise NotImplementedError
+        return memory.empty(slices, *self.kind.weight_shape(self.sources, self.cells))
 
     def gradient(self, sums: Tensor) -> Tensor:
         """The weight's gradient, from what the routine left in `gradient_sums`."""
-        raise NotImplementedError
+        return sums.sum(0)

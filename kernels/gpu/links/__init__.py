@@ -6,5 +6,9 @@ from snn.kernels.gpu.links.identity import GpuIdentity
 from snn.kernels.gpu.links.masked import GpuMasked
 from snn.kernels.links import Dense, Identity, LinkKind, Masked
 
-FAST_FORMS: dict[type[LinkKind], GpuLink] = {Dense: GpuDense(), Masked: GpuMasked(), Identity: GpuIdentity()}
+FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {Dense: GpuDense, Masked: GpuMasked, Identity: GpuIdentity}
 """By exact type, since a subclass may compute something else."""
+
+
+def fast_form(kind: LinkKind) -> GpuLink | None:
+    return FAST_FORMS[type(kind)](kind) if type(kind) in FAST_FORMS else None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -38,19 +38,22 @@ class GpuLink(ABC):
     in_loop: ClassVar[bool] = False
     """Whether it has `loop_weight` and `loop_product`. If not, a cycle through it is launched step by step."""
 
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+
     @abstractmethod
     def describe(self, work: Pass, operation: Product | WeightGradient, stepwise: bool) -> str:
         """How `product` or `weight_gradient` does an operation, in words."""
 
     @abstractmethod
     def product(
-        self, work: Pass, product: Product, weight: Weight, buffers: Buffers, rows: tuple[int, int] | None
+        self, work: Pass, product: Product, weight: Weight, buffers: Buffers, window: tuple[int, int] | None
     ) -> None:
-        """Does a product, or in a backward pass its transpose, for the whole chunk or for a window of its rows."""
+        """Does a product, or in a backward pass its transpose, for the whole chunk or for a window of its steps."""
 
-    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor:
-        """The gradient over the whole chunk, for a kind that has a weight."""
-        raise NotImplementedError
+    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor | None:
+        """The gradient over the whole chunk. None leaves it to the kind's PyTorch form."""
+        return None
 
     def loop_weight(self, weight: Tensor, backward: bool) -> Tensor:
         """The weight as the time loop reads it."""

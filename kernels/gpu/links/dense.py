@@ -30,11 +30,11 @@ class GpuDense(GpuLink):
         return "bfloat16 parts on tensor cores"
 
     def product(
-        self, work: Pass, product: Product, weight: Tensor, buffers: Buffers, rows: tuple[int, int] | None
+        self, work: Pass, product: Product, weight: Tensor, buffers: Buffers, window: tuple[int, int] | None
     ) -> None:
         target, source = buffers[product.target], product.source
-        if rows or work.backward or product.add:
-            start, stop = rows or (0, len(target))
+        if window or work.backward or product.add:
+            start, stop = window or (0, len(target))
             x, y = (rows_of(work, buffers, view, start, stop).flatten(0, 1) for view in (source, View(product.target)))
             y.addmm_(x.float(), weight.T if work.backward else weight, beta=int(product.add))
         else:

@@ -10,9 +10,9 @@ class GpuIdentity(GpuLink):
         return "a copy"
 
     def product(
-        self, work: Pass, product: Product, weight: None, buffers: Buffers, rows: tuple[int, int] | None
+        self, work: Pass, product: Product, weight: None, buffers: Buffers, window: tuple[int, int] | None
     ) -> None:
-        start, stop = rows or (0, len(buffers[product.target]))
+        start, stop = window or (0, len(buffers[product.target]))
         x, y = (rows_of(work, buffers, view, start, stop) for view in (product.source, View(product.target)))
         if x.shape[-1] > y.shape[-1]:  # the transpose of a broadcast
             x = x.sum(-1, keepdim=True)

@@ -1,15 +1,12 @@
 """Masked weights on the GPU: the dense products, on a prepared weight that has zeros for the absent connections."""
 
-from typing import cast
-
 from torch import Tensor
 
 from snn.kernels.fused.engine import Buffers
 from snn.kernels.fused.passes import Pass, WeightGradient
 from snn.kernels.gpu.links.dense import GpuDense
-from snn.kernels.links import Masked
 
 
 class GpuMasked(GpuDense):
     def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor:
-        return cast(Masked, gradient.link.kind).masked(super().weight_gradient(work, gradient, buffers, steps))
+        return self.kind.masked(super().weight_gradient(work, gradient, buffers, steps))
