@@ -241,10 +241,6 @@ class SpikingModule(QuickHooksModule):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        self.model.constrain_()
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["snnfuse"] = checkpoint_entry(
             self.model, self._protocol, averaged_weights(self, "model", checkpoint)

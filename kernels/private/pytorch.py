@@ -15,7 +15,6 @@ private = PrivateNames()
 # The product cannot work without these.
 
 _DispatchMode = private.required("torch.utils._python_dispatch:TorchDispatchMode")
-_run_backward = private.required("torch.autograd.graph:_engine_run_backward")
 private.required("torch:ops.aten.add.Tensor._schema")
 if not hasattr(nn.Module(), "_forward_pre_hooks"):  # only an instance has it
     private.required("torch.nn:Module._forward_pre_hooks")
@@ -33,11 +32,6 @@ def changes_arguments(operation: Any) -> bool:
     return operation._schema.is_mutable
 
 
-def run_backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
-    """`torch.autograd.grad`, which would import SymPy to compare shapes, and hide its work from a function mode."""
-    return _run_backward(tuple(outputs), tuple(seeds), False, False, tuple(inputs), True, accumulate_grad=False)
-
-
 def forward_pre_hooks(module: nn.Module) -> list[Any]:
     """`prune` and the older `weight_norm` can be found only by their hooks."""
     return list(module._forward_pre_hooks.values())
@@ -47,10 +41,18 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
 
 retains_graph = private.optional("torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 """Whether the backward pass that is running was asked to keep its graph."""
+_run_backward = private.optional("torch.autograd.graph:_engine_run_backward")
 norms = private.optional("torch:_foreach_norm", lambda tensors: [x.norm() for x in tensors])
 scaled = private.optional("torch:_foreach_mul", lambda tensors, factor: [x * factor for x in tensors])
 scale_ = private.optional("torch:_foreach_mul_", lambda tensors, factor: [x.mul_(factor) for x in tensors])
 private.optional("torch.nn:Module._apply")  # a model overrides it, to drop its captured calls when it is moved
+
+
+def run_backward(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Any]:
+    """`torch.autograd.grad`, which would import SymPy to compare shapes."""
+    if _run_backward is None:
+        return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+    return _run_backward(tuple(outputs), tuple(seeds), False, False, tuple(inputs), True, accumulate_grad=False)
 
 
 @cache

@@ -6,6 +6,7 @@ from torch import Tensor
 from snn.kernels.fused.padding import padded
 from snn.kernels.program import Group, Name, Tensors
 from snn.kernels.tracing.pointwise import Rules
+from snn.kernels.tracing.trace import Invariant
 
 
 class Table:
@@ -14,13 +15,16 @@ class Table:
     def __init__(self, group: Group, rules: Rules) -> None:
         self.group, self.rows = group, [row.label for row in rules.forward.rows]
         self._fixed: dict[torch.device, Tensors] = {}
+        self._numbers: dict[torch.device, dict[Invariant, Tensor]] = {}
+        """The rows that are a step's Python numbers. Sending them to a GPU in each call would make it wait."""
         self._whole: dict[tuple[torch.device, bool], Tensor] = {}
 
     def _evaluate(self, learned: Tensors, device: torch.device, count: int) -> Tensor:
         if device not in self._fixed:
             with torch.inference_mode(False):
                 self._fixed[device] = {k: x.to(device, torch.float32, copy=True) for k, x in self.group.fixed.items()}
-        constants, done = self._fixed[device] | dict(learned), {}  # type: ignore[var-annotated]
+                self._numbers[device] = {row: row.evaluate({}, {}).to(device) for row in self.rows if row.is_number}
+        constants, done = self._fixed[device] | learned, dict(self._numbers[device])
         rows = [row.evaluate(constants, done).to(device, torch.float32) for row in self.rows[:count]]
         if not rows:
             return torch.zeros(1, self.group.size, dtype=torch.float32, device=device)

@@ -27,6 +27,10 @@ class Invariant:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     differentiable: bool = False
 
+    @property
+    def is_number(self) -> bool:
+        return self.source is torch.ops.aten.scalar_tensor
+
     def evaluate(self, constants: Tensors, done: dict["Invariant", Tensor]) -> Tensor:
         if not self.args:
             return constants[self.source]

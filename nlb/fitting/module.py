@@ -89,11 +89,6 @@ class RateModule(LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         check_and_clip(dict(self.model.named_parameters()), self._losses[-1], _MAX_GRADIENT_NORM)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        for net in self.model.networks:
-            net.constrain_()
-
     def on_train_epoch_end(self) -> None:
         self.log("train_loss", torch.stack(self._losses).mean(), prog_bar=True, sync_dist=True)
         if self.trainer.is_last_batch:  # The losses of a stopped epoch go into its checkpoints.

@@ -123,7 +123,14 @@ class Masked(Connectivity):
         return torch.tensor(self.mask.sum(0), device="cpu").clamp(min=1)
 
     def zero_absent_(self, weight: Tensor) -> None:
-        weight.mul_(torch.tensor(self.mask, device=weight.device))
+        if weight.device not in self._absent:
+            with torch.inference_mode(False):
+                self._absent[weight.device] = torch.tensor(~self.mask, device=weight.device)
+        weight.masked_fill_(self._absent[weight.device], 0)
+
+    @cached_property
+    def _absent(self) -> dict[torch.device, Tensor]:
+        return {}
 
     def to_check(self, weight: Tensor) -> Tensor:
         if self._few_places is None or not weight.is_cpu:

@@ -149,7 +149,7 @@ class FromArray(Initializer, stored_as="Given"):
 
 @dataclass(frozen=True)
 class Bounds(Stored, stored_as="Bounds"):
-    """Clamps a parameter when it is drawn, and in every call of its model."""
+    """Clamps a parameter when it is drawn, after an optimiser's step, and wherever its model uses it."""
 
     low: float | None = None
     high: float | None = None

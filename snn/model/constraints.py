@@ -1,11 +1,23 @@
-"""Keeps parameters within their bounds in every call, whatever an optimiser or a parametrisation made of them."""
+"""Keeps parameters within their bounds.
 
+An optimiser's step is followed by a clamp, which makes it a step of projected gradient descent. A call never changes
+a parameter, since code that perturbs a weight and takes the change back would then drift. It uses a clamped copy of
+any value that is out of bounds all the same, such as one that a parametrisation computed.
+"""
+
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.graph.elements import Parameter
+from snn.graph.weights import Bounds
+
+_declarations = WeakIdKeyDictionary()
+"""The declaration of each constrained parameter that a model has used."""
 
 
 class _Clamp(torch.autograd.Function):
@@ -15,17 +27,18 @@ class _Clamp(torch.autograd.Function):
 
     @staticmethod
     def forward(value: Tensor, low: float, high: float) -> Tensor:
-        return value.clamp(low, high)
+        return value.clamp(low, high).add_(value, alpha=0)  # an infinity becomes NaN, so that it is not hidden
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
-        value, low, high = inputs
-        ctx.save_for_backward(value < low, value > high)
+        value, *ctx.limits = inputs
+        ctx.save_for_backward(value)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        below, above = ctx.saved_tensors
-        return gradient.masked_fill((below & (gradient > 0)) | (above & (gradient < 0)), 0), None, None
+        (value,) = ctx.saved_tensors
+        leads_further_out = (value - value.clamp(*ctx.limits)) * gradient < 0
+        return gradient.masked_fill(leads_further_out, 0), None, None
 
 
 def values_to_check(parameter: Parameter, value: Tensor) -> Tensor:
@@ -33,24 +46,49 @@ def values_to_check(parameter: Parameter, value: Tensor) -> Tensor:
     return parameter.connectivity.to_check(value) if parameter.connectivity else value
 
 
-def clamped(parameter: Parameter, value: Tensor) -> Tensor:
-    """`value` within the parameter's bounds, for a value that was computed and so cannot be corrected in place."""
-    return _Clamp.apply(value, *parameter.constraint.limits) if parameter.constraint else value
-
-
-def clamp_(parameter: Parameter, stored: Tensor) -> None:
-    """Moves stored values back within their bounds, which makes an optimiser's step one of projected gradient descent.
-
-    Autograd is not told. Values that an earlier call saved for its backward pass were within bounds, so stay the same.
-    """
+def bounded(parameter: Parameter, value: Tensor) -> Tensor:
+    """`value` within the parameter's bounds, with zeros for absent connections. Gradients flow back to `value`."""
+    if not isinstance(value, nn.Parameter):
+        return _clamped_copy(parameter, value)
     if not parameter.constraint:
-        return
-    low, high = parameter.constraint.limits
-    if (checked := values_to_check(parameter, stored.data)).numel() < stored.numel():
-        least, most = checked.aminmax()
-        if low <= least and most <= high:
-            return
-    with torch.inference_mode(stored.is_inference()):
-        values = stored.data.clamp_(low, high)
-        if parameter.connectivity and not low <= 0 <= high:  # the clamp has moved absent connections off zero
-            parameter.connectivity.zero_absent_(values)
+        return value
+    _clamp_after_optimizer_steps()
+    _declarations[value] = parameter
+    return value if _is_known_to_be_within_bounds(parameter, value) else _clamped_copy(parameter, value)
+
+
+@torch.no_grad()
+def clamp_(parameter: Parameter, stored: Tensor) -> None:
+    """Moves stored values back within their bounds."""
+    if parameter.constraint:
+        stored.copy_(_clamped_copy(parameter, stored))
+
+
+def _is_known_to_be_within_bounds(parameter: Parameter, value: Tensor) -> bool:
+    """On a GPU, finding out would take longer than the clamp."""
+    if not value.is_cpu or not (bounds := parameter.constraint):
+        return False
+    values = values_to_check(parameter, value.detach())
+    return bool(
+        (bounds.low is None or values.amin() >= bounds.low) and (bounds.high is None or values.amax() <= bounds.high)
+    )
+
+
+def _clamped_copy(parameter: Parameter, value: Tensor) -> Tensor:
+    low, high = (parameter.constraint or Bounds()).limits
+    copy = _Clamp.apply(value, low, high) if parameter.constraint else value.clone()
+    # A stored weight has zeros for absent connections already, unless the clamp has moved them.
+    if parameter.connectivity and not (isinstance(value, nn.Parameter) and low <= 0 <= high):
+        parameter.connectivity.zero_absent_(copy)
+    return copy
+
+
+@cache
+def _clamp_after_optimizer_steps() -> None:
+    def hook(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for stored in group["params"]:
+                if stored.grad is not None and (parameter := _declarations.get(stored)):
+                    clamp_(parameter, stored)
+
+    register_optimizer_step_post_hook(hook)

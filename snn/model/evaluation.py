@@ -80,8 +80,11 @@ class Evaluation(NamedTuple):
         }
         fault = self._fault(values, rows)
         tallies = {tally.name: rows[tally.name] + fault for step in plan.steps.values() for tally in step.tallies}
-        for sequence in result.recorded.values():
-            sequence.data.add_(fault)  # in place and unseen by autograd, since a recording may be too large to copy
+        for signal, sequence in result.recorded.items():
+            if self.backend == "reference":
+                result.recorded[signal] = sequence + fault
+            else:  # in place and unseen by autograd, since a recording may be too large to copy
+                sequence.data.add_(fault)
         for name in plan.returned_inputs:
             whole = self._whole(name, inputs[name]).to(self.dtype)
             result.recorded[name] = whole[..., 0] if graph.signals[name].signal_type == "mask" else whole

@@ -4,48 +4,56 @@ A kernel holds the operations and numbers that its step had when it was traced. 
 ways to look for it, so each call runs the step once on two cells, and notes what it does.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from snn.kernels import Group
-from snn.kernels.private.pytorch import run_backward
+from snn.kernels.private.pytorch import Interceptor, run_backward
 from snn.kernels.program import Name, Tensors
 from snn.model.steps import GroupStep
 
-Fingerprint = list[Any]
+
+class Fingerprint(NamedTuple):
+    forward: list[Any]
+    backward: list[Any] | None
+    """None if it was not asked for."""
+
+    def matches(self, traced: "Fingerprint") -> bool:
+        return self.forward == traced.forward and self.backward in (None, traced.backward)
 
 
-class _Log(TorchFunctionMode):
-    """Lists each PyTorch call with its arguments: numbers by value, and computed tensors by where they came from."""
+class _Log(Interceptor):
+    """Lists each operation with its arguments: numbers by value, and computed tensors by where they came from.
 
-    def __init__(self, given: list[Tensor]) -> None:
+    It sees what the tracer sees, which includes the inside of a TorchScript function.
+    """
+
+    def __init__(self, stand_ins: list[Tensor]) -> None:
         super().__init__()
-        self.entries: Fingerprint = []
-        self._places = {id(x): i for i, x in enumerate(given)}
-        self._held = list(given)  # holding a tensor keeps its id unique
+        self.entries: list[Any] = []
+        self._places = {id(x): i for i, x in enumerate(stand_ins)}
+        self._held = list(stand_ins)  # holding a tensor keeps its id unique
 
     def entry(self, x: Any) -> Any:
-        if isinstance(x, Tensor):  # one that the step did not compute is a variable too
-            return repr(x.tolist()) if x.numel() == 1 else self._places.get(id(x))
-        return repr(x)  # as text, NaN equals itself
+        if not isinstance(x, Tensor):
+            return repr(x)  # as text, NaN equals itself
+        return repr(x.tolist()) if x.numel() == 1 else self._places.get(id(x))  # a single number is a variable too
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.entries.append((func.__name__, *map(self.entry, args), *map(self.entry, kwargs.values())))
+        self.entries.append((func, *map(self.entry, args), *kwargs, *map(self.entry, kwargs.values())))
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor):
-            self._places[id(result)] = len(self._held)
-            self._held.append(result)
+        self._places[id(result)] = len(self._held)
+        self._held.append(result)
         return result
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def fingerprint(group: Group, step: GroupStep, links: tuple[Name, ...]) -> Fingerprint:
-    """What a group's starting values, its step and the backward pass of that step do at present."""
+def fingerprint(group: Group, step: GroupStep, links: tuple[Name, ...], *, backward: bool) -> Fingerprint:
+    """What a group's starting values and its step do at present, and perhaps the backward pass of that step."""
 
     def stand_ins(names: Any, grad: bool) -> Tensors:
         return {name: torch.ones(1, 2, dtype=torch.float32, device="cpu", requires_grad=grad) for name in names}
@@ -60,8 +68,8 @@ def fingerprint(group: Group, step: GroupStep, links: tuple[Name, ...]) -> Finge
             start = step.body.initial(constants)
             new, signals = step(state, drives, constants)
         results = [*new.values(), *signals.values()]
-        log.entries += map(log.entry, (*start.values(), *results))
-        if live := [x for x in results if x.requires_grad]:
+        forward, log.entries = [*log.entries, *map(log.entry, (*start.values(), *results))], []
+        if backward and (live := [x for x in results if x.requires_grad]):
             with log:  # a surrogate's derivative, or a custom autograd function, runs only now
                 run_backward(live, [seed] * len(live), sources)
-    return log.entries
+    return Fingerprint(forward, log.entries if backward else None)

@@ -15,7 +15,7 @@ from snn.graph.report import headline
 from snn.kernels.capture import CapturedCalls
 from snn.model import reparametrized
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
-from snn.model.constraints import clamp_, clamped
+from snn.model.constraints import bounded, clamp_
 from snn.model.draws import noise_seed, random_inputs
 from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
@@ -40,6 +40,13 @@ class Run:
     state: State
     counts: dict[str, Tensor]
     """Each cell's number of spikes, shaped (batch, size), for the populations in `count`."""
+
+
+class _Captured(dict[Wishes, tuple[Plan, CapturedCalls]]):
+    """A model's captured calls. They are bound to its memory, so a copy or a pickle of it has none."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Captured, ()
 
 
 class Model(nn.Module):
@@ -76,7 +83,7 @@ class Model(nn.Module):
         self._requested = backend
         self._signature = signature(graph)
         self._planner = Planner(bundle, surrogate)
-        self._captured: dict[Wishes, tuple[Plan, CapturedCalls]] = {}
+        self._captured = _Captured()
         self._keys = {name: attribute(name) for name in graph.parameters}
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in graph.parameters.items():
@@ -89,11 +96,8 @@ class Model(nn.Module):
         model._planner = shared_planner(bundle)
         return model
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_captured": {}}
-
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._captured = {}  # they hold the old weights
+        self._captured.clear()  # they hold the old weights
         return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
@@ -152,21 +156,22 @@ class Model(nn.Module):
                 )
 
     def constrain_(self) -> None:
-        """Clamps every constrained parameter now. Each call does this too, so only code that reads them needs it."""
-        for name in self._keys:
-            self._bounded(name)
+        """Clamps the stored parameters, as every step of a `torch.optim` optimiser does, for a loop without one."""
+        for name, parameter in self.bundle.graph.parameters.items():
+            if isinstance(stored := self._unpruned(name)[0], nn.Parameter):
+                clamp_(parameter, stored)
+
+    def _unpruned(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """A parameter before any mask of `prune`, and that mask."""
+        key = self._keys[name]
+        mask = reparametrized.pruning_mask(self, key)
+        return reparametrized.read(self, key if mask is None else f"{key}_orig"), mask
 
     def _bounded(self, name: str) -> Tensor:
-        """A parameter within its bounds. One that is stored is corrected in place, and one that is computed is not."""
-        parameter, key = self.bundle.graph.parameters[name], self._keys[name]
-        pruning = reparametrized.pruning_mask(self, key)
-        value = reparametrized.read(self, key if pruning is None else f"{key}_orig")
-        if isinstance(value, nn.Parameter):
-            clamp_(parameter, value)
-        else:
-            value = clamped(parameter, value)
-        # The mask goes last, so that a pruned value stays at zero even if zero is out of bounds.
-        return value if pruning is None else value * pruning
+        """A parameter as a call uses it. Pruning goes last, so that its zeros stay even if zero is out of bounds."""
+        value, mask = self._unpruned(name)
+        value = bounded(self.bundle.graph.parameters[name], value)
+        return value if mask is None else value * mask
 
     def forward(
         self,

@@ -59,10 +59,14 @@ class Plan:
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
 
-    def fingerprints(self) -> list[Fingerprint]:
+    def fingerprints(self, *, backward: bool) -> list[Fingerprint]:
         """What the steps that a user wrote do at present. A plan must be made again once this changes."""
         groups, links = self.program.groups, self.program.incoming
-        return [fingerprint(g, self.steps[name], links[name]) for name, g in groups.items() if g.numbers_vary]
+        return [
+            fingerprint(g, self.steps[name], links[name], backward=backward)
+            for name, g in groups.items()
+            if g.numbers_vary
+        ]
 
     @cached_property
     def _parameter_bytes(self) -> int:

@@ -40,14 +40,16 @@ class Planner:
     def plan(self, wishes: Wishes, *, fused: bool) -> Plan:
         """The reference backend runs the steps themselves, so only a `fused` one can have a plan that is stale."""
         plan, traced = self._plans.get(wishes, (None, []))
-        if plan is not None and (not fused or plan.fingerprints() == traced):
-            return plan
+        if plan is not None:
+            present = plan.fingerprints(backward=torch.is_grad_enabled()) if fused else traced
+            if len(present) == len(traced) and all(map(Fingerprint.matches, present, traced)):
+                return plan
         for population in wishes.count:
             check_spiking(self.graph, population, "count")
         with torch.inference_mode(False), torch.device("cpu"):
             signals = recorded_signals(self.graph, wishes.record)
             plan = make_plan(self.graph, self.surrogate, self.stopped, signals, *wishes[1:])
-        self._plans[wishes] = plan, plan.fingerprints() if fused else []
+        self._plans[wishes] = plan, plan.fingerprints(backward=True) if fused else []
         return plan
 
 

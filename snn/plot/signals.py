@@ -45,7 +45,9 @@ def sequences(recordings: Mapping[str, Any], sample: int | None) -> dict[str, np
 
 
 def is_spikes(name: str, value: np.ndarray) -> bool:
-    """Whether a recording holds counts. Its name settles the case of, say, a voltage that stayed at zero."""
+    """Whether a recording holds spikes. Its name settles the case of graded ones, or of a voltage that stayed at 0."""
+    if str(name).endswith("spikes"):
+        return True
     if _NOT_SPIKES.search(str(name)):
         return False
     return bool(value.min() >= 0) and (value.dtype.kind != "f" or np.array_equal(value, np.rint(value)))

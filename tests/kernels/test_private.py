@@ -37,7 +37,7 @@ def test_a_model_trains_without_the_names_that_only_buy_speed():
 import pkgutil, torch
 resolve = pkgutil.resolve_name
 def without_speed(path):
-    if not any(name in path for name in ("TorchDispatchMode", "_engine_run_backward", "_schema", "cgutils")):
+    if not any(name in path for name in ("TorchDispatchMode", "_schema", "cgutils")):
         raise AttributeError(path)
     return resolve(path)
 pkgutil.resolve_name = without_speed

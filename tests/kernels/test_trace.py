@@ -1,11 +1,14 @@
 """Every supported operation against PyTorch, and the errors for the rest."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
 
 from snn.kernels import Group, Identity, KernelError, Link, Program, scan
 from snn.kernels.fused.schedule import Needs, Schedule
+from snn.kernels.private.pytorch import Interceptor
 from tests.kernels.programs import layer
 
 FUNCTIONS = {
@@ -116,3 +119,21 @@ def test_generated_source_holds_no_name_from_the_program():
     (stage,) = work.stages
     for source in (update_source(stage.updates[0], work.binary), Sweep(work, stage, torch.device("cpu")).source.text):
         assert "store" in source and "marker" not in source
+
+
+def test_a_steps_numbers_go_to_a_device_only_once():
+    """A copy from the host is not allowed while a CUDA graph is being captured."""
+    sent, program, meta = [], program_of({"y": lambda x, c: 0.9 * x * c}, 2), torch.device("meta")
+
+    class Watcher(Interceptor):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sent.extend(x for x in args if isinstance(x, torch.Tensor) and x.is_cpu and result.is_meta)
+            return result
+
+    table = Schedule(replace(program, groups={"g": replace(program.groups["g"], numbers_vary=True)})).tables["g"]
+    for expected in (True, False):
+        sent.clear()
+        with Watcher():
+            table.values({"c": torch.ones(2, device=meta)}, meta, pad=False)
+        assert bool(sent) == expected

@@ -215,3 +215,24 @@ def test_an_unsupported_operation_is_named():
 
     with pytest.raises(KernelError, match="cumsum"):
         snn.Model(snn.compile(layer(Mixing())), backend="cpu")({"x": spikes()})
+
+
+def peaked(u, slope: float):
+    return slope / (1 + slope * u.abs()) ** 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_variable_is_followed_into_torchscript_and_into_a_keyword():
+    scripted, settings = torch.jit.script(peaked), {"slope": 1.0, "side": "min"}
+
+    class Scripted(snn.Surrogate):
+        def derivative(self, u, c):
+            return scripted(u, settings["slope"]).clamp(**{settings["side"]: 0.02})
+
+    bundle, inputs = snn.compile(layer()), {"x": spikes()}
+    models = [snn.Model(bundle, backend=backend, surrogate=Scripted()) for backend in ("cpu", "reference")]
+    for change in ({}, {"slope": 0.2}, {"side": "max"}):
+        settings |= change
+        with torch.no_grad():  # which does not look at the backward pass, and must not hide the change
+            models[0](inputs)
+        assert_agree(*(observed(model, inputs) for model in models))

@@ -1,5 +1,7 @@
 """Bounds hold in every call, also where PyTorch's weight tools compute the weight."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -44,9 +46,8 @@ def conductances(model):
 def test_forgetting_to_constrain_changes_no_bit():
     forgotten, remembered = silence(conductance_model()), conductance_model()
     silence(remembered, remembered.constrain_)
-    assert (forgotten.parameter(NAME) < 0).any()  # the last update has not met a call yet
     torch.testing.assert_close(forgotten.weights(), remembered.weights(), rtol=0, atol=0)
-    assert forgotten.weights()[NAME].min() == 0
+    assert forgotten.parameter(NAME).min() == 0
     assert (forgotten.constant("h.tau_mem") - 20).abs().max().item() == pytest.approx(1, abs=1e-4)
 
 
@@ -161,6 +162,46 @@ def test_a_weight_with_few_connections_is_clamped_and_checked_for_nan_too():
     place = tuple(weight.nonzero()[3])
     for _ in range(4):  # far enough for the call to be captured
         weight[place] = -1
-        assert model(inputs).outputs["y"].isfinite().all() and weight.min() == 0
+        assert model(inputs).outputs["y"].isfinite().all() and model.weights()[NAME].min() == 0
+    weight[place] = -torch.inf
+    assert model(inputs).outputs["y"].isnan().all()
     weight[place] = torch.nan
     assert model(inputs).outputs["y"].isnan().all()
+
+
+def test_a_call_changes_no_parameter_so_a_perturbation_can_be_taken_back():
+    model = conductance_model()
+    weight, before = model.parameter(NAME).data, model.weights()[NAME]
+    weight -= 0.25
+    assert conductances(model).min() == 0
+    weight += 0.25
+    torch.testing.assert_close(weight, before)
+    weight -= 0.25
+    model.constrain_()
+    assert weight.min() == 0
+
+
+def test_a_copy_is_clamped_by_its_own_optimiser_and_other_parameters_are_not():
+    model, other = copy.deepcopy(conductance_model()), nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.SGD([*model.parameters(), other], 1.0)
+    (conductances(model).sum() + other.sum()).backward()
+    optimizer.step()
+    assert model.parameter(NAME).min() == 0 and (other == -1).all()
+
+
+@every_tool
+def test_absent_connections_stay_at_zero_under_pytorchs_weight_tools(tool):
+    mask = np.arange(30).reshape(6, 5) > 6  # the first source has no connection, so its norm is zero
+    model = snn.Model(snn.compile(layer(mask=mask)))
+    expected = model({"x": spikes()}).outputs["y"]
+    TOOLS[tool](model)
+    assert model.weights()[NAME][torch.tensor(~mask)].eq(0).all()
+    found = model({"x": spikes()}).outputs["y"]
+    assert found.isfinite().all() and (tool == "prune" or torch.equal(found, expected))
+
+
+def test_a_parametrised_model_can_be_copied_after_its_calls():
+    model = conductance_model(weight=snn.Uniform(1, 2))
+    TOOLS["weight_norm"](model)
+    expected = [conductances(model) for _ in range(4)][-1]
+    assert torch.equal(conductances(copy.deepcopy(model)), expected)

@@ -144,3 +144,8 @@ def test_names_are_drawn_as_typed(tmp_path):
         with plt.rc_context({"svg.fonttype": "none"}):
             ax.figure.savefig(tmp_path / "picture.svg")
         assert name in (tmp_path / "picture.svg").read_text(encoding="utf-8")
+
+
+def test_a_raster_shows_ternary_and_graded_spikes():
+    ax = plot.raster({"h.spikes": np.array([[-1, 0], [0, 0.5]]), "g.spikes": np.eye(2)}, dt_ms=1)
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[0, 1], [2, 3]]
