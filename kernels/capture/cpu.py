@@ -20,7 +20,7 @@ _WRITING = frozenset({aten.addmm, aten.sum, aten.stack, aten.nll_loss_forward, a
 # These start twice as fast from their function in `torch`.
 _BOUND = _ARITHMETIC | {aten.mm.default, aten._log_softmax.default, aten._log_softmax_backward_data.default}
 _NUMPY_TYPES = frozenset({torch.float32, torch.bool})
-_SMALL = 1 << 18
+_SMALL = 1 << 16  # elements. PyTorch's threads copy more than this sooner than NumPy's one does
 
 
 def conditions(size: int) -> Hashable | None:

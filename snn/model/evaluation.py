@@ -72,13 +72,15 @@ class Evaluation(NamedTuple):
         """The outputs, recordings and counts, then the state's variables and history."""
         plan, graph = self.plan, self.plan.graph
         values = {name: effective(graph.parameters[name], x, self.dtype) for name, x in parameters.items()}
+        # Summed before the scan, which then finds the weights in the cache.
+        totals = [values_to_check(graph.parameters[name], x.detach()).sum() for name, x in values.items()]
         result = self._scan(inputs, values, variables, history)
         rows = {
             variable: row
             for name, group in plan.program.groups.items()
             for variable, row in zip(group.states, result.state[name], strict=True)
         }
-        fault = self._fault(values, rows)
+        fault = self._fault(totals, rows)
         tallies = {tally.name: rows[tally.name] + fault for step in plan.steps.values() for tally in step.tallies}
         for signal, sequence in result.recorded.items():
             if self.backend == "reference":
@@ -101,15 +103,14 @@ class Evaluation(NamedTuple):
             result.history,
         )
 
-    def _fault(self, parameters: Tensors, variables: Tensors) -> Tensor:
+    def _fault(self, totals: list[Tensor], variables: Tensors) -> Tensor:
         """NaN for each sample that met a NaN or an infinity, and otherwise zero. It broadcasts to (batch, 1).
 
+        `totals` holds the sum of each parameter.
         A cell with a NaN voltage only falls silent, and a kernel never reads the weights of a silent source, so the
         results alone would look ordinary. Nothing here waits for a GPU.
         """
         voltages = [variables[f"{name}.voltage"].detach().sum(1, keepdim=True) for name in self.plan.graph.populations]
-        declared = self.plan.graph.parameters
-        totals = [values_to_check(declared[name], x.detach()).sum() for name, x in parameters.items()]
         terms = [*totals, *voltages] or [torch.zeros((), device=self.device)]
         return sum(terms[1:], terms[0]) * 0
 
