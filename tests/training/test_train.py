@@ -274,7 +274,7 @@ def test_a_target_that_does_not_fit_its_objective_is_refused(kind, target, messa
     ("fields", "options", "message"),
     [
         ({}, {"epoch": 3}, r"no options \['epoch'\]"),
-        ({}, {"batch_size": 0}, "batch_size must be"),
+        ({}, {"batch_size": 0}, "batch_size: expected a positive whole number, got 0"),
         ({}, {"monitor": "val_acc"}, "cannot select on 'val_acc'.*val_accuracy"),
         ({"bundle": snn.compile(tiny_network())}, {}, "has no recipe"),
         ({"protocol": {"seeds": 1}}, {}, "reserved"),
