@@ -7,9 +7,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from snn.storage import write_arrays
-from snn.training.run_folder import RunFolder
+from snn.training.run_folder import PREDICTIONS, RunFolder
 
-PREDICTIONS = "predictions.npz"
 PREDICTIONS_FORMAT = 1
 
 

@@ -11,7 +11,8 @@ from snn.training.history import Row
 
 METRICS_FORMAT = 1
 LOGS, CONFIG, BEST, LAST = "tensorboard", "config.yaml", "best.ckpt", "last.ckpt"
-REPORTS = ("metrics.json", "validation.json", "test.json", "predictions.npz")
+PREDICTIONS = "predictions.npz"
+REPORTS = ("metrics.json", "validation.json", "test.json", PREDICTIONS)
 """The files that describe a finished run's weights, and that further training therefore removes."""
 
 

@@ -22,10 +22,10 @@ from snn.storage.scratch import naming_full_disk
 from snn.training import private
 from snn.training.checkpoints import INTO_DRAFT, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
-from snn.training.predictions import PREDICTIONS, PredictionWriter
+from snn.training.predictions import PredictionWriter
 from snn.training.progress import RunProgress
 from snn.training.run_checkpoints import RunCheckpoints
-from snn.training.run_folder import LAST, LOGS
+from snn.training.run_folder import LAST, LOGS, PREDICTIONS
 
 _NEEDLESS_WARNINGS = (
     "smaller than the logging interval",

@@ -15,7 +15,7 @@ from snn.kernels.cpu.records import BufferRecord, Operation, Phase, ViewRecord, 
 from snn.kernels.cpu.threads import compiled
 from snn.kernels.cpu.workspace import Needed, workspace_bytes
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
-from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View, WeightGradient
+from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Product, Stage, Update, View
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
@@ -59,7 +59,7 @@ class Assembly:
         self,
         work: Pass,
         stages: tuple[Stage, ...],
-        routines: Mapping[Product | WeightGradient, Routine | None],
+        routines: Mapping[LinkOperation, Routine | None],
         own: Mapping[Buffer, int],
     ) -> None:
         self._widths, self._binary, self._backward, self._own = work.widths, work.binary, work.backward, own

@@ -16,12 +16,12 @@ from snn.kernels.cpu.emit import update_source
 from snn.kernels.cpu.links import FAST_FORMS
 from snn.kernels.cpu.links.base import CpuLink, Routine
 from snn.kernels.cpu.records import BOOLEANS, PACKED, BufferRecord, Job
-from snn.kernels.cpu.segments import Compiled, LinkOperation, Segment, Stepwise, cut, leaves, shared_buffers
+from snn.kernels.cpu.segments import Compiled, Segment, Stepwise, cut, leaves, shared_buffers
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import launcher, sharing_functions
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
 from snn.kernels.fused.padding import ceil_div, padded
-from snn.kernels.fused.passes import Buffer, Holds, Pass, Stage, WeightGradient, windows
+from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Stage, WeightGradient, windows
 from snn.kernels.native import MOVABLE_BYTES, may_be_repeated, run_native
 from snn.kernels.program import Name, Program, Tensors
 

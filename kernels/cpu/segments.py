@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from snn.kernels.fused.passes import Buffer, Product, Stage, WeightGradient
-
-LinkOperation = Product | WeightGradient
+from snn.kernels.fused.passes import Buffer, LinkOperation, Product, Stage
 
 
 class Compiled(NamedTuple):

@@ -23,12 +23,14 @@ class Vector(types.Type):
     """Floats, or the booleans that comparing them gives."""
 
 
-VECTOR, MASK = Vector("floats"), Vector("mask")
+FLOAT_VECTOR, MASK = Vector("floats"), Vector("mask")
 
 
 @register_model(Vector)
 def _model(manager: Any, kind: Vector) -> Any:
-    return models.PrimitiveModel(manager, kind, FLOAT_LANES if kind == VECTOR else ir.VectorType(ir.IntType(1), LANES))
+    return models.PrimitiveModel(
+        manager, kind, FLOAT_LANES if kind == FLOAT_VECTOR else ir.VectorType(ir.IntType(1), LANES)
+    )
 
 
 def _word(builder: Any, address: Any) -> Any:
@@ -117,15 +119,15 @@ def _call(builder: Any, function: Any, *args: Any) -> None:
 
 
 def _unary(name: str) -> Any:
-    return define(VECTOR, (VECTOR,), lambda builder, x: write.math(builder, name, x))
+    return define(FLOAT_VECTOR, (FLOAT_VECTOR,), lambda builder, x: write.math(builder, name, x))
 
 
-def _binary(name: str, kind: Vector = VECTOR) -> Any:
+def _binary(name: str, kind: Vector = FLOAT_VECTOR) -> Any:
     return define(kind, (kind, kind), lambda builder, a, b: getattr(builder, name)(a, b))
 
 
 def _comparison(sign: str) -> Any:
-    return define(MASK, (VECTOR, VECTOR), lambda builder, a, b: builder.fcmp_ordered(sign, a, b))
+    return define(MASK, (FLOAT_VECTOR, FLOAT_VECTOR), lambda builder, a, b: builder.fcmp_ordered(sign, a, b))
 
 
 _ADDRESS = types.int64
@@ -133,17 +135,17 @@ add, sub, mul, div = map(_binary, ("fadd", "fsub", "fmul", "fdiv"))
 fabs, log, sqrt, sin, cos, floor = map(_unary, ("fabs", "log", "sqrt", "sin", "cos", "floor"))
 lt, le, eq = map(_comparison, ("<", "<=", "=="))
 both, either = _binary("and_", MASK), _binary("or_", MASK)
-neg = define(VECTOR, (VECTOR,), lambda builder, x: builder.fneg(x))
-exp, expm1 = (define(VECTOR, (VECTOR,), build) for build in (_exp, _expm1))
+neg = define(FLOAT_VECTOR, (FLOAT_VECTOR,), lambda builder, x: builder.fneg(x))
+exp, expm1 = (define(FLOAT_VECTOR, (FLOAT_VECTOR,), build) for build in (_exp, _expm1))
 invert = define(MASK, (MASK,), lambda builder, x: builder.not_(x))
-where = define(VECTOR, (MASK, VECTOR, VECTOR), lambda builder, *args: builder.select(*args))
-splat = define(VECTOR, (types.float32,), write.splat)
+where = define(FLOAT_VECTOR, (MASK, FLOAT_VECTOR, FLOAT_VECTOR), lambda builder, *args: builder.select(*args))
+splat = define(FLOAT_VECTOR, (types.float32,), write.splat)
 
-load = define(VECTOR, (_ADDRESS,), write.load)
-store = define(types.void, (_ADDRESS, VECTOR), write.store)
-store_spikes = define(types.void, (_ADDRESS, VECTOR), _store_spikes)
+load = define(FLOAT_VECTOR, (_ADDRESS,), write.load)
+store = define(types.void, (_ADDRESS, FLOAT_VECTOR), write.store)
+store_spikes = define(types.void, (_ADDRESS, FLOAT_VECTOR), _store_spikes)
 load_bytes = define(
-    VECTOR, (_ADDRESS,), lambda b, at: b.uitofp(write.load(b, at, ir.VectorType(I8, LANES)), FLOAT_LANES)
+    FLOAT_VECTOR, (_ADDRESS,), lambda b, at: b.uitofp(write.load(b, at, ir.VectorType(I8, LANES)), FLOAT_LANES)
 )
 read_float = define(types.float32, (_ADDRESS,), lambda builder, at: write.load(builder, at, ir.FloatType()))
 read_int = define(types.int32, (_ADDRESS,), lambda builder, at: write.load(builder, at, I32))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.fused.padding import padded
-from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, View, WeightGradient
+from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Stage, View, WeightGradient
 from snn.kernels.links.base import Weight
 from snn.kernels.program import Name, Program, Tensors, fitted
 
@@ -42,7 +42,7 @@ class Engine(ABC):
         """Run steps `[start, stop)`, which are the rows of `buffers`. Backward chunks come last first."""
 
     @abstractmethod
-    def algorithm(self, work: Pass, stage: Stage, operation: Product | WeightGradient) -> str:
+    def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
         """How the engine does one of a stage's operations, in words."""
 
     @abstractmethod
@@ -93,9 +93,7 @@ class Engine(ABC):
         leads = {buffer: lead for buffer, lead in work.scratch.items() if lead and buffer in buffers}
         self._first_steps |= {buffer: buffers[buffer][:lead].clone() for buffer, lead in leads.items()}
 
-    def run_in_pytorch(
-        self, work: Pass, operation: Product | WeightGradient, buffers: Buffers, start: int, stop: int
-    ) -> None:
+    def run_in_pytorch(self, work: Pass, operation: LinkOperation, buffers: Buffers, start: int, stop: int) -> None:
         """Does an operation with its kind's own methods, for rows `[start, stop)` of the chunk."""
         name, kind = operation.name, operation.link.kind
         x = rows_of(work, buffers, operation.source, start, stop).flatten(0, 1).float()

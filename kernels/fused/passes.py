@@ -73,6 +73,9 @@ class WeightGradient(NamedTuple):
     d_drive: Buffer
 
 
+LinkOperation = Product | WeightGradient
+
+
 class Update(NamedTuple):
     """One group's step, after the `products` of its links within the stage. A feed of None is zero."""
 
@@ -96,7 +99,7 @@ class Stage(NamedTuple):
         return [product for update in self.updates for product in update.products]
 
     @property
-    def link_operations(self) -> list[Product | WeightGradient]:
+    def link_operations(self) -> list[LinkOperation]:
         return [*self.before, *self.recurrent, *self.after]
 
     @property
@@ -126,7 +129,7 @@ class Pass:
     """The signals that are always 0 or 1."""
 
     @cached_property
-    def link_operations(self) -> tuple[Product | WeightGradient, ...]:
+    def link_operations(self) -> tuple[LinkOperation, ...]:
         return tuple(op for stage in self.stages for op in stage.link_operations)
 
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
-from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, WeightGradient
+from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Product, Stage
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.links import GpuLink, fast_form
 from snn.kernels.gpu.sweep import Sweep
@@ -30,7 +30,7 @@ class GpuEngine(Engine):
         super().__init__(program, weights, steps, batch, device)
         self._loop_weights: Buffers = {}
 
-    def algorithm(self, work: Pass, stage: Stage, operation: Product | WeightGradient) -> str:
+    def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
         fast, recurrent = fast_form(operation.link.kind), operation in stage.recurrent
         if recurrent and self.sweep(work, stage).tiling.scheme is not Scheme.STEPPED:
             return "inside the time loop's kernel"

@@ -130,9 +130,8 @@ def _run_batches(
                 batch=len(samples),
             )
             _check_finite(run, samples, feed.steps)
-            if (
-                valid is not None
-            ):  # what each sample would count over the whole duration, at the rate of its valid steps
+            if valid is not None:
+                # Each sample counts for the whole duration, at the rate of its valid steps.
                 for count in run.counts.values():
                     count *= feed.steps / valid.sum(0).clamp(min=1)[:, None]
             reached(feed.steps)

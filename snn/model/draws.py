@@ -19,10 +19,10 @@ _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the
 _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
 
 
-def noise_seed(given: int | None, state: State | None) -> int:
+def noise_seed(seed: int | None, state: State | None) -> int:
     """The seed of a call that draws: the one given, that of the run being continued, or a new one, as for dropout."""
-    if given is not None:
-        return given
+    if seed is not None:
+        return seed
     if state is not None and state.noise_seed is not None:
         return state.noise_seed
     return int(torch.randint(2**62, (), device="cpu"))

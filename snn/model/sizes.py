@@ -45,14 +45,10 @@ class RunSize:
         ]
         # The backward pass holds each target's gradient for as many steps as its projection is delayed.
         self._backward = _Floats(f"the delayed gradients{delays}", sum(k.delay_steps * k.size for k in projections))
-        self._passed: tuple[int, int, bool] | None = None
 
     def check(self, steps: int, samples: int, *, gradients: bool = False) -> None:
-        if (request := (steps, samples, gradients)) == self._passed:  # most calls are like the one before
-            return
         if steps > MAX_STEPS:
             raise SnnError(f"a run of {steps:,} steps is past the limit of {MAX_STEPS:,}")
         parts = [*self._parts, self._backward] if gradients else self._parts
         floats, what = max((part.once + steps * part.each_step, part.what) for part in parts)
         check_size(f"{what}, for {steps:,} steps of {samples:,} samples,", 4 * floats * samples)
-        self._passed = request

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn.dynamics import Drive, Neuron, Surrogate, Synapse
-from snn.dynamics.base import Values
+from snn.dynamics.base import Values, is_built_in
 from snn.dynamics.probe import probe
 from snn.graph.elements import Population, Projection
 from snn.kernels.program import Name, Tensors
@@ -81,7 +81,7 @@ class Cells:
     def custom(self) -> bool:
         """Whether a user wrote any of its models. Such a step may read a Python variable that later changes."""
         models = (self.population.neuron, self.surrogate, *(projection.synapse for projection, _ in self.synapses))
-        return not all(type(model).__module__.startswith("snn.dynamics.") for model in models)
+        return not all(is_built_in(type(model)) for model in models)
 
     def initial(self, constants: Tensors) -> Tensors:
         """The starting value of every state variable."""

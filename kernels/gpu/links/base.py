@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from snn.kernels.fused.engine import Buffers
-from snn.kernels.fused.passes import Pass, Product, WeightGradient
+from snn.kernels.fused.passes import LinkOperation, Pass, Product, WeightGradient
 from snn.kernels.gpu.tiling import Tiling
 from snn.kernels.links.base import Weight
 
@@ -42,7 +42,7 @@ class GpuLink(ABC):
         self.kind = kind
 
     @abstractmethod
-    def describe(self, work: Pass, operation: Product | WeightGradient, stepwise: bool) -> str:
+    def describe(self, work: Pass, operation: LinkOperation, stepwise: bool) -> str:
         """How `product` or `weight_gradient` does an operation, in words."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snn.kernels.fused.engine import Buffers, rows_of
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
-from snn.kernels.fused.passes import Buffer, Pass, Product, View, WeightGradient
+from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Product, View, WeightGradient
 from snn.kernels.gpu import matmul
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.links.base import GpuLink, LoopSite
@@ -24,7 +24,7 @@ class _Holds(StrEnum):
 class GpuDense(GpuLink):
     in_loop = True
 
-    def describe(self, work: Pass, operation: Product | WeightGradient, stepwise: bool) -> str:
+    def describe(self, work: Pass, operation: LinkOperation, stepwise: bool) -> str:
         if isinstance(operation, Product) and (work.backward or stepwise):
             return "PyTorch's matrix product"
         return "bfloat16 parts on tensor cores"

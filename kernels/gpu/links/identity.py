@@ -1,12 +1,12 @@
 """The identity link on the GPU: one copy, which also converts a mask or spike edits to floats."""
 
 from snn.kernels.fused.engine import Buffers, rows_of
-from snn.kernels.fused.passes import Pass, Product, View, WeightGradient
+from snn.kernels.fused.passes import LinkOperation, Pass, Product, View
 from snn.kernels.gpu.links.base import GpuLink
 
 
 class GpuIdentity(GpuLink):
-    def describe(self, work: Pass, operation: Product | WeightGradient, stepwise: bool) -> str:
+    def describe(self, work: Pass, operation: LinkOperation, stepwise: bool) -> str:
         return "a copy"
 
     def product(
