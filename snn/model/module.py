@@ -255,7 +255,8 @@ class Model(nn.Module):
         if count and count_mask is not None:
             sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
         added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
-        wishes = Wishes(record, count, COUNT_MASK in sources, added)
+        no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
+        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad)
         plan = self._planner.plan(wishes, fused=backend != "reference")
         kept = valid_steps(graph, sources, steps, like.dtype)
         if state is not None:

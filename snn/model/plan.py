@@ -199,6 +199,7 @@ def make_plan(
     count: tuple[str, ...],
     masked_count: bool,
     edits: tuple[tuple[str, bool], ...],
+    no_grad: bool,
 ) -> Plan:
     """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
 
@@ -241,7 +242,7 @@ def make_plan(
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
                 widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
         states += tuple(state for tally in tallies for state in tally.states)
-        steps[name] = GroupStep(name, body, states, signals, tallies, stopped)
+        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad)
         groups[name] = Group(
             sizes[name], steps[name], states, signals, fixed, learned, isinstance(body, Cells) and body.custom
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from snn.dynamics import Surrogate
+from snn.dynamics.base import is_built_in
 from snn.graph.bundle import Bundle
 from snn.model.arguments import recorded_signals
 from snn.model.fingerprint import Fingerprint
@@ -22,6 +23,8 @@ class Wishes(NamedTuple):
     masked_count: bool = False
     edits: tuple[tuple[str, bool], ...] = ()
     """The population of each spike intervention, and whether it adds spikes."""
+    no_grad: bool = False
+    """Whether a user's step runs without gradients. Built-in steps do the same either way, so they share one plan."""
 
 
 class Planner:
@@ -32,6 +35,9 @@ class Planner:
         self.graph, self.surrogate = bundle.graph, surrogate or (recipe.surrogate if recipe else None)
         self.stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         """The signals that pass no gradient."""
+        neurons = (population.neuron for population in self.graph.populations.values())
+        models = (*neurons, *(projection.synapse for projection in self.graph.projections.values()), self.surrogate)
+        self.has_custom_steps = not all(is_built_in(type(model)) for model in models if model is not None)
         self._plans: dict[Hashable, tuple[Plan, list[Fingerprint]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:

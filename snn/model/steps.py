@@ -1,6 +1,7 @@
 """The step function of one kernel group: synapses, then the neuron, then the sums over time."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -159,9 +160,12 @@ class GroupStep:
     signals: tuple[str, ...]
     tallies: tuple[Tally, ...]
     stopped: frozenset[str]
+    no_grad: bool
+    """Run the body under `torch.no_grad`, even while it is traced, since a user's step may ask which mode it is in."""
 
     def __call__(self, state: Tensors, drives: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
-        new, signals = self.body.advance(state, drives, constants, self.stopped)
+        with torch.no_grad() if self.no_grad else nullcontext():
+            new, signals = self.body.advance(state, drives, constants, self.stopped)
         signals = {name: value.detach() if name in self.stopped else value for name, value in signals.items()}
         for tally in self.tallies:
             value = signals[tally.signal]

@@ -181,6 +181,20 @@ def test_a_step_follows_the_python_variables_that_it_reads(backend, monkeypatch)
     compare()
 
 
+def test_a_step_follows_whether_gradients_are_enabled(backend, device):
+    class Moody(snn.Neuron):
+        def step(self, state, drive, c, spike):
+            return {"voltage": state.voltage + (2.0 if torch.is_grad_enabled() else 3.0)}
+
+    net = snn.Network("moody", dt=1 * ms)
+    net.output("v", snn.ops.select_final(net.population("h", size=1, neuron=Moody()).voltage, name="last"))
+    model = snn.Model(snn.compile(net), backend=backend).to(device)
+    for _ in range(4):  # far enough for the calls to be captured
+        for mode, rise in ((torch.no_grad, 3), (torch.enable_grad, 2), (torch.inference_mode, 3)):
+            with mode():
+                assert model({}, steps=4).outputs["v"].item() == 4 * rise
+
+
 def test_a_second_simulation_follows_a_changed_variable():
     class Driven(snn.Neuron, name="test_driven"):
         def step(self, state, drive, c, spike):
