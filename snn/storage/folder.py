@@ -53,7 +53,7 @@ class OutputFolder:
         sources: The files that the command reads. None of them is ever replaced or removed.
         ignore: Subfolders that do not count when deciding whether the folder is empty.
         recognise: Says whether a file that the record does not list is one of this command's results all the same.
-            Folders from release 0.1 have no record.
+            Folders from release 0.1 have no record. It is not asked in a folder that was empty before its record.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class OutputFolder:
         old = self._check_replaceable([*remove, *new], record)
         kept = {name: digest for name, digest in record.items() if name not in remove}
         files = kept | {name: self._digest(draft / name) for name in new}
-        write_json(draft / RECORD, {"format": RECORD_FORMAT, "files": files})
+        write_json(draft / RECORD, {"format": RECORD_FORMAT, "files": files, "began_empty": self._began_empty()})
         scratch.flush(draft)
         if self._replaces_earlier and len(old) == 1 and list(old) == new:
             remove = []  # One rename replaces a lone file, with no moment at which it is missing.
@@ -170,13 +170,21 @@ class OutputFolder:
                 leftover.parent.rmdir()
 
     def _record(self) -> dict[str, str]:
+        return self._read_record().get("files", {})
+
+    def _began_empty(self) -> bool:
+        """Whether the folder held no file before its first record. If so, any file that is not listed is a user's."""
+        stored = self._read_record()
+        return stored.get("began_empty", False) if stored else not _holds_files(self._root, self._ignore)
+
+    def _read_record(self) -> dict[str, Any]:
         if not (self._root / RECORD).exists():
             return {}
         stored = read_json(self._root / RECORD)
         if not isinstance(stored, dict) or not isinstance(stored.get("files"), dict):
             raise SnnError(f"{self.path / RECORD} is altered: it does not list the folder's files")
         check_format(self.path / RECORD, stored.get("format"), RECORD_FORMAT)
-        return stored["files"]
+        return stored
 
     def _earlier_results(self, record: dict[str, str]) -> list[str]:
         """The names that this run takes over: each plain name, and the files of ours that match a pattern."""
@@ -209,7 +217,7 @@ class OutputFolder:
         if name in record:
             return record[name] if self._digest(file) == record[name] else None
         with suppress(SnnError):  # A file that cannot be read as a result is not one.
-            if self._recognise is not None and self._recognise(file):
+            if self._recognise is not None and not self._began_empty() and self._recognise(file):
                 return file_digest(file)
         return None
 

@@ -102,6 +102,21 @@ def test_a_copied_folder_is_still_ours_and_one_without_a_record_must_be_recognis
     assert {entry.name for entry in Path("out").iterdir()} == {".snnfuse.json", "key"}
 
 
+def test_a_lookalike_is_kept_in_a_folder_that_began_empty_but_early_results_stay_recognised():
+    options = {"recognise": lambda file: file.read_text() == "old"}
+    run("old", ["key"])
+    run("old", ["a"], resume=True)
+    Path("out/b").write_text("old")
+    with pytest.raises(SnnError, match="b is not a result"):
+        run("new", ["key"], overwrite=True, **options)
+    assert visible() == {"a": "old", "b": "old", "key": "old"}
+
+    Path("out/.snnfuse.json").unlink()
+    run("new", ["a"], resume=True, **options)  # The new record lists only this file.
+    run("new", ["key"], overwrite=True, **options)
+    assert visible() == {"key": "new"}
+
+
 @posix_only
 @pytest.mark.parametrize("source", ["out/a", "out/sub/../a", "link", "linked_folder/a", "out/sub/1.txt"])
 def test_a_source_is_never_replaced_however_it_is_named(source):
