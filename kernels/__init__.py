@@ -1,7 +1,7 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
 from snn.kernels.backends import BACKENDS, choose_backend
-from snn.kernels.links import Dense, Identity, LinkKind, Masked
+from snn.kernels.links import Dense, Identity, LinkKind, Masked, Poisson, Sparse
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
@@ -14,8 +14,10 @@ __all__ = [
     "Link",
     "LinkKind",
     "Masked",
+    "Poisson",
     "Program",
     "Result",
+    "Sparse",
     "Step",
     "Stream",
     "choose_backend",

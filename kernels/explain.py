@@ -67,6 +67,8 @@ def _link(program: Program, name: Name) -> str:
     link = program.links[name]
     shape = " " + " x ".join(map(str, program.weight_shapes[name])) if name in program.weight_shapes else ""
     delay = f", delay of {link.delay} step{'s' * (link.delay > 1)}" if link.delay else ""
+    if link.kind.spread:
+        delay = f", delays of {link.delay} to {link.longest_delay} steps"
     return f"Link {name}: {link.source} -> {link.target}, {type(link.kind).__name__}{shape}{delay}"
 
 

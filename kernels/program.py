@@ -19,7 +19,7 @@ Name = Hashable
 Tensors = dict[Any, Tensor]
 """By name."""
 Step = Callable[[Tensors, Tensors, Tensors], tuple[Tensors, Tensors]]
-"""`step(state, drives, constants) -> (new state, signals)`, elementwise. Drives are keyed by link name."""
+"""`step(state, drives, constants) -> (new state, signals)`, elementwise. Drives are keyed by `Program.drive_of`."""
 
 
 class KernelError(ValueError):
@@ -83,6 +83,12 @@ class Link:
     target: Name
     delay: int = 0
     kind: LinkKind = field(default_factory=Dense)
+    drive: Name | None = None
+    """Links into one group that name the same drive are summed. By default a link has a drive of its own name."""
+
+    @property
+    def longest_delay(self) -> int:
+        return self.delay + self.kind.spread
 
 
 def fitted(link: Name, method: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -102,11 +108,13 @@ class Program:
     groups: Mapping[Any, Group]
     links: Mapping[Any, Link]
     recorded: tuple[Name, ...] = ()
+    listed: tuple[Name, ...] = ()
+    """The signals to return as lists of events."""
 
     @cached_property
     def owners(self) -> dict[Name, Name]:
-        """The group that emits each signal that is linked or recorded."""
-        used = {link.source for link in self.links.values()} | set(self.recorded)
+        """The group that emits each signal that is linked, recorded or listed."""
+        used = {link.source for link in self.links.values()} | {*self.recorded, *self.listed}
         return {signal: name for name, group in self.groups.items() for signal in group.signals if signal in used}
 
     @cached_property
@@ -117,7 +125,8 @@ class Program:
     @cached_property
     def lags(self) -> dict[Name, int]:
         """How many past steps of each input and used signal the links reach."""
-        return {s: max((k.delay for k in self.links.values() if k.source == s), default=0) for s in self.widths}
+        links = self.links.values()
+        return {s: max((link.longest_delay for link in links if link.source == s), default=0) for s in self.widths}
 
     @cached_property
     def delayed(self) -> tuple[Name, ...]:
@@ -135,8 +144,8 @@ class Program:
 
     @cached_property
     def capturable(self) -> bool:
-        """Whether every kind of link allows a call to be captured."""
-        return all(link.kind.capturable for link in self.links.values())
+        """Whether a call can be captured: every kind of link allows it, and no result's size depends on values."""
+        return not self.listed and all(link.kind.capturable for link in self.links.values())
 
     @cached_property
     def step_bytes(self) -> int:
@@ -151,6 +160,18 @@ class Program:
     def incoming(self) -> dict[Name, tuple[Name, ...]]:
         """The links into each group."""
         return {name: tuple(k for k, link in self.links.items() if link.target == name) for name in self.groups}
+
+    def drive_of(self, link: Name) -> Name:
+        """The name of the drive that a link adds to."""
+        return link if (drive := self.links[link].drive) is None else drive
+
+    @cached_property
+    def drives(self) -> dict[Name, tuple[Name, ...]]:
+        """The drives of each group."""
+        drives = {name: tuple(dict.fromkeys(map(self.drive_of, links))) for name, links in self.incoming.items()}
+        if len({drive for names in drives.values() for drive in names}) < sum(map(len, drives.values())):
+            raise KernelError("links into different groups cannot share a drive")
+        return drives
 
     @cached_property
     def stages(self) -> tuple[tuple[Name, ...], ...]:
@@ -183,3 +204,5 @@ class Result(NamedTuple):
     """Each group's states, as (batch, size)."""
     history: Tensors
     """(lag, batch, width) floats, oldest first, for each input and signal that a delayed link reads."""
+    events: Tensors
+    """For each listed signal, the result of `kernels.events.events_in` over the whole run."""

@@ -3,13 +3,14 @@
 Autograd differentiates it, products included. So it also checks each kind's own `transpose` and `weight_gradient`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snn.kernels.program import Program, Result, Stream, Tensors, fitted
+from snn.kernels.events import events_in
+from snn.kernels.program import Link, Program, Result, Stream, Tensors, fitted
 
 _READ_STEPS = 64  # how much of a stream is in memory at once
 
@@ -22,6 +23,7 @@ def reference_scan(
     state: Mapping[Any, Tensor],
     history: Mapping[Any, Tensor],
     steps: int,
+    progress: Callable[[int], None] | None,
 ) -> Result:
     like = next(iter(state.values()))
     batch = like.shape[1]
@@ -33,15 +35,19 @@ def reference_scan(
     states = {name: dict(zip(group.states, state[name], strict=True)) for name, group in program.groups.items()}
     past = {signal: list(values) for signal, values in history.items()}
     recorded: dict[Any, list[Tensor]] = {signal: [] for signal in program.recorded}
+    listed: dict[Any, list[Tensor]] = {signal: [] for signal in program.listed}
 
-    def advance(now: Tensors) -> None:
+    def source_of(link: Link, now: Tensors) -> Tensor:
+        taps = [past[link.source][-d] if d else now[link.source] for d in range(link.delay, link.longest_delay + 1)]
+        return torch.stack(taps, 1) if link.kind.spread else taps[0]
+
+    def advance(now: Tensors, step: int) -> None:
         for name in (name for stage in program.stages for name in stage):
-            group, drives = program.groups[name], {}
+            group, drives = program.groups[name], Tensors()
             for key in program.incoming[name]:
-                link = program.links[key]
-                source = past[link.source][-link.delay] if link.delay else now[link.source]
-                drives[key] = fitted(key, "product", link.kind.product(source, weights.get(key)), (batch, group.size))
-                drives[key] = drives[key].expand(batch, group.size)
+                link, drive, shape = program.links[key], program.drive_of(key), (batch, group.size)
+                term = fitted(key, "product", link.kind.product(source_of(link, now), weights.get(key)), shape)
+                drives[drive] = drives[drive] + term if drive in drives else term.expand(shape)
             states[name], signals = group.step(dict(states[name]), drives, dict(constants[name]))
             states[name] = {k: states[name][k].to(like).expand(batch, group.size) for k in group.states}
             now |= {k: signals[k].to(like).expand(batch, group.size) for k in group.signals}
@@ -49,6 +55,8 @@ def reference_scan(
             values[:] = [*values[1:], now[signal]]
         for signal, values in recorded.items():
             values.append(now[signal])
+        for signal, values in listed.items():
+            values.append(events_in(now[signal][None], step))
 
     for start in range(0, steps, _READ_STEPS):
         stop = min(start + _READ_STEPS, steps)
@@ -57,10 +65,13 @@ def reference_scan(
             for name, x in inputs.items()
         }
         for t in range(stop - start):
-            advance({name: piece[t] for name, piece in pieces.items()})
+            advance({name: piece[t] for name, piece in pieces.items()}, start + t)
+        if progress:
+            progress(stop)
 
     return Result(
         {signal: torch.stack(values) for signal, values in recorded.items()},
         {name: tuple(x.clone() for x in values.values()) for name, values in states.items()},
         {signal: torch.stack(values) for signal, values in past.items()},
+        {signal: torch.cat(values, 1) for signal, values in listed.items()},
     )

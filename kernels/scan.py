@@ -1,6 +1,6 @@
 """The entry point: run a program over time on a chosen backend."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -48,6 +48,7 @@ def scan(
     *,
     backend: str = "auto",
     memory_budget: int | None = None,
+    progress: Callable[[int], None] | None = None,
 ) -> Result:
     """Run `program` for as many steps as its inputs have. Gradients reach every float tensor given.
 
@@ -60,6 +61,7 @@ def scan(
         state: (states, batch or 1, size) by group. Its device and dtype are those of the run.
         history: (lag, batch, width) by input or signal; silence where left out.
         memory_budget: Bytes kept for the backward pass. Past it, chunks of steps are run again instead.
+        progress: Called now and then with the number of steps that are done.
     """
     steps, batch, _ = next(iter(inputs.values())).shape
     if not steps or not batch:
@@ -78,9 +80,9 @@ def scan(
         past = {s: arguments.get((Role.HISTORY, s), zeros) for s, zeros in silence.items()}
         start = {name: state[name].expand(-1, batch, -1) for name in program.groups}
         with torch.autocast(like.device.type, enabled=False):
-            return reference_scan(program, inputs, weights, learned, start, past, steps)
+            return reference_scan(program, inputs, weights, learned, start, past, steps, progress)
 
-    return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)()
+    return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress)
 
 
 def _check(program: Program, arguments: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:

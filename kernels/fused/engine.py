@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from snn.kernels.events import events_in
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Stage, View, WeightGradient
 from snn.kernels.links.base import Weight
@@ -61,6 +62,10 @@ class Engine(ABC):
         """A buffer of that shape, whose rows are aligned and in the order that suits the engine."""
         return self.empty(steps, batch, width, dtype=dtype)
 
+    def events(self, rows: Tensor, first_step: int) -> Tensor:
+        """`events_in` for the rows of a signal's buffer."""
+        return events_in(rows, first_step)
+
     def first_steps(self, d_drive: Buffer, count: int) -> Tensor:
         """Steps `[0, count)` of a drive's gradient after the backward pass, zero past the end of the run."""
         return self._first_steps[d_drive][:count]
@@ -96,7 +101,9 @@ class Engine(ABC):
     def run_in_pytorch(self, work: Pass, operation: LinkOperation, buffers: Buffers, start: int, stop: int) -> None:
         """Does an operation with its kind's own methods, for rows `[start, stop)` of the chunk."""
         name, kind = operation.name, operation.link.kind
-        x = rows_of(work, buffers, operation.source, start, stop).flatten(0, 1).float()
+        later = work.backward and not isinstance(operation, WeightGradient)
+        first, end = (start, stop + kind.spread) if later else (start - kind.spread, stop)
+        x = with_taps(rows_of(work, buffers, operation.source, first, end).float(), kind.spread, later=later)
         if isinstance(operation, WeightGradient):
             d_drive = rows_of(work, buffers, View(operation.d_drive), start, stop).flatten(0, 1)
             gradient = kind.weight_gradient(x, d_drive, self.weights[name])
@@ -112,3 +119,11 @@ class Engine(ABC):
 def rows_of(work: Pass, buffers: Mapping[Buffer, Tensor], view: View, start: int, stop: int) -> Tensor:
     """What a view covers in steps `[start, stop)` of a chunk, as (time, batch, width) without padding."""
     return buffers[view.buffer][start + view.shift : stop + view.shift, :, : work.widths[view.buffer]]
+
+
+def with_taps(steps: Tensor, spread: int, *, later: bool) -> Tensor:
+    """(time + spread, batch, width) as the rows that a kind's methods take. Taps go to `later` or earlier steps."""
+    if not spread:
+        return steps.flatten(0, 1)
+    taps = steps.unfold(0, spread + 1, 1).transpose(2, 3)
+    return (taps if later else taps.flip(2)).flatten(0, 1)

@@ -29,7 +29,7 @@ class Holds(StrEnum):
     D_INPUT = auto()
     """The gradient of an input: (time, batch, width)."""
     DRIVE = auto()
-    """A link's product."""
+    """A link's product, or the sum of those of the links that share a drive."""
     D_SIGNAL = auto()
     """The whole gradient of a signal."""
     D_DRIVE = auto()

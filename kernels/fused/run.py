@@ -1,6 +1,6 @@
 """A fused scan as one autograd node: chunks of time, checkpoints, delay histories and gradients, for any engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from snn.kernels.fused.engine import Buffers, Engine
+from snn.kernels.fused.engine import Buffers, Engine, with_taps
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, Holds
 from snn.kernels.fused.schedule import Needs, Schedule
@@ -45,8 +45,11 @@ class FusedScan:
         self.spare = schedule.spare if self.engine.keeps_tape else None
         self.chunks: list[_Chunk] = []
         self.tables: Buffers = {}
+        self.events: dict[Name, list[Tensor]] = {signal: [] for signal in self.program.listed}
+        self.progress: Callable[[int], None] | None = None
 
-    def __call__(self) -> Result:
+    def __call__(self, progress: Callable[[int], None] | None = None) -> Result:
+        self.progress = progress
         if torch.is_grad_enabled():
             self.wanted = tuple(key for key, x in self.arguments.items() if isinstance(x, Tensor) and x.requires_grad)
         if self.wanted:
@@ -59,6 +62,7 @@ class FusedScan:
             {signal: next(outputs) for signal in self.program.recorded},
             {name: tuple(islice(outputs, len(group.states))) for name, group in self.program.groups.items()},
             dict(zip(self.program.delayed, outputs, strict=True)),
+            {signal: torch.cat(self.events.pop(signal), 1) for signal in self.program.listed},
         )
 
     def result_keys(self) -> list[Key]:
@@ -149,12 +153,17 @@ class FusedScan:
                 rows = _cut(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
                 # PyTorch converts bytes several times as fast as booleans.
                 values[start : chunk.stop] = rows.view(torch.uint8) if rows.dtype == torch.bool else rows
+            for signal, events in self.events.items():
+                rows = _cut(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
+                events.append(engine.events(rows, start))
             state = {name: buffers.pop(Buffer(Holds.CARRY, name)) for name in program.groups}
             history = {s: _cut(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed}
             history = {s: _copy(x, torch.float32 if last else x.dtype) for s, x in history.items()}
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
+            if self.progress:
+                self.progress(chunk.stop)
         final = (_cut(x, group.size).clone() for name, group in program.groups.items() for x in state[name].unbind())
         return [*recorded, *final, *history.values()]
 
@@ -218,12 +227,15 @@ class FusedScan:
     def _history_gradient(self, cotangents: Mapping[Key, Tensor], signal: Name) -> Tensor:
         total = self._d_result(cotangents, signal, -self.program.lags[signal], 0)
         for name, link in self.program.links.items():
-            if link.source == signal and link.delay:
-                size = self.program.groups[link.target].size
-                d_drive = _cut(self.engine.first_steps(self.schedule.d_drives[name], link.delay), size).flatten(0, 1)
+            if link.source == signal and (lag := link.longest_delay):
+                size, spread = self.program.groups[link.target].size, link.kind.spread
+                d_drive = _cut(self.engine.first_steps(self.schedule.d_drives[name], lag), size)
+                if spread:  # what a quicker connection delivered before the run began has no gradient here
+                    d_drive = torch.cat([d_drive.new_zeros(spread, *d_drive.shape[1:]), d_drive])
+                d_drive = with_taps(d_drive, spread, later=True)
                 d_past = link.kind.transpose(d_drive, self.engine.prepared_weight(name))
                 d_past = fitted(name, "transpose", d_past, (len(d_drive), total.shape[-1]))
-                total[-link.delay :] += d_past.unflatten(0, (link.delay, -1))
+                total[-lag:] += d_past.unflatten(0, (lag, -1))
         return total
 
 

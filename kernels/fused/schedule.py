@@ -27,10 +27,12 @@ class Schedule:
     """A program's traced rules and its passes. It holds no reference to the program, whose life it shares."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program = Program(program.inputs, program.groups, program.links, program.recorded)
+        self.program = program = Program(
+            program.inputs, program.groups, program.links, program.recorded, program.listed
+        )
         self.signals = {name: tuple(s for s, g in program.owners.items() if g == name) for name in program.groups}
         self.rules: dict[Name, Rules] = {
-            name: Rules(trace(name, group, program.incoming[name], self.signals[name]))
+            name: Rules(trace(name, group, program.drives[name], self.signals[name]))
             for name, group in program.groups.items()
         }
         self.binary = frozenset(
@@ -40,11 +42,12 @@ class Schedule:
             if node.binary
         )
         """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
-        self.d_drives = {
-            link: Buffer(Holds.D_DRIVE, name, index)
+        d_drives = {
+            drive: Buffer(Holds.D_DRIVE, name, index)
             for name, rules in self.rules.items()
-            for link, index in zip(program.incoming[name], rules.d_drive_indices, strict=True)
+            for drive, index in zip(program.drives[name], rules.d_drive_indices, strict=True)
         }
+        self.d_drives = {link: d_drives[program.drive_of(link)] for link in program.links}
         """By link. Links whose drives are simply added have the same gradient, and share its buffer."""
         self.tables = {name: Table(group, self.rules[name]) for name, group in program.groups.items()}
         self.spare: dict[Buffer, Tensor] = {}
@@ -93,11 +96,13 @@ class Schedule:
         program, before, updates = self.program, [], []
         for name in names:
             rules, taping = self.rules[name], name in needs.groups
-            links = {k: program.links[k] for k in program.incoming[name]}
-            products = [Product(k, link, self._source(link), Buffer(Holds.DRIVE, k)) for k, link in links.items()]
+            products: list[Product] = []
+            for k in sorted(program.incoming[name], key=program.recurrent.__contains__):  # the order that they run in
+                link, drive = program.links[k], Buffer(Holds.DRIVE, program.drive_of(k))
+                products.append(Product(k, link, self._source(link), drive, any(p.target == drive for p in products)))
             before += [product for product in products if product.name not in program.recurrent]
             inner = tuple(product for product in products if product.name in program.recurrent)
-            feeds = tuple(View(product.target) for product in products)
+            feeds = tuple(View(Buffer(Holds.DRIVE, drive)) for drive in program.drives[name])
             emits = [View(Buffer(Holds.SIGNAL, s), program.lags[s]) for s in self.signals[name]]
             emits += self._tape(name) if taping else ()
             updates.append(Update(name, inner, rules.taping if taping else rules.forward, feeds, tuple(emits)))
@@ -131,16 +136,17 @@ class Schedule:
 
     def _pass(self, stages: tuple[Stage, ...], backward: bool) -> Pass:
         program = self.program
+        driven = {drive: name for name, drives in program.drives.items() for drive in drives}
 
         def width(buffer: Buffer) -> int:
             if buffer.holds in (Holds.SIGNAL, Holds.D_RESULT, Holds.D_INPUT, Holds.D_SIGNAL):
                 return program.widths[buffer.name]
-            group = program.links[buffer.name].target if buffer.holds is Holds.DRIVE else buffer.name
+            group = driven[buffer.name] if buffer.holds is Holds.DRIVE else buffer.name
             return program.groups[group].size
 
         widths = {buffer: width(buffer) for stage in stages for buffer in stage.buffers()}
         scratch = {buffer: 0 for buffer in widths if buffer.holds in _SCRATCH}
         for name, d_drive in self.d_drives.items():
             if d_drive in scratch:
-                scratch[d_drive] = max(scratch[d_drive], program.links[name].delay)
+                scratch[d_drive] = max(scratch[d_drive], program.links[name].longest_delay)
         return Pass(stages, backward, widths, scratch, frozenset(Buffer(Holds.SIGNAL, s) for s in self.binary))

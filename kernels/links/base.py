@@ -20,6 +20,12 @@ class LinkKind(ABC):
 
     capturable: ClassVar[bool] = False
     """Whether the methods, and any fast forms, make the same calls whatever the values, and can be captured."""
+    spread: int = 0
+    """How many steps later than the link's delay its slowest connection is.
+
+    If it is not 0, what a method reads across time has an axis of `spread + 1` taps after its rows. Tap `k` of `x` is
+    the source `k` steps earlier. In `transpose`, tap `k` of `d_drive` is that gradient `k` steps later.
+    """
 
     @abstractmethod
     def weight_shape(self, sources: int, cells: int) -> tuple[int, ...] | None:

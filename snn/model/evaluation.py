@@ -1,12 +1,13 @@
 """The tensor work of a call: from checked inputs and stored parameters, through the scan, to the readouts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snn import kernels
+from snn.errors import SnnError
 from snn.graph.elements import Parameter
 from snn.kernels.capture import CapturedCalls, conditions
 from snn.kernels.program import Tensors, read_stream
@@ -41,18 +42,19 @@ class Evaluation(NamedTuple):
     memory_budget: int | None
     device: torch.device
     dtype: torch.dtype
+    progress: Callable[[int], None] | None
 
     def run(
         self, captured: CapturedCalls, inputs: Mapping[Any, Tensor | kernels.Stream], *others: Tensors
     ) -> Sequence[Tensors]:
         """The call, outside any autocast. A small one on a fused backend is captured once it recurs."""
-        plan, steps, batch, _, backend, budget, device, _ = self
+        plan, steps, batch, _, backend, budget, device, _, progress = self
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return self.run(captured, inputs, *others)
         size = plan.size(steps, batch)
         capturable = backend == _CAPTURED.get(device.type) and plan.program.capturable and size <= (budget or size)
-        if not capturable or (valid_under := conditions(device, size)) is None:
+        if not capturable or progress or (valid_under := conditions(device, size)) is None:
             return self(inputs, *others)
         # A capture takes tensors only, so streams, such as that of the noise, are read beforehand.
         whole = {name: self._whole(name, x) for name, x in inputs.items()}
@@ -68,8 +70,8 @@ class Evaluation(NamedTuple):
         parameters: Tensors,
         variables: Tensors,
         history: Tensors,
-    ) -> tuple[Tensors, Tensors, Tensors, Tensors, Tensors]:
-        """The outputs, recordings and counts, then the state's variables and history."""
+    ) -> tuple[Tensors, ...]:
+        """The outputs, recordings, counts and events, then the state's variables and history."""
         plan, graph = self.plan, self.plan.graph
         values = {name: effective(graph.parameters[name], x, self.dtype) for name, x in parameters.items()}
         # Summed before the scan, which then finds the weights in the cache.
@@ -81,6 +83,11 @@ class Evaluation(NamedTuple):
             for variable, row in zip(group.states, result.state[name], strict=True)
         }
         fault = self._fault(totals, rows)
+        if result.events and fault.isnan().any():  # a list of spikes has no place for a NaN
+            raise SnnError(
+                "the simulation diverged: a weight or a voltage is not finite, so there are no spike times; "
+                "try a smaller dt, or smaller weights or inputs"
+            )
         tallies = {tally.name: rows[tally.name] + fault for step in plan.steps.values() for tally in step.tallies}
         for signal, sequence in result.recorded.items():
             if self.backend == "reference":
@@ -99,6 +106,7 @@ class Evaluation(NamedTuple):
             outputs,
             recordings,
             counts,
+            result.events,
             {name: row for name, row in rows.items() if not is_internal(name)},
             result.history,
         )
@@ -119,7 +127,7 @@ class Evaluation(NamedTuple):
     ) -> kernels.Result:
         plan, program = self.plan, self.plan.program
         if not program.groups:
-            return kernels.Result({}, {}, {})
+            return kernels.Result({}, {}, {}, {})
         weights = {link: values[name] for link, name in plan.weights.items()}
         for scale in self.scales:
             if scale.projection_id in weights:
@@ -142,4 +150,5 @@ class Evaluation(NamedTuple):
             history,
             backend=self.backend,
             memory_budget=self.memory_budget,
+            progress=self.progress,
         )

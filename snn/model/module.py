@@ -1,7 +1,7 @@
 """A bundle as a `torch.nn.Module`."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self, TextIO
 
 import torch
@@ -23,6 +23,7 @@ from snn.model.names import CLOCK, COUNT_MASK
 from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import Plan
 from snn.model.planner import Planner, Wishes, shared_planner
+from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
 from snn.settings import checked_seed, whole_number
 
@@ -40,6 +41,8 @@ class Run:
     state: State
     counts: dict[str, Tensor]
     """Each cell's number of spikes, shaped (batch, size), for the populations in `count`."""
+    spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
+    """For the populations in `spike_times`. They carry no gradient."""
 
 
 class _Captured(dict[Wishes, tuple[Plan, CapturedCalls]]):
@@ -129,12 +132,12 @@ class Model(nn.Module):
         graph = self.bundle.graph
         if name in graph.parameters and graph.parameters[name].is_constant:
             return effective(graph.parameters[name], self._bounded(name), self._working().dtype)
-        owner, _, field = name.rpartition(".")
+        owner, _, keyword = name.rpartition(".")
         models: dict[str, Any] = {p.id: p.neuron for p in graph.populations.values()}
         models |= {k.id: k.synapse for k in graph.projections.values()}
-        if owner not in models or field not in models[owner].rules:
+        if owner not in models or keyword not in models[owner].rules:
             raise SnnError(f"there is no constant {name!r}; expected '<population or projection>.<keyword>'")
-        return torch.tensor(models[owner].value(field)).to(self._working())
+        return torch.tensor(models[owner].value(keyword)).to(self._working())
 
     def weights(self) -> dict[str, Tensor]:
         """A detached copy of every parameter, by id, as a call would use it: within its bounds."""
@@ -185,6 +188,8 @@ class Model(nn.Module):
         interventions: Sequence[Intervention] = (),
         steps: int | None = None,
         batch: int | None = None,
+        spike_times: Iterable[str] = (),
+        progress: Callable[[int], None] | None = None,
     ) -> Run:
         """Runs the network for as many steps as the inputs have.
 
@@ -196,10 +201,14 @@ class Model(nn.Module):
             count_mask: (time, batch), true at the steps to count. By default, all.
             seed: For membrane noise. By default that of `state`, or else a new one from PyTorch's global generator.
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
+            spike_times: Populations whose spikes to return as events, in memory that follows their number.
+            progress: Called now and then with the number of steps that are done.
         """
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         try:
-            return run(inputs, state, record, count, count_mask, seed, interventions, steps, batch)
+            return run(
+                inputs, state, record, count, count_mask, seed, interventions, steps, batch, spike_times, progress
+            )
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
@@ -241,6 +250,8 @@ class Model(nn.Module):
         interventions: Any,
         steps: int | None,
         batch: int | None,
+        spike_times: Any,
+        progress: Callable[[int], None] | None,
     ) -> Run:
         count, interventions = ids(count, "count"), listed(interventions)
         record = record if isinstance(record, str) else ids(record, "record")
@@ -256,7 +267,9 @@ class Model(nn.Module):
             sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
         added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
         no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
-        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad)
+        wishes = Wishes(
+            record, count, COUNT_MASK in sources, added, no_grad, tuple(dict.fromkeys(ids(spike_times, "spike_times")))
+        )
         plan = self._planner.plan(wishes, fused=backend != "reference")
         kept = valid_steps(graph, sources, steps, like.dtype)
         if state is not None:
@@ -274,10 +287,19 @@ class Model(nn.Module):
 
         if wishes not in self._captured or self._captured[wishes][0] is not plan:
             self._captured[wishes] = plan, CapturedCalls()
-        evaluation = Evaluation(plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype)
+        evaluation = Evaluation(
+            plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype, progress
+        )
         parameters = {name: self._bounded(name) for name in self._keys}
         past = ({}, {}) if state is None else (dict(state.variables), dict(state.history))
-        outputs, recordings, counts, variables, history = evaluation.run(
+        outputs, recordings, counts, events, variables, history = evaluation.run(
             self._captured[wishes][1], sources, kept, parameters, *past
         )
-        return Run(outputs, recordings, State(variables, history, first + steps, self._signature, stream), counts)
+        spikes = {}
+        for name in wishes.spike_times:
+            at, samples, cells = events[f"{name}.spikes"]
+            spikes[name] = SpikeTimes(
+                at, samples, cells, graph.dt_ms, graph.populations[name].size, batch, first, steps
+            )
+        state = State(variables, history, first + steps, self._signature, stream)
+        return Run(outputs, recordings, state, counts, spikes)

@@ -61,7 +61,7 @@ class Plan:
 
     def fingerprints(self, *, backward: bool) -> list[Fingerprint]:
         """What the steps that a user wrote do at present. A plan must be made again once this changes."""
-        groups, links = self.program.groups, self.program.incoming
+        groups, links = self.program.groups, self.program.drives
         return [
             fingerprint(g, self.steps[name], links[name], backward=backward)
             for name, g in groups.items()
@@ -200,6 +200,7 @@ def make_plan(
     masked_count: bool,
     edits: tuple[tuple[str, bool], ...],
     no_grad: bool,
+    spike_times: tuple[str, ...],
 ) -> Plan:
     """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
 
@@ -216,7 +217,8 @@ def make_plan(
     links: dict[Any, Link] = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
     widths: dict[Name, int] = {COUNT_MASK: 1}
     widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
-    emitted = {*recorded, *(link.source for link in links.values())}
+    listed = tuple(f"{name}.spikes" for name in spike_times)
+    emitted = {*recorded, *listed, *(link.source for link in links.values())}
     for op in reversed(list(graph.operations.values())):  # each is declared after its source
         if op.signal.id in emitted:
             bodies[op.id], sizes[op.id] = Relay(op.signal.id, op.id), op.signal.width
@@ -253,7 +255,7 @@ def make_plan(
 
     linked = {link.source for link in links.values()}
     inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
-    program = Program(inputs, groups, links, tuple(recorded))
+    program = Program(inputs, groups, links, tuple(recorded), listed)
     owners: dict[Any, Any] = {**graph.operations, **graph.projections}
     return Plan(
         graph,

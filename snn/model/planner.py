@@ -25,6 +25,7 @@ class Wishes(NamedTuple):
     """The population of each spike intervention, and whether it adds spikes."""
     no_grad: bool = False
     """Whether a user's step runs without gradients. Built-in steps do the same either way, so they share one plan."""
+    spike_times: tuple[str, ...] = ()
 
 
 class Planner:
@@ -52,6 +53,8 @@ class Planner:
                 return plan
         for population in wishes.count:
             check_spiking(self.graph, population, "count")
+        for population in wishes.spike_times:
+            check_spiking(self.graph, population, "spike_times")
         with torch.inference_mode(False), torch.device("cpu"):
             signals = recorded_signals(self.graph, wishes.record)
             plan = make_plan(self.graph, self.surrogate, self.stopped, signals, *wishes[1:])

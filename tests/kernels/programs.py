@@ -66,10 +66,10 @@ class Case:
             self.program, self.inputs, self.weights, self.learned, self.state, self.history, backend=backend, **options
         )
 
-    def everything(self, backend, device="cpu", **options):
+    def everything(self, backend, device="cpu", run=run, **options):
         """Every result, and the gradient of a random mixture of them for everything that can have one."""
         case = self.to(device)
-        result = case.run(backend, **options)
+        result = run(case, backend, **options)
         result = result._replace(state={name: torch.stack(x) for name, x in result.state.items()})
         found = {(part, k): x for part, values in result._asdict().items() for k, x in sorted(values.items())}
         generator = torch.Generator().manual_seed(0)

@@ -120,7 +120,7 @@ def sparse_mask(sources, cells):
     ids=["dense", "masked", "pytorch", "identity", "broadcast"],
 )
 def test_every_product_honours_add(sources, kind, density, backend, device, monkeypatch):
-    """No schedule adds to a drive yet, so this one does each product a second time, and the drive must double."""
+    """This schedule does each product a second time, and the drive must double."""
     plain = Schedule._forward_stage
 
     def twice(*args):
