@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from snn.execution.result import ExecutionResult
     from snn.execution.simulation import simulate
     from snn.execution.spec import ExecutionSpec
+    from snn.execution.spike_file import load_spike_times
 
-__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "replay", "simulate"]
+__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "load_spike_times", "replay", "simulate"]
 _HOMES = {
     "ExecutionResult": "result",
     "ExecutionSpec": "spec",
     "Replay": "replaying",
+    "load_spike_times": "spike_file",
     "replay": "replaying",
     "simulate": "simulation",
 }

@@ -37,9 +37,10 @@ def _spike_edit(text: str) -> tuple[str, str, float]:
 def _sim_parser() -> argparse.ArgumentParser:
     parser = flags.command_parser(
         "sim",
-        "Simulate a network. Writes outputs.npz, recording.npz and metrics.json.",
+        "Simulate a network. Writes outputs.npz, recording.npz, metrics.json and, if asked, spike_times.npz.",
         "snn sim --bundle ping --poisson-protocol fixed-rate --input-rate 50 --t-ms 500 --out-dir runs/ping",
         "snn sim --load-weights runs/train/last.ckpt --input-file spikes.npy --out-dir runs/replayed",
+        "snn sim --bundle brunel --t-ms 1000 --spike-times E I --out-dir runs/brunel",
     )
     add = parser.add_argument
     add("--bundle", type=Path, metavar="DIR", help="a bundle folder (default: the one in --load-weights)")
@@ -48,9 +49,14 @@ def _sim_parser() -> argparse.ArgumentParser:
     flags.add_run_flags(parser)
     text = "none, observables (default), full, or observable names and signal ids"
     add("--recording", nargs="+", default=["observables"], metavar="WHAT", help=text)
+    text = "populations whose spikes to keep as events, which take far less memory than a recording"
+    add("--spike-times", nargs="+", action="extend", default=[], metavar="POPULATION", help=text)
     add("--load-runtime-state", type=Path, metavar="FILE", help="continue from a saved state")
     add("--save-runtime-state", type=Path, metavar="FILE", help="save the final state")
-    text = f"the batch size of Poisson input (default {_DEFAULT_BATCH}), or the samples of a snapshot to run at once"
+    text = (
+        f"the batch size of Poisson input (default {_DEFAULT_BATCH}) or of a network without inputs (default 1), "
+        "or the samples of a snapshot to run at once"
+    )
     add("--n-batch", type=int, metavar="N", help=text)
     add = parser.add_argument_group("replayed input").add_argument
     add("--input-file", type=Path, metavar="FILE", help="dense (time, batch, ...) arrays: NPY, or NPZ by input id")
@@ -124,6 +130,7 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
     graph = network.bundle.graph
     if args.dataset_file:
         flags.encode_as_trained(args, network.protocol)
+    del network  # `simulate` reads the weights again, and they may take gigabytes
     kinds: dict[str, Any] = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
     edits = [kinds[kind](name, value, args.seed + i) for i, (kind, name, value) in enumerate(args.intervention)]
     spec = snn.ExecutionSpec(
@@ -134,6 +141,7 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
         device=args.device,
         backend=args.backend,
         recording=args.recording[0] if len(args.recording) == 1 else args.recording,
+        spike_times=args.spike_times,
         interventions=[*edits, *(snn.ScaleProjection(*scale) for scale in args.scale_projection)],
     )
     return snn.simulate(replace(spec, **_data(args, graph)), progress=True)
@@ -157,7 +165,13 @@ def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":
             if state_name in RUN_FILES:
                 raise SnnError(f"--save-runtime-state needs a file of its own, but {state_file} holds results")
             claims.enter_context(output_file(state_file, overwrite=args.overwrite, sources=sources))
-        claim = simulation_folder(args.out_dir, overwrite=args.overwrite, sources=sources, state_name=state_name)
+        claim = simulation_folder(
+            args.out_dir,
+            overwrite=args.overwrite,
+            sources=sources,
+            with_spike_times=bool(args.spike_times),
+            state_name=state_name,
+        )
         folder = claims.enter_context(claim)
         result = _simulate(args)
         if state_file and not state_name:  # It is written now, and put in place after the folder's files.
@@ -179,7 +193,8 @@ def sim(argv: Sequence[str]) -> None:
     samples, duration = protocol["dataset"]["sample_cap"], protocol["timing"]["duration_ms"]
     print(f"{samples:,} x {duration:g} ms in {metrics['wall_seconds']:.2f} s on the {metrics['backend']} backend")
     for name, rate in metrics["rates_hz"].items():
-        print(f"  {name}: {rate:.3g} Hz")
+        kept = f", {len(result.spike_times[name].steps):,} spike times" if name in result.spike_times else ""
+        print(f"  {name}: {rate:.3g} Hz{kept}")
     print(f"wrote {args.out_dir}")
 
 
@@ -198,7 +213,8 @@ def replay(argv: Sequence[str]) -> None:
     if not outcome.identical:
         print("the digests match, but the results differ:", *outcome.differences, sep="\n  ")
         sys.exit(1)
-    print("the digests match, and the outputs and recordings are identical")
+    compared = "outputs, recordings and spike times" if outcome.result.spike_times else "outputs and recordings"
+    print(f"the digests match, and the {compared} are identical")
 
 
 def inspect(argv: Sequence[str]) -> None:

@@ -70,11 +70,10 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
 
 
 @dataclass(frozen=True)
-class Watched:
-    """An input that goes to the device a window at a time, and reports the step that the scan has reached."""
+class Windowed:
+    """An input array that goes to the device a window of steps at a time."""
 
-    value: Value
-    reached: Callable[[int], None]
+    value: Tensor
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -82,7 +81,4 @@ class Watched:
         return steps, batch, width
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        self.reached(start)
-        if isinstance(self.value, Tensor):
-            return self.value[start:stop].to(device)
-        return self.value.read(start, stop, device)
+        return self.value[start:stop].to(device)

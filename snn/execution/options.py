@@ -10,7 +10,8 @@ from snn.graph import Graph
 from snn.graph.codec import stored_fields
 from snn.inputs.checks import json_copy, whole
 from snn.model import AddPoissonSpikes, DropSpikes, ScaleProjection
-from snn.model.interventions import Intervention, check_intervention
+from snn.model.arguments import ids
+from snn.model.interventions import Intervention, check_intervention, check_spiking
 
 _KINDS: dict[str, Any] = {
     "drop_spikes": DropSpikes,
@@ -43,9 +44,10 @@ def _only(what: str, options: Mapping[str, Any], known: Collection[str]) -> Mapp
 
 @dataclass(frozen=True)
 class Options:
-    """What `snn.simulate` reads from `ExecutionSpec.options` and `.interventions`."""
+    """What `snn.simulate` reads from `ExecutionSpec.options`, `.interventions` and `.spike_times`."""
 
     interventions: tuple[Intervention, ...]
+    spike_times: tuple[str, ...]
     batch_size: int | None
     duration_ms: float | None
 
@@ -63,5 +65,8 @@ class Options:
             check_intervention(graph, change)
         # A simulation's record must be enough to repeat it, so no seed is left to chance.
         changes = tuple(replace(c, seed=0) if getattr(c, "seed", 0) is None else c for c in changes)
+        timed = tuple(dict.fromkeys(ids(spec.spike_times, "spike_times")))
+        for population in timed:
+            check_spiking(graph, population, "spike_times")
         size = options.get("batch_size")
-        return cls(changes, None if size is None else whole("batch_size", size, 1), options.get("duration_ms"))
+        return cls(changes, timed, None if size is None else whole("batch_size", size, 1), options.get("duration_ms"))

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from snn.errors import SnnError
 from snn.execution.result import RUN_FORMAT, ExecutionResult
 from snn.execution.simulation import simulate
 from snn.execution.sources import load_network
 from snn.execution.spec import ExecutionSpec
+from snn.execution.spike_file import SPIKE_FILE, load_spike_times
 from snn.graph import Graph
 from snn.graph.codec import first_difference
 from snn.inputs import (
@@ -22,6 +24,7 @@ from snn.inputs import (
     load_event_stream_bindings,
 )
 from snn.inputs.protocol import PROTOCOL_SCHEMA
+from snn.model import SpikeTimes
 from snn.storage import check_format, file_digest, read_arrays, read_json
 
 
@@ -118,6 +121,7 @@ def _recorded_spec(record: dict[str, Any], finder: _Finder) -> ExecutionSpec:
         device=record["device"],
         backend=record["backend"],
         recording=request["recording"],
+        spike_times=request.get("spike_times", ()),
         options={"inference_interventions": request["interventions"]},
     )
     return _with_data(spec, bundle.graph, protocol, finder)
@@ -146,6 +150,27 @@ def _array_differences(file: Path, tensors: dict[str, Any]) -> list[str]:
     return found
 
 
+def _spike_differences(stored: dict[str, SpikeTimes], rerun: dict[str, SpikeTimes]) -> list[str]:
+    found = []
+    for name in sorted({*stored, *rerun}):
+        if name not in stored or name not in rerun:
+            found.append(f"{SPIKE_FILE}: {name!r} is absent from one run")
+            continue
+        before, now = stored[name], rerun[name]
+        counts = len(before.steps), len(now.steps)
+        differs = torch.zeros(min(counts), dtype=torch.bool)
+        for key in ("steps", "samples", "cells"):
+            differs |= getattr(before, key)[: len(differs)] != getattr(now, key)[: len(differs)]
+        first = int(differs.byte().argmax()) if differs.any() else len(differs)
+        if first < max(counts):
+            step = min(int(x.steps[first]) for x in (before, now) if first < len(x.steps))
+            found.append(
+                f"{SPIKE_FILE}: {name!r} differs from {(now.first_step + step) * now.dt_ms:g} ms on, "
+                f"and has {counts[1]:,} spikes where {counts[0]:,} are stored"
+            )
+    return found
+
+
 def replay(
     run_dir: str | Path, *, device: str | None = None, backend: str | None = None, progress: bool = False
 ) -> Replay:
@@ -163,6 +188,7 @@ def replay(
         finder, before = _Finder(folder, str(folder)), _resolved(record["execution_protocol"])
         for name in ("outputs.npz", "recording.npz"):
             finder.find(name, {"path": str(folder / name), "digest": record["files"][name]})
+        spike_times = load_spike_times(folder) if "spike_times" in record["simulation"] else {}
         spec = _recorded_spec(record, _Finder(folder, record["out_dir"]))
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise SnnError(f"{file} is altered or incomplete ({type(error).__name__}: {error})") from error
@@ -173,4 +199,5 @@ def replay(
     differences = [f"the protocol's {key!r} resolves differently" for key in changed]
     for name, tensors in result.files.items():
         differences += _array_differences(folder / name, tensors)
+    differences += _spike_differences(spike_times, result.spike_times)
     return Replay(result, tuple(differences))

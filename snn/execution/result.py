@@ -2,19 +2,21 @@
 
 import glob
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from snn.execution.spike_file import SPIKE_FILE, spike_arrays
 from snn.graph.bundle import FILES as BUNDLE_FILES
-from snn.model import Model, State
+from snn.model import Model, SpikeTimes, State
 from snn.storage import OutputFolder, file_digest, read_json, write_arrays, write_json
 from snn.storage.files import PathLike
 
 RUN_FORMAT = 1
-RUN_FILES = ("outputs.npz", "recording.npz", "metrics.json")
+RUN_FILES = ("outputs.npz", "recording.npz", SPIKE_FILE, "metrics.json")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,14 +28,18 @@ class ExecutionResult:
     runtime_state: State
     metrics: dict[str, Any]
     model: Model
+    spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
+    """The spikes of each population in `ExecutionSpec.spike_times`, as events."""
 
     def __repr__(self) -> str:
         outputs, recordings = ({k: tuple(v.shape) for k, v in part.items()} for part in self.files.values())
-        return f"ExecutionResult(outputs={outputs}, recordings={recordings}, backend={self.metrics['backend']!r})"
+        spikes = f"spike_times={list(self.spike_times)}, " if self.spike_times else ""
+        backend = self.metrics["backend"]
+        return f"ExecutionResult(outputs={outputs}, recordings={recordings}, {spikes}backend={backend!r})"
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        """The weights that ran, by id, before any intervention."""
+        """A copy of the weights that ran, by id, before any intervention. `model.parameter` reads one in place."""
         return self.model.weights()
 
     @property
@@ -43,29 +49,43 @@ class ExecutionResult:
 
     @property
     def files(self) -> dict[str, dict[str, Tensor]]:
-        """The arrays of each NPZ file that `write` leaves."""
+        """The tensors of the two NPZ files that `write` always leaves."""
         return {"outputs.npz": self.outputs, "recording.npz": self.recordings}
 
     def write(self, out_dir: str | Path, *, overwrite: bool = False) -> Path:
         """Write outputs.npz, recording.npz and metrics.json, and the bundle if it has no folder of its own.
 
-        The files are put in place together. metrics.json holds the digests of the two NPZ files.
+        Any spike times go in spike_times.npz. The files are put in place together, and metrics.json holds the digests
+        of the NPZ files.
         """
         sources = _paths([self.metrics["simulation"], self.metrics["execution_protocol"]])
-        claim = simulation_folder(out_dir, overwrite=overwrite, sources=sources, with_bundle=self._bundle_in_memory)
+        claim = simulation_folder(
+            out_dir,
+            overwrite=overwrite,
+            sources=sources,
+            with_bundle=self._bundle_in_memory,
+            with_spike_times=bool(self.spike_times),
+        )
         with claim as folder, folder.writing() as draft:
             self.write_draft(draft, folder.path)
         return folder.path
 
     def write_draft(self, draft: Path, out_dir: Path) -> None:
         """Write the run's files into `draft`, from where they will be moved to `out_dir`."""
-        for name, tensors in self.files.items():
-            write_arrays(draft / name, {key: value.cpu().numpy() for key, value in tensors.items()}, compress=True)
-        digests = {name: file_digest(draft / name) for name in self.files}
+        digests = {}
+        for name, arrays in self._stored_arrays():
+            write_arrays(draft / name, arrays, compress=True)
+            digests[name] = file_digest(draft / name)
         header = {"format": RUN_FORMAT, "out_dir": str(out_dir.resolve()), "files": digests}
         write_json(draft / "metrics.json", header | self.metrics)
         if self._bundle_in_memory:
             self.model.bundle.write(draft / "bundle")
+
+    def _stored_arrays(self) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+        for name, tensors in self.files.items():
+            yield name, {key: value.cpu().numpy() for key, value in tensors.items()}
+        if self.spike_times:
+            yield SPIKE_FILE, spike_arrays(self.spike_times)
 
     @property
     def _bundle_in_memory(self) -> bool:
@@ -78,6 +98,7 @@ def simulation_folder(
     overwrite: bool,
     sources: Iterable[PathLike | None],
     with_bundle: bool = False,
+    with_spike_times: bool = False,
     state_name: str | None = None,
 ) -> OutputFolder:
     """The claim on a simulation's folder. `state_name` is a file in it that the user named for the final state."""
@@ -89,7 +110,11 @@ def simulation_folder(
 
     names = [f"bundle/{name}" for name in BUNDLE_FILES] if with_bundle else []
     names += [glob.escape(state_name)] if state_name else []
-    return OutputFolder(out_dir, [*names, *RUN_FILES], overwrite=overwrite, sources=sources, recognise=recognise)
+    # A pattern claims only a file that snnfuse wrote. So a run without spike times clears an earlier run's, and is
+    # not refused because of a user's own file of that name.
+    spike_pattern = f"[{SPIKE_FILE[0]}]{SPIKE_FILE[1:]}"
+    names += [spike_pattern if name == SPIKE_FILE and not with_spike_times else name for name in RUN_FILES]
+    return OutputFolder(out_dir, names, overwrite=overwrite, sources=sources, recognise=recognise)
 
 
 def _listed_in_metrics(folder: Path, name: str) -> bool:

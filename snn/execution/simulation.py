@@ -13,17 +13,17 @@ from tqdm import tqdm
 
 from snn import __version__
 from snn.errors import SnnError
-from snn.execution.feeds import Feed, Watched, open_feed
+from snn.execution.feeds import Feed, Windowed, open_feed
 from snn.execution.options import Options, intervention_row
 from snn.execution.result import ExecutionResult
 from snn.execution.sources import load_network, load_state
 from snn.execution.spec import ExecutionSpec, resolve_device
 from snn.graph import Graph
-from snn.inputs.streams import whole_tensor
-from snn.model import Model, Run, ScaleProjection, State
+from snn.inputs.streams import Value, whole_tensor
+from snn.model import Model, Run, ScaleProjection, SpikeTimes, State
 from snn.model.arguments import recorded_signals
-from snn.model.interventions import Intervention
 from snn.model.sizes import RunSize
+from snn.model.spike_times import join_batches
 from snn.settings import derive_seed
 
 PROGRESS_DELAY_S = 2.0
@@ -55,16 +55,18 @@ def simulate(
     model = Model.short_lived(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
     if weights is not None:
         model.load_weights(weights)
+    del weights  # the model has its own copy, and they may take gigabytes
     request = {
         **sources,
         "interventions": [intervention_row(change) for change in options.interventions],
         "recording": recording,
+        **({"spike_times": list(options.spike_times)} if options.spike_times else {}),
     }
 
     started = time.perf_counter()
     with torch.no_grad():
         state = None if state is None else state.to(device)
-        run = _run_batches(model, feed, state, recorded, options.interventions, device, progress)
+        run = _run_batches(model, feed, state, recorded, options, device, progress)
     seconds = feed.protocol["timing"]["duration_ms"] / 1000
     metrics = {
         "backend": model.backend,
@@ -75,7 +77,7 @@ def simulate(
         "simulation": request,
         "execution_protocol": feed.protocol,
     }
-    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model)
+    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model, run.spike_times)
 
 
 def _check_batch(state: State | None, samples: int) -> None:
@@ -89,12 +91,13 @@ def _run_batches(
     feed: Feed,
     state: State | None,
     recorded: Mapping[str, str],
-    changes: tuple[Intervention, ...],
+    options: Options,
     device: torch.device,
     progress: bool,
 ) -> Run:
     graph, whole = model.bundle.graph, None
     spiking = [name for name, population in graph.populations.items() if population.spiking]
+    events: dict[str, list[SpikeTimes]] = {name: [] for name in options.spike_times}
     bar = tqdm(
         total=feed.steps * feed.samples,
         desc="simulating",
@@ -117,14 +120,17 @@ def _run_batches(
             inputs, valid = feed.inputs(samples)
             masks, valid = feed.protocol["masks"], None if valid is None else whole_tensor(valid, device)
             run = model(
-                {k: whole_tensor(x, device) if k in masks else Watched(x, reached) for k, x in inputs.items()},
+                {k: whole_tensor(x, device) if k in masks else _in_windows(x) for k, x in inputs.items()},
                 None if state is None else _state_of(state, slice(samples.start, samples.stop)),
                 record=list(recorded),
                 count=spiking,
                 count_mask=valid,
+                spike_times=options.spike_times,
+                progress=reached if progress else None,
                 seed=reseeded(model.seed),
                 interventions=[
-                    c if isinstance(c, ScaleProjection) else replace(c, seed=reseeded(c.seed)) for c in changes
+                    c if isinstance(c, ScaleProjection) else replace(c, seed=reseeded(c.seed))
+                    for c in options.interventions
                 ],
                 steps=feed.steps,
                 batch=len(samples),
@@ -139,8 +145,14 @@ def _run_batches(
                 return run
             whole = whole or Run({}, {}, replace(run.state, variables={}, history={}), {})
             _collect(whole, run, graph, recorded, samples, feed.samples)
+            for name, parts in events.items():
+                parts.append(run.spike_times[name])
     assert whole is not None, "a feed has at least one sample"
-    return whole
+    return replace(whole, spike_times={name: join_batches(parts) for name, parts in events.items()})
+
+
+def _in_windows(x: Value) -> Any:
+    return Windowed(x) if isinstance(x, Tensor) else x
 
 
 def _state_of(state: State, samples: slice) -> State:

@@ -41,6 +41,7 @@ class ExecutionSpec:
         backend: "auto", "cpu", "triton" or "reference".
         checkpoint: A training checkpoint.
         recording: "none", "observables", "full", or a list of observable names and signal ids.
+        spike_times: Populations whose spikes to keep as events, in memory that follows their number.
         runtime_state: The state that an earlier simulation ended in, or its file.
         interventions: `DropSpikes`, `AddPoissonSpikes` and `ScaleProjection`.
         training: A recipe, in place of the bundle's. This and the next three serve training only.
@@ -59,6 +60,7 @@ class ExecutionSpec:
     backend: str = "auto"
     checkpoint: str | Path | None = None
     recording: str | Sequence[str] = "observables"
+    spike_times: str | Sequence[str] = ()
     runtime_state: "State | str | Path | None" = None
     interventions: "Sequence[Intervention]" = ()
     training: "TrainSpec | None" = None

@@ -1,27 +1,148 @@
-"""A population's spikes as a list of events."""
+"""A population's spikes as events, and the statistics of each cell. Time and memory follow the number of spikes."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from snn.errors import SnnError
+from snn.settings import whole_number
+from snn.units import nearest_steps, scalar
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class SpikeTimes:
-    """One entry for each spike, in order of step, sample and cell. The tensors are int32, on the CPU."""
+    """The spikes of one population in one run.
+
+    `steps`, `samples` and `cells` are int32 CPU tensors with an entry for each spike, sorted by step, then sample, then
+    cell. A cell that fires n spikes in a step appears n times.
+    """
 
     steps: Tensor
-    """Counted from the start of the run."""
+    """Counted from the start of this run."""
     samples: Tensor
     cells: Tensor
     dt_ms: float
     size: int
-    """The population's."""
+    """The number of cells, with the silent ones."""
     batch: int
     first_step: int
-    """The steps that had been completed before the run."""
+    """The steps that a continued state had completed before this run."""
     duration_steps: int
+
+    def __repr__(self) -> str:
+        span = f"from {self.first_step * self.dt_ms:g} to {(self.first_step + self.duration_steps) * self.dt_ms:g} ms"
+        return f"SpikeTimes({len(self.steps):,} spikes of {self.size:,} cells in a batch of {self.batch:,}, {span})"
 
     @property
     def times_ms(self) -> Tensor:
-        """In float64, counted from the start of the first run if this one continued it."""
-        return (self.first_step + self.steps.double()) * self.dt_ms
+        """The start of each spike's step, as float64. A continued run carries on from where its state stopped."""
+        return (self.steps.double() + self.first_step) * self.dt_ms
+
+    def window(self, start_ms: Any = None, stop_ms: Any = None) -> "SpikeTimes":
+        """The part of the run from `start_ms` up to, but not including, `stop_ms`, on the clock of `times_ms`.
+
+        Both round to the nearest step, and default to the run's ends. `window(500)` leaves out a settling time.
+        """
+        start, stop = self._step_at(start_ms, "start_ms", 0), self._step_at(stop_ms, "stop_ms", self.duration_steps)
+        if start >= stop:
+            raise SnnError(f"window(start_ms={start_ms}, stop_ms={stop_ms}) holds no step of {self}")
+        kept = slice(*torch.searchsorted(self.steps, self.steps.new_tensor([start, stop])).tolist())
+        spikes = self.steps[kept] - start, self.samples[kept], self.cells[kept]
+        return SpikeTimes(*spikes, self.dt_ms, self.size, self.batch, self.first_step + start, stop - start)
+
+    def select(self, *, cells: Any = slice(None), samples: Any = slice(None)) -> "SpikeTimes":
+        """The spikes of some cells and samples, which keep their order and are numbered again from 0.
+
+        Each is a slice, one index, a list of indices or a boolean mask, such as `cells=slice(None, None, 20)`.
+        """
+        (new_cells, size), (new_samples, batch) = (
+            _renumbered("cells", cells, self.cells, self.size),
+            _renumbered("samples", samples, self.samples, self.batch),
+        )
+        kept = (new_cells >= 0) & (new_samples >= 0)
+        return replace(
+            self, steps=self.steps[kept], samples=new_samples[kept], cells=new_cells[kept], size=size, batch=batch
+        )
+
+    def rates_hz(self, *, mask: Any = None) -> Tensor:
+        """Each cell's number of spikes over the duration, as (batch, size) float64.
+
+        Args:
+            mask: (time, batch), true at the steps to count, as for padded samples. A sample with none gives NaN.
+        """
+        trains, steps = self._trains(), torch.tensor(self.duration_steps)
+        if mask is not None:
+            valid = self._checked_mask(mask)
+            trains, steps = trains[valid[self.steps, self.samples]], valid.sum(0)[:, None]
+        return self._sum_by_train(trains).view(self.batch, self.size) / (steps.double() * self.dt_ms / 1000)
+
+    def cv_isi(self, *, min_intervals: int = 2, mask: Any = None) -> Tensor:
+        """The coefficient of variation of each cell's interspike intervals, as (batch, size) float64.
+
+        That is their standard deviation, without Bessel's correction, over their mean: 0 for a regular train, and near
+        1 for a long Poisson train. Average it over cells with `.nanmean()`.
+
+        Args:
+            min_intervals: A cell with fewer gives NaN.
+            mask: (time, batch), true at the steps to count. An interval that touches any other step is left out.
+        """
+        min_intervals = whole_number(min_intervals, "cv_isi(min_intervals=)")
+        trains, order = self._trains().sort(stable=True)  # within a train, the spikes stay in order of time
+        steps = self.steps[order]
+        is_interval = trains[1:] == trains[:-1]
+        if mask is not None:
+            valid, at = self._checked_mask(mask), (steps, self.samples[order])
+            masked_so_far = (~valid).cumsum(0)[at]
+            is_interval &= valid[at][:-1] & (masked_so_far.diff() == 0)
+        trains, intervals = trains[1:][is_interval], steps.diff()[is_interval].double()
+        count = self._sum_by_train(trains)
+        mean = self._sum_by_train(trains, intervals) / count
+        variance = self._sum_by_train(trains, (intervals - mean[trains]).square_()) / count
+        return torch.where(count >= min_intervals, variance.sqrt() / mean, torch.nan).view(self.batch, self.size)
+
+    def _trains(self) -> Tensor:
+        """Each spike's train, which is its place in a flattened (batch, size) table."""
+        return self.samples.long() * self.size + self.cells
+
+    def _sum_by_train(self, trains: Tensor, values: Tensor | None = None) -> Tensor:
+        return torch.bincount(trains, values, self.batch * self.size).double()
+
+    def _step_at(self, time_ms: Any, name: str, default: int) -> int:
+        """The nearest step of this run, or its nearest end."""
+        if time_ms is None:
+            return default
+        step = nearest_steps(scalar(time_ms, "ms", f"window({name}=)", bare=True), self.dt_ms) - self.first_step
+        return int(np.clip(step, 0, self.duration_steps))
+
+    def _checked_mask(self, mask: Any) -> Tensor:
+        shape = self.duration_steps, self.batch
+        if not isinstance(mask, Tensor | np.ndarray) or mask.shape != shape:
+            got = f"shape {tuple(mask.shape)}" if hasattr(mask, "shape") else type(mask).__name__
+            raise SnnError(f"mask: expected a (time, batch) array of shape {shape}, got {got}")
+        return torch.as_tensor(mask != 0).cpu()
+
+
+def _renumbered(what: str, choice: Any, indices: Tensor, count: int) -> tuple[Tensor, int]:
+    """Each of `indices` as its rank among the chosen ones of `count`, or -1; and how many are chosen."""
+    chosen = np.zeros(count, dtype=bool)
+    try:
+        chosen[choice if isinstance(choice, slice) else np.asarray(choice)] = True
+    except (IndexError, TypeError, ValueError) as error:
+        raise SnnError(f"select({what}=): expected a slice, indices or a mask for {count:,} {what} ({error})") from None
+    if not chosen.any():
+        raise SnnError(f"select({what}=) chooses none of the {count:,} {what}")
+    ranks = torch.from_numpy(np.where(chosen, chosen.cumsum() - 1, -1).astype(np.int32))
+    return ranks[indices], int(chosen.sum())
+
+
+def join_batches(parts: Sequence[SpikeTimes]) -> SpikeTimes:
+    """The spikes of batches that ran for the same steps, as one batch with their samples in that order."""
+    firsts = np.cumsum([0, *(part.batch for part in parts)]).tolist()
+    steps, order = torch.cat([part.steps for part in parts]).sort(stable=True)
+    samples = torch.cat([part.samples + first for part, first in zip(parts, firsts, strict=False)])[order]
+    cells = torch.cat([part.cells for part in parts])[order]
+    return replace(parts[0], steps=steps, samples=samples, cells=cells, batch=firsts[-1])

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,7 @@ def _pictures(folder: Path, sample: int) -> Pictures:
 
 def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", sample: int) -> Pictures:
     from snn.execution.result import RUN_FORMAT
+    from snn.execution.spike_file import load_spike_times
 
     check_format(folder / "metrics.json", metrics.get("format"), RUN_FORMAT)
     try:
@@ -83,7 +85,8 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
     except (KeyError, TypeError):
         raise SnnError(f"{folder / 'metrics.json'} lacks execution_protocol.timing.dt_ms") from None
     known = {} if graph is None else {**graph.signals, **graph.observables}
-    spikes, voltages = {}, {}
+    spikes: dict[str, Any] = {}
+    voltages = {}
     for name, value in read_arrays(folder / "recording.npz").items():
         if name in known:  # its id names the population, and merges a signal that was recorded under two names
             label, kind = known[name].id, known[name].signal_type
@@ -93,6 +96,9 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
             spikes[label] = value
         elif value.ndim == 3 and kind == "voltage":
             voltages[label] = value
+    if "spike_times" in metrics.get("simulation", {}):
+        # Time counts from the start of this run, as it does for the recordings.
+        spikes |= {f"{name}.spikes": replace(x, first_step=0) for name, x in load_spike_times(folder).items()}
     if spikes:
         yield "raster", plot.raster(spikes, dt_ms=dt_ms, sample=sample, ax=_panels(9, 4.5)[0]).figure
         top, bottom = _panels(9, 6, 2)
@@ -104,7 +110,9 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
             plot.voltage({name: voltages[name]}, dt_ms=dt_ms, sample=sample, ax=ax)
         yield "voltage", ax.figure
     if not spikes and not voltages:
-        print("the run recorded no spikes or voltages; simulate with --recording full", file=sys.stderr)
+        print(
+            "the run recorded no spikes or voltages; simulate with --spike-times or --recording full", file=sys.stderr
+        )
 
 
 def _graph(folder: Path, metrics: dict[str, Any]) -> "Graph | None":

@@ -21,3 +21,17 @@ def checkpoint(path, bundle, seed):
     weights = snn.Model(bundle, seed=seed).weights()
     torch.save({"snnfuse": {"format": 1, "bundle": bundle.to_payload(), "protocol": {}, "weights": weights}}, path)
     return path
+
+
+def spike_times_of(counts, dt_ms=1.0, first_step=0):
+    """The events of a (time, batch, cells) table of spike counts."""
+    counts = np.asarray(counts)
+    events = (torch.from_numpy(np.repeat(x, counts[counts != 0].astype(int))).int() for x in np.nonzero(counts))
+    steps, batch, size = counts.shape
+    return snn.SpikeTimes(*events, dt_ms, size, batch, first_step, steps)
+
+
+def as_table(times):
+    counts = np.zeros((times.duration_steps, times.batch, times.size), dtype=int)
+    np.add.at(counts, (times.steps.numpy(), times.samples.numpy(), times.cells.numpy()), 1)
+    return counts

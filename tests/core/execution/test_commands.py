@@ -132,6 +132,37 @@ def test_a_run_is_overwritten_only_when_asked_and_other_files_stay():
     assert contents()["outputs.npz"] != before["outputs.npz"] and contents()["notes.txt"] == b"mine"
 
 
+@pytest.mark.parametrize("route", ["rates", "fixed", "undriven"])
+def test_spike_times_are_stored_and_replayed(capsys, route):
+    noisy_bundle(100, driven=False).write("undriven")
+    record = sim(f"{ROUTES[route]} --spike-times h")
+    times = snn.load_spike_times("run")["h"]
+    assert times.batch == {"rates": 4, "fixed": 3, "undriven": 1}[route] and len(times.steps)
+    assert times.rates_hz().mean() == pytest.approx(record["rates_hz"]["h"])
+    main(["replay", "run"])
+    assert "spike times are identical" in capsys.readouterr().out
+
+
+def test_replay_says_when_spike_times_first_differ(capsys):
+    record = sim(f"{POISSON} --spike-times h")
+    first_ms = snn.load_spike_times("run")["h"].times_ms[0]
+    record["simulation"]["interventions"] = [{"kind": "drop_spikes", "population_id": "h", "probability": 1}]
+    Path("run/metrics.json").write_text(json.dumps(record))
+    refusal(main, ["replay", "run"])
+    assert f"spike_times.npz: 'h' differs from {first_ms:g} ms on, and has 0 spikes" in capsys.readouterr().out
+    saved("run/spike_times.npz", mine=np.zeros(1))
+    assert "spike_times.npz was altered" in refusal(main, ["replay", "run"])
+
+
+def test_overwriting_clears_earlier_spike_times_and_keeps_a_users_own():
+    sim(f"{POISSON} --spike-times h")
+    assert "spike_times" not in sim(f"{POISSON} --overwrite")["simulation"] and "spike_times.npz" not in contents()
+    Path("run/spike_times.npz").write_text("mine")
+    sim(f"{POISSON} --overwrite")
+    assert "spike_times.npz is not a result of snnfuse" in refusal(sim, f"{POISSON} --spike-times h --overwrite")
+    assert contents()["spike_times.npz"] == b"mine" and snn.replay("run").identical
+
+
 def test_a_failed_write_leaves_the_earlier_run_whole(monkeypatch):
     def full(*_):
         raise OSError("No space left on device")
@@ -210,6 +241,7 @@ REFUSALS = {
     f"{POISSON} --t-ms 0.5": "--t-ms must be a positive, whole number",
     f"{POISSON} --intervention drop:h=2": "from 0 to 1",
     f"{POISSON} --scale-projection z=2": "'z'",
+    f"{POISSON} --spike-times h z": "spike_times: expected one of the spiking populations ['h'], got 'z'",
     f"{POISSON} --load-weights x.npy": "not a checkpoint",
     f"{POISSON} --bundle x.npy": "not a bundle",
     f"{POISSON} --import no_such_neurons": "No module named 'no_such_neurons'",

@@ -9,6 +9,7 @@ from matplotlib.patches import FancyArrowPatch, FancyBboxPatch
 
 import snn
 from snn import plot
+from tests.core.execution.support import spike_times_of
 
 
 def legend_of(ax):
@@ -47,6 +48,39 @@ def test_a_million_spikes_are_one_faded_bitmap_even_in_a_vector_file(tmp_path):
     assert (tmp_path / "raster.svg").stat().st_size < 2e6
 
 
+@pytest.mark.parametrize("draw", [plot.raster, plot.population_rate, plot.spectrum])
+def test_spike_times_draw_what_their_table_does(draw):
+    rng, options = np.random.default_rng(0), {} if draw is plot.spectrum else {"sample": -2}
+    tables = {"E": rng.random((300, 3, 8)) < 0.1, "I": rng.random((300, 3, 2)) < 0.3, "silent": np.zeros((300, 3, 1))}
+    expected = draw(tables, dt_ms=0.5, **options)
+    found = draw({name: spike_times_of(table, dt_ms=0.5) for name, table in tables.items()}, **options)
+    assert (legend_of(found), found.axis()) == (legend_of(expected), expected.axis())
+    for ours, theirs in zip(found.lines, expected.lines, strict=True):
+        np.testing.assert_array_equal(ours.get_xydata(), theirs.get_xydata())
+
+
+def test_a_window_of_spike_times_is_drawn_at_its_own_times():
+    times = spike_times_of(rhythmic(43, 1)).window(400, 900)
+    assert plot.raster(times).get_xlim() == (399.5, 900)
+    assert plot.population_rate(times).lines[0].get_xdata()[[0, -1]].tolist() == [400, 899]
+    assert plot.peak_frequency(times) == pytest.approx(43, abs=0.5)
+
+
+def test_millions_of_spikes_become_an_image_of_their_density_with_no_table_of_time_by_cells(tmp_path):
+    rng, count, size, duration = np.random.default_rng(0), 2_000_000, 1_000_003, 1_000_000
+    steps = np.sort(rng.integers(duration // 2, duration, count))
+    events = (torch.from_numpy(x).int() for x in (steps, 0 * steps, rng.integers(0, size // 4, count)))
+    times = snn.SpikeTimes(*events, 0.1, size, 1, 0, duration)
+    ax = plot.raster({"late": times, "silent": times.select(cells=slice(size // 2, None))})
+    ax.figure.savefig(tmp_path / "raster.png")
+    late, silent = (image.get_array()[..., 3] for image in ax.images)
+    rows, columns = late.shape
+    assert late[: rows // 4, columns // 2 + 1 :].min() > 0.3 and not silent.any() and not ax.lines
+    assert not late[rows // 4 + 1 :].any() and not late[:, : columns // 2 - 1].any()
+    assert ax.axis() == pytest.approx((-0.05, 100_000, -0.5, 1_500_004.5))
+    assert legend_of(plot.population_rate({"late": times})) == ["late (mean 0.0 Hz)"]
+
+
 def test_voltage_draws_the_chosen_cells_in_millivolts():
     trace = torch.linspace(-70, -50, 24).reshape(6, 1, 4).bfloat16()
     ax = plot.voltage({"h.spikes": torch.zeros(6, 1, 4), "h.voltage": trace}, dt_ms=2, cells=[3])
@@ -79,6 +113,10 @@ def test_a_silent_population_has_no_peak_and_still_draws():
         (lambda x: plot.raster(x, dt_ms=1), "must map names to arrays"),
         (lambda x: plot.raster({"E": x[0, 0]}, dt_ms=1), r"'E' must be \(time, batch, cells\)"),
         (lambda x: plot.raster({"E": x}, dt_ms=snn.ms), "dt_ms must be a positive number"),
+        (lambda x: plot.raster({"E": x}), "dt_ms must be a positive number"),
+        (lambda x: plot.raster({"E": spike_times_of(x)}, dt_ms=2), "'E' has steps of 1 ms"),
+        (lambda x: plot.raster({"E": spike_times_of(x)}, sample=2), "sample 2 is out of range: 'E' holds 2"),
+        (lambda x: plot.voltage({"E": spike_times_of(x)}, dt_ms=1), "no voltage"),
         (lambda x: plot.raster({}, dt_ms=1), "no spikes"),
         (lambda x: plot.voltage({"E": x}, dt_ms=1), "no voltage"),
         (lambda x: plot.voltage({"v": x - 65}, dt_ms=1, cells=[3]), r"cells must lie in 0\.\.2"),

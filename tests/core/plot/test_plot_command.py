@@ -45,6 +45,18 @@ def test_a_simulation_whose_bundle_is_gone_still_gets_its_spikes(run, bundle, ca
     assert "no circuit diagram" in capsys.readouterr().err
 
 
+def test_spike_times_alone_give_the_pictures_that_a_recording_does(bundle, tmp_path):
+    inputs = {"x": torch.rand(30, 2, 4, generator=torch.Generator().manual_seed(0)) < 0.5}
+    for name, kept in {"events": {"recording": "none", "spike_times": ["h"]}, "table": {}}.items():
+        snn.simulate(snn.ExecutionSpec(bundle=bundle, inputs=inputs, backend="reference", **kept)).write(
+            tmp_path / name
+        )
+        main(["plot", str(tmp_path / name), "--sample", "1"])
+    assert drawn(tmp_path / "events/plots") == {"raster", "rate", "circuit"}
+    for picture in ("plots/raster.png", "plots/rate.png"):
+        assert (tmp_path / "events" / picture).read_bytes() == (tmp_path / "table" / picture).read_bytes()
+
+
 def test_a_training_run_gets_its_curves_and_confusion_matrix(tmp_path):
     (tmp_path / "metrics.csv").write_text("epoch,step,train_loss\n0,4,1.5\n")
     write_json(tmp_path / "metrics.json", {"format": 1, "confusion_matrix": [[2, 0], [1, 1]]})
