@@ -1,5 +1,6 @@
 """Physical units: `20 * snn.ms`, or `array * snn.ms` for one value per neuron."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,27 +33,52 @@ def as_regular(value: Any, what: str) -> np.ndarray:
     """`value` as an array, with no ragged rows and no masked entries."""
     if np.ma.is_masked(value):
         raise SnnError(f"{what} has masked entries, whose values are unknown; fill them with .filled()")
+    if hasattr(value, "detach") and not is_sparse(value):  # a tensor, perhaps on a GPU or of a type that NumPy lacks
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.itemsize < 4 else value
     try:
         return np.asarray(value)
     except ValueError as error:
         raise SnnError(f"{what} must be an array of a regular shape ({error})") from None
 
 
-def numbers(value: Any, what: str) -> Numbers:
-    """One finite number, or a row of them, from a number, sequence, array or tensor."""
-    array = as_regular(value.tolist() if hasattr(value, "tolist") else value, what)
-    if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
-        raise SnnError(f"{what}: expected a number or a one-dimensional array of numbers, got {value!r}")
+def is_sparse(value: Any) -> bool:
+    """Whether `value` is a sparse matrix of SciPy's or PyTorch's, with or without a unit. This imports neither."""
+    scipy, torch = sys.modules.get("scipy.sparse"), sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return bool(value.layout != torch.strided)
+    return isinstance(value, ScaledMatrix) or bool(scipy and scipy.issparse(value))
+
+
+def _finite(value: Any, what: str) -> float | np.ndarray:
+    """One finite number, or a private, read-only float64 array of them."""
+    array = as_regular(value, what)
+    if array.dtype.kind not in "iuf":
+        raise SnnError(f"{what}: expected a number or an array of numbers, got {value!r}")
     if not np.isfinite(array).all():
         raise SnnError(f"{what}: expected finite values, got {value!r}")
-    return tuple(array.astype(float).tolist()) if array.ndim else float(array)
+    if not array.ndim:
+        return float(array)
+    array = np.array(array, np.float64, order="C")
+    array.flags.writeable = False
+    return array
 
 
-@dataclass(frozen=True)
+def numbers(value: Any, what: str) -> Numbers:
+    """One finite number, or a row of them, from a number, sequence, array or tensor."""
+    array = as_regular(value, what)
+    if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
+        raise SnnError(f"{what}: expected a number or a one-dimensional array of numbers, got {value!r}")
+    found = _finite(value, what)
+    return found if isinstance(found, float) else tuple(found.tolist())
+
+
+@dataclass(frozen=True, eq=False)
 class Quantity:
-    """A number, or one number per neuron, with its unit."""
+    """A number, or an array of them, with its unit."""
 
-    value: Numbers
+    value: Any
+    """A float, or a read-only float64 array."""
     unit: str
 
     __array_ufunc__ = None  # makes `array * ms` one quantity, not an array of them
@@ -60,53 +86,83 @@ class Quantity:
     def __post_init__(self) -> None:
         if self.unit not in _UNITS:
             raise SnnError(f"unknown unit {self.unit!r}; the units are {', '.join(_UNITS)}")
-        object.__setattr__(self, "value", numbers(self.value, f"a quantity in {self.unit}"))
+        object.__setattr__(self, "value", _finite(self.value, f"a quantity in {self.unit}"))
 
-    def __mul__(self, factor: Any) -> "Quantity":
-        what = f"a quantity in {self.unit}"
-        return Quantity(numbers(np.multiply(self.value, numbers(factor, what)), what), self.unit)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Quantity) and self.unit == other.unit and np.array_equal(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash((self.unit, np.shape(self.value), float(np.sum(self.value))))
+
+    def __mul__(self, factor: Any) -> Any:
+        if is_sparse(factor):
+            return ScaledMatrix(factor, self)
+        return Quantity(np.multiply(self.value, _finite(factor, f"a quantity in {self.unit}")), self.unit)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Quantity":
-        what = f"a quantity in {self.unit}"
         with np.errstate(divide="ignore", invalid="ignore"):
-            return Quantity(numbers(np.divide(self.value, numbers(divisor, what)), what), self.unit)
+            return Quantity(np.divide(self.value, _finite(divisor, f"a quantity in {self.unit}")), self.unit)
 
     def __add__(self, other: "Quantity") -> "Quantity":
-        what = f"a sum with {self!r}"
-        return Quantity(numbers(np.add(self.value, magnitude(other, self.unit, what)), what), self.unit)
+        return Quantity(np.add(self.value, in_unit(other, self.unit, f"a sum with {self!r}")), self.unit)
 
     def __sub__(self, other: "Quantity") -> "Quantity":
         return self + -other
 
     def __neg__(self) -> "Quantity":
-        return self * -1
+        return Quantity(-self.value, self.unit)
 
     def __repr__(self) -> str:
         return f"{describe(self.value)} {self.unit}"
 
-    def to(self, unit: str) -> Numbers:
-        """The value in another unit of the same kind."""
-        return magnitude(self, unit, repr(self))
+    def to(self, unit: str) -> Numbers | np.ndarray:
+        """The value in another unit of the same kind: a float, a tuple for a row, or an array for more dimensions."""
+        value = in_unit(self, unit, repr(self))
+        return tuple(value.tolist()) if isinstance(value, np.ndarray) and value.ndim == 1 else value
 
 
-def describe(value: Numbers) -> str:
-    """A number, or the range of a row of them."""
-    return f"[{min(value):g} .. {max(value):g}]" if isinstance(value, tuple) else f"{value:g}"
+@dataclass(frozen=True, eq=False)
+class ScaledMatrix:
+    """A sparse matrix times a quantity, as in `counts * (0.2 * snn.mV)`."""
+
+    matrix: Any
+    factor: Quantity
+
+    def __post_init__(self) -> None:
+        if np.ndim(self.factor.value) or isinstance(self.matrix, ScaledMatrix):
+            raise SnnError(f"a sparse matrix takes one number with a unit, once; got {self.factor!r}")
+
+    def __mul__(self, factor: float) -> "ScaledMatrix":
+        return ScaledMatrix(self.matrix, self.factor * factor)
+
+    __rmul__ = __mul__
 
 
-def magnitude(value: Any, unit: str, what: str, *, bare: bool = False) -> Numbers:
-    """`value` in `unit`. A plain number passes only if `bare`, or if the unit is "1"."""
-    if not isinstance(value, Quantity) and (bare or unit == "1"):
-        return numbers(value, what)
+def describe(value: Numbers | np.ndarray) -> str:
+    """A number, or the range of several."""
+    if not isinstance(value, tuple | np.ndarray):
+        return f"{value:g}"
+    return f"[{np.min(value):g} .. {np.max(value):g}]" if np.size(value) else "[]"
+
+
+def in_unit(value: Any, unit: str, what: str) -> float | np.ndarray:
+    """A quantity's number or array in `unit`."""
     if unit not in _UNITS:
         raise SnnError(f"{what}: expected a plain number, got {value!r}")
     kind, power = _UNITS[unit]
     if not isinstance(value, Quantity) or _UNITS[value.unit][0] != kind:
         raise SnnError(f"{what}: expected a {kind} with its unit, such as 2 * snn.{unit}, got {value!r}")
-    shift = _UNITS[value.unit][1] - power
-    return numbers(np.multiply(value.value, 10 ** max(shift, 0)) / 10 ** max(-shift, 0), what)
+    if not (shift := _UNITS[value.unit][1] - power):
+        return value.value
+    return _finite(value.value * 10**shift if shift > 0 else value.value / 10**-shift, what)
+
+
+def magnitude(value: Any, unit: str, what: str, *, bare: bool = False) -> Numbers:
+    """`value` in `unit`, as a number or a row. A plain number passes only if `bare`, or if the unit is "1"."""
+    plain = not isinstance(value, Quantity) and (bare or unit == "1")
+    return numbers(value if plain else in_unit(value, unit, what), what)
 
 
 def scalar(value: Any, unit: str, what: str, *, bare: bool = False) -> float:

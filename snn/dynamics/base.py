@@ -1,6 +1,6 @@
 """What neurons, synapses and surrogates share: checked keywords, a registered name, and a form as plain data."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.dynamics.constants import ConstantRule, Learnable, plain
+from snn.dynamics.constants import ConstantRule, Drawn, Learnable, plain
 from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
+from snn.laws import Law
+from snn.settings import derive_seed
 from snn.units import Quantity, describe, nearest_steps
 
 Values = SimpleNamespace
@@ -79,6 +81,8 @@ class Dynamics(_Frozen):
                     raise SnnError(f"{what}: an option is text, a flag or a number; declare others with snn.constant")
             elif value is not None or f.default is not None:
                 object.__setattr__(self, f.name, f.metadata["rule"].check(value, f.name, what))
+        if self.drawn and self.role == "surrogate":
+            raise SnnError(f"{type(self).__name__}({self.drawn[0]}=): a surrogate's constants cannot be drawn")
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
@@ -100,6 +104,23 @@ class Dynamics(_Frozen):
     def learnable(self) -> tuple[str, ...]:
         """The constants that are parameters."""
         return tuple(name for name in self.rules if isinstance(getattr(self, name), Learnable))
+
+    @property
+    def drawn(self) -> tuple[str, ...]:
+        """The constants whose values, or starting values, are drawn for each cell."""
+        return tuple(name for name in self.rules if isinstance(_start(getattr(self, name)), Drawn))
+
+    def drawn_for(self, size: int, seed: int, what: str) -> Self:
+        """This model for `size` cells, with each drawn constant tied to its own stream of `seed`."""
+        changes: dict[str, Any] = {}
+        for name in self.drawn:
+            value = getattr(self, name)
+            drawn = Drawn(_start(value).law, size, derive_seed(seed, "constant", name))
+            changes[name] = replace(value, value=drawn) if isinstance(value, Learnable) else drawn
+        try:
+            return replace(self, **changes) if changes else self
+        except SnnError as error:
+            raise SnnError(f"{what}, as drawn: {error}") from None
 
     def value(self, name: str) -> np.ndarray:
         """A constant in its declared unit, shaped () or (size,). For a learnable one, its starting value."""
@@ -142,7 +163,15 @@ class Dynamics(_Frozen):
         return loaded
 
 
+def _start(value: Any) -> Any:
+    return value.value if isinstance(value, Learnable) else value
+
+
 def _to_json(value: Any) -> Any:
+    if isinstance(value, Drawn):
+        return {"drawn": asdict(value.law), "size": value.size, "seed": value.seed}
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     if isinstance(value, Learnable):
         return {"learnable": [_to_json(part) for part in (value.value, value.low, value.high)]}
     if isinstance(value, Quantity):
@@ -153,4 +182,6 @@ def _to_json(value: Any) -> Any:
 def _from_json(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
+    if "drawn" in data:
+        return Drawn(Law(**data["drawn"]), data["size"], data["seed"])
     return Learnable(*map(_from_json, data["learnable"])) if "learnable" in data else Quantity(**data)

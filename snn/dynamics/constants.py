@@ -1,12 +1,15 @@
 """The constants of a model: their units, their valid range, and whether they are learned."""
 
 from dataclasses import MISSING, dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
 from snn.errors import SnnError
-from snn.units import Numbers, Quantity, magnitude, scalar
+from snn.laws import Distribution, Law
+from snn.storage import check_size
+from snn.units import Numbers, Quantity, describe, magnitude, scalar
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,31 @@ class Learnable:
     high: Any = None
 
 
-Value = float | tuple[float, ...] | np.ndarray | Quantity | Learnable | None
+@dataclass(frozen=True, repr=False)
+class Drawn:
+    """A constant that is drawn for each cell. Until a population or a projection takes it, it has no cells."""
+
+    law: Law
+    """In the constant's unit."""
+    size: int | None = None
+    seed: int = 0
+
+    def __repr__(self) -> str:
+        law = self.law
+        numbers = (law.offset, law.spread if law.family == "normal" else law.offset + law.spread)
+        bounds = [f"{name}={bound:g}" for name, bound in (("low", law.low), ("high", law.high)) if bound is not None]
+        return f"{law.family.title()}({', '.join([*map(describe, numbers), *bounds])})"
+
+    @cached_property
+    def value(self) -> float | np.ndarray:
+        """One value for each cell, or the median while there are no cells."""
+        if self.size is None:
+            return self.law.median
+        check_size(f"the constants drawn from {self!r}", 4 * self.size)
+        return self.law.fill(np.empty(self.size), self.seed)
+
+
+Value = float | tuple[float, ...] | np.ndarray | Quantity | Distribution | Drawn | Learnable | None
 """What a constant may be given as."""
 
 
@@ -38,6 +65,13 @@ class ConstantRule:
         def stored(number: Numbers) -> Value:
             return number if bare else Quantity(number, self.unit)
 
+        if isinstance(value, Distribution):
+            value = Drawn(value.law_in(self.unit, what, bare=bare))
+        if isinstance(value, Drawn):
+            least = value.law.limits[0]
+            if self.sign and (least < 0 or (self.sign == "positive" and least == 0)):
+                raise SnnError(f"{what}: expected {self.sign} values, but {value!r} can give {least:g}; raise its low=")
+            return value
         if not isinstance(value, Learnable):
             number = magnitude(value, self.unit, what, bare=bare)
             if self.sign and (np.min(number) < 0 or (self.sign == "positive" and np.min(number) == 0)):
@@ -45,11 +79,15 @@ class ConstantRule:
             return stored(number)
         if self.steps or not self.learnable:
             raise SnnError(f"{what} cannot be learnable: no gradient reaches it")
-        start = self.check(value.value, name, what)
         low, high = (
             None if bound is None else stored(scalar(bound, self.unit, f"a bound of {what}", bare=bare))
             for bound in (value.low, value.high)
         )
+        start = value.value
+        if isinstance(start, Distribution):  # a draw is clipped to the bounds
+            bounds = (None if bound is None else float(plain(bound)) for bound in (low, high))
+            start = Drawn(start.law_in(self.unit, what, bare=bare).clipped(*bounds))
+        start = self.check(start, name, what)
         if (low is not None and plain(start).min() < plain(low)) or (
             high is not None and plain(start).max() > plain(high)
         ):
@@ -59,7 +97,7 @@ class ConstantRule:
 
 def plain(value: Any) -> np.ndarray:
     """The numbers in a stored constant."""
-    while isinstance(value, Learnable | Quantity):
+    while isinstance(value, Learnable | Quantity | Drawn):
         value = value.value
     return np.array(value, dtype=np.float64)
 

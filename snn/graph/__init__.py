@@ -2,20 +2,37 @@
 
 from snn.graph.bundle import Bundle, load_bundle
 from snn.graph.compiler import compile
-from snn.graph.elements import Graph, Input, Operation, Parameter, Population, Projection, Signal, SignalLike
+from snn.graph.elements import (
+    Connections,
+    Graph,
+    Input,
+    Operation,
+    Parameter,
+    Population,
+    Projection,
+    Signal,
+    SignalLike,
+)
 from snn.graph.network import Network
+from snn.graph.rules import Edges, FixedIndegree, FixedProbability, FixedTotal, OneToOne
 from snn.graph.weights import Bounds, Constant, LowerClampedNormal, NonNegative, Normal, SignedNormal, Uniform, Zeros
 
 __all__ = [
     "Bounds",
     "Bundle",
+    "Connections",
     "Constant",
+    "Edges",
+    "FixedIndegree",
+    "FixedProbability",
+    "FixedTotal",
     "Graph",
     "Input",
     "LowerClampedNormal",
     "Network",
     "NonNegative",
     "Normal",
+    "OneToOne",
     "Operation",
     "Parameter",
     "Population",

@@ -58,6 +58,9 @@ class Bundle:
         found: list[tuple[str, Any, Any]] = [
             (f"delay of {k.id}", k.delay_ms, k.delay_steps) for k in graph.projections.values() if k.delay_ms
         ]
+        for k in graph.projections.values():
+            if k.delays and isinstance(times := k.delays.times, np.ndarray):
+                found.append((f"delay of {k.id}", times, k.delays.whole_steps(times, dt)))
         durations = [(op.id, op.duration_s * 1000) for op in graph.operations.values() if op.duration_s]
         found += [(f"duration of {name}", duration, nearest_steps(duration, dt)) for name, duration in durations]
         models: list[tuple[str, Any]] = [(p.id, p.neuron) for p in graph.populations.values()]
@@ -66,7 +69,7 @@ class Bundle:
                 found.append((f"{name} of {owner}", model.value(name), nearest_steps(model.value(name), dt)))
 
         def shown(values: Any) -> str:
-            return describe(tuple(values) if np.ndim(values) else float(values))
+            return describe(values if np.ndim(values) else float(values))
 
         return tuple(
             f"{what}: {shown(declared)} ms runs as {shown(steps * dt)} ms"

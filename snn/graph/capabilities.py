@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from snn.dynamics.base import REGISTRY
+from snn.dynamics.base import REGISTRY, Dynamics
 from snn.errors import SnnError
-from snn.graph.elements import Graph
+from snn.graph.elements import Graph, Projection
+from snn.graph.sparse import Sparse
 
 SCHEMA = "snnfuse.capabilities/v1"
 _OPERATIONS = ("linear", "reduce_sum", "reduce_mean", "select_final", "cumulative_sum", "duration_normalise")
 _FIXED = {
     *("connection:feedforward", "connection:recurrent", "delay:none", "delay:explicit"),
+    *("connectivity:sparse", "delay:per_connection", "source:poisson", "constant:drawn"),
     *(f"operation:{kind}" for kind in _OPERATIONS),
 }
 
@@ -17,22 +19,24 @@ _FIXED = {
 def required_capabilities(graph: Graph) -> dict[str, Any]:
     """The features of each element, sorted by element."""
     needs = [
-        *((p.id, [f"neuron:{p.neuron.kind}"]) for p in graph.populations.values()),
-        *(
-            (
-                k.id,
-                [
-                    f"synapse:{k.synapse.kind}",
-                    f"connection:{k.connection}",
-                    "delay:explicit" if k.delay_steps else "delay:none",
-                ],
-            )
-            for k in graph.projections.values()
-        ),
+        *((p.id, _of_model(p.neuron)) for p in graph.populations.values()),
+        *((k.id, _of_projection(graph, k)) for k in graph.projections.values()),
         *((op.id, [f"operation:{op.kind}"]) for op in graph.operations.values()),
         *((name, [f"recording:{signal.variable}"]) for name, signal in graph.observables.items()),
     ]
     return {"schema": SCHEMA, "elements": [{"element": name, "features": features} for name, features in sorted(needs)]}
+
+
+def _of_model(model: Dynamics) -> list[str]:
+    return [f"{model.role}:{model.kind}", *(["constant:drawn"] if model.drawn else [])]
+
+
+def _of_projection(graph: Graph, projection: Projection) -> list[str]:
+    delay = "per_connection" if projection.delays else "explicit" if projection.delay_steps else "none"
+    features = [*_of_model(projection.synapse), f"connection:{projection.connection}", f"delay:{delay}"]
+    if isinstance(graph.connectivity(projection.weight), Sparse):
+        features.append("connectivity:sparse")
+    return features if projection.source else [*features, "source:poisson"]
 
 
 def check_capabilities(required: dict[str, Any]) -> None:

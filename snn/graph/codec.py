@@ -109,7 +109,7 @@ def encode_model(model: Dynamics, *, fresh: bool = False) -> dict[str, Any]:
     return data | {"values": {name: value for name, value in data["values"].items() if name not in omitted}}
 
 
-def encode(root: Stored, *, fresh: bool = False) -> tuple[dict[str, Any], Arrays]:
+def encode(root: Stored | Mapping[str, Any], *, fresh: bool = False) -> tuple[dict[str, Any], Arrays]:
     """A graph, or a part of one, as JSON data, and the arrays that the data names. `fresh` is as in `encode_model`."""
     arrays: Arrays = {}
 

@@ -39,7 +39,8 @@ def _wiring(graph: Graph) -> nx.DiGraph:
     wiring = nx.DiGraph()
     wiring.add_nodes_from([*graph.inputs, *graph.populations, *graph.operations])
     wiring.add_edges_from((graph.origin(op.source), op.id) for op in graph.operations.values())
-    wiring.add_edges_from((graph.origin(k.source), k.target) for k in graph.projections.values() if k.enabled)
+    between_cells = [(k.source, k.target) for k in graph.projections.values() if k.enabled and k.source]
+    wiring.add_edges_from((graph.origin(source), target) for source, target in between_cells)
     return wiring
 
 
@@ -49,18 +50,25 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
     instant = {(graph.origin(op.source), op.id): op.id for op in graph.operations.values()}
     projections = {}
     for name, projection in graph.projections.items():
+        if projection.source is None:
+            projections[name] = replace(projection, connection="feedforward")
+            continue
         if not graph.is_stepwise(projection.source):
             raise SnnError(
                 f"projection {name!r}: {projection.source} is computed after the run, so it cannot be a source"
             )
-        source = graph.origin(projection.source)
+        source, width = graph.origin(projection.source), graph.signals[projection.source].width
         recurrent = component[source] == component[projection.target]
         least = (recurrent or projection.connection in ("recurrent", "feedback")) and projection.delay_ms != 0
-        steps = max(int(least), int(nearest_steps(projection.delay_ms or 0.0, graph.dt_ms)))
-        check_size(f"the delay of projection {name!r}", 4 * steps * graph.signals[projection.source].width)
-        projections[name] = replace(
-            projection, delay_steps=steps, connection="recurrent" if recurrent else "feedforward"
+        projection = replace(
+            projection,
+            connection="recurrent" if recurrent else "feedforward",
+            delay_steps=max(int(least), int(nearest_steps(projection.delay_ms or 0.0, graph.dt_ms))),
+            delays=projection.delays and replace(projection.delays, least_steps=int(least)),
         )
+        steps, longest = graph.delay_limits(projection)
+        check_size(f"the delay of projection {name!r}", 4 * max(longest * width, (longest - steps) * projection.size))
+        projections[name] = replace(projection, delay_steps=steps)
         if steps == 0 and projection.enabled:
             instant[source, projection.target] = name
     if cycle := find_cycle(instant):

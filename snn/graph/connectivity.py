@@ -1,5 +1,6 @@
 """Which connections a weight has. Each class here is the only code that knows how its weight is laid out."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,9 @@ from torch import Tensor
 from snn import kernels
 from snn.errors import SnnError
 from snn.graph.codec import Stored
+from snn.graph.rules import Rows
 from snn.graph.weights import Initializer, checked_array
+from snn.kernels.links.sparse import index_type
 from snn.storage import check_size
 from snn.units import scalar
 
@@ -26,6 +29,20 @@ class Connectivity(Stored, ABC):
 
     shareable: ClassVar[bool] = False
     """Whether a projection with these connections can use a weight that was declared elsewhere."""
+    shares_synapse: ClassVar[bool] = False
+    """Whether projections with these connections, and equal linear synapses, may share one synapse in each cell."""
+
+    def check(self, what: str) -> None:
+        """Refuses connections that cannot be made, before any is drawn. `what` names their projection."""
+
+    def size(self, delay_bytes: int = 0) -> int:
+        """About how many bytes the weight and its connections take, with this many for each connection's delay."""
+        listed = (12 + delay_bytes) * self.count if delay_bytes else 0  # delays need the targets and places of `rows`
+        return 4 * math.prod(self.weight_shape) + listed
+
+    def describe(self) -> str:
+        """The connections in a few words, for reports."""
+        return type(self).__name__
 
     @property
     @abstractmethod
@@ -70,6 +87,20 @@ class Connectivity(Stored, ABC):
     def link_kind(self) -> kernels.LinkKind:
         """The kind of link that computes with this weight in the kernels."""
 
+    def rows(self) -> Rows:
+        """The connections, listed by source. A delay for each connection needs this."""
+        raise SnnError(f"a {type(self).__name__} does not list its connections")
+
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The source and the target of each connection, in int64, in the order of the flattened weight."""
+        rows = self.rows()
+        return rows.sources(), rows.targets.astype(np.int64)
+
+    def sparse_kind(self, rows: Rows, delays: np.ndarray | None) -> kernels.LinkKind:
+        """The link that goes through `rows`, where each connection takes `delays` steps more than the link itself."""
+        shape = self.weight_shape if len(self.weight_shape) > 1 else None
+        return kernels.Sparse(rows.starts, rows.targets, self.targets, delays=delays, places=rows.places, shape=shape)
+
     def parameter_entries(self) -> dict[str, Any]:
         """What the stored record of the weight holds about its connections. `from_parameter_entries` reads it."""
         return {"connectivity": self}
@@ -100,6 +131,13 @@ class AllToAll(Connectivity):
 
     def link_kind(self) -> kernels.LinkKind:
         return kernels.Dense()
+
+    def describe(self) -> str:
+        return "dense"
+
+    def rows(self) -> Rows:
+        targets = np.tile(np.arange(self.targets, dtype=index_type(self.targets)), self.sources)
+        return Rows(np.arange(self.sources + 1, dtype=np.int64) * self.targets, targets)
 
     def parameter_entries(self) -> dict[str, Any]:
         return {}
@@ -150,14 +188,23 @@ class Masked(Connectivity):
         return weight * torch.tensor(self.mask, device=weight.device)
 
     def link_kind(self) -> kernels.LinkKind:
-        return kernels.Masked(torch.tensor(self.mask))
+        with torch.inference_mode(False):
+            return kernels.Masked(torch.tensor(self.mask, device="cpu"))
+
+    def describe(self) -> str:
+        return "masked"
+
+    def rows(self) -> Rows:
+        places = np.flatnonzero(self.mask)
+        starts = places.searchsorted(np.arange(self.sources + 1) * self.targets)
+        return Rows(starts, (places % self.targets).astype(index_type(self.targets)), places)
 
     def parameter_entries(self) -> dict[str, Any]:
         return {"mask": self.mask}
 
 
 def from_keywords(sources: int, targets: int, mask: Any, p: Any, seed: int, what: str) -> Connectivity:
-    """The connectivity that the keywords of `connect` ask for. `what` names the projection in errors."""
+    """The connections of a [source, target] weight, from `mask=` or `p=`. `what` names the projection in errors."""
     check_size(f"the weights of {what}", 4 * sources * targets)
     if mask is not None and p is not None:
         raise SnnError(f"{what}: give mask= or p=, not both")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import networkx as nx
 
 from snn.graph.elements import Graph, Operation, Projection, Signal
-from snn.graph.weights import Initializer, LowerClampedNormal, Normal
+from snn.graph.sparse import Background
+from snn.graph.weights import Constant, Initializer, LowerClampedNormal, Normal
 
 NOMINAL_RATE = 0.025
 """Spikes per ms expected of a source: the 25 Hz that inputs default to."""
@@ -37,7 +38,10 @@ _OUTPUT = _Aim(mean=0.0, spread=0.1, one_signed=0.1)
 
 def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initializer]:
     """An initialiser for every parameter that was given none."""
-    depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, list(graph.inputs))) for name in layer}
+    backgrounds = {k.id: k.target for k in graph.projections.values() if k.source is None}
+    wiring = nx.DiGraph(wiring)
+    wiring.add_edges_from(backgrounds.items())  # activity starts at them, as it does at inputs
+    depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, [*graph.inputs, *backgrounds])) for name in layer}
     silent = (name for name, population in graph.populations.items() if not population.spiking)
     outputs = {name for name in silent if nx.descendants(wiring, name).isdisjoint(graph.populations)}
 
@@ -46,7 +50,7 @@ def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initiali
             return _INHIBITION
         if projection.target in outputs:
             return _OUTPUT
-        source = graph.origin(projection.source)
+        source = graph.origin(projection.source) if projection.source else projection.id
         onward = depth.get(source, math.inf) < depth.get(projection.target, math.inf)
         return _DRIVE if onward or projection.connection == "feedforward" else _RECURRENCE
 
@@ -78,7 +82,8 @@ def _for_linear(graph: Graph, operation: Operation) -> Initializer:
 
 def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: int) -> Initializer:
     neuron, synapse = graph.populations[projection.target].neuron, projection.synapse
-    parameter, source, cell = graph.parameters[projection.weight], graph.signals[projection.source], neuron.scale()
+    parameter, connectivity = graph.parameters[projection.weight], graph.connectivity(projection.weight)
+    source, cell = graph.signals[projection.source] if projection.source else None, neuron.scale()
     # The voltage that one spike of weight 1 would add, were there no leak.
     kick = 1.0 if synapse.output == "jump" else synapse.area(graph.dt_ms) / cell.capacitance_nf
     if synapse.output == "conductance":
@@ -86,15 +91,19 @@ def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: in
         reversal = neuron.typical(f"{projection.port}_reversal_mv", 0.0 if projection.port == "excitatory" else -80.0)
         kick *= max(abs(reversal - midway), cell.span_mv)
     # The mean depolarisation per unit of summed weight, and its spread per unit of root summed square weight, in spans.
-    if source.signal_type == "spikes" or source.unit == "spike":
+    if source is None or source.signal_type == "spikes" or source.unit == "spike":
         filtered = cell.tau_ms + synapse.typical("tau", synapse.typical("tau_decay", 0.0))
-        rate = _POPULATION_RATE if source.owner in graph.populations else NOMINAL_RATE
+        rate = _POPULATION_RATE if source and source.owner in graph.populations else NOMINAL_RATE
+        if isinstance(connectivity, Background) and connectivity.mean:
+            rate = connectivity.rate_hz / 1000
         mean = kick * cell.tau_ms * rate / cell.span_mv
         spread = kick * cell.tau_ms * math.sqrt(rate / (2 * filtered)) / cell.span_mv
     else:
         mean = kick * cell.tau_ms / graph.dt_ms * _size(graph, source) / cell.span_mv
         spread = mean / 4  # features in [0, 1] vary by about a quarter
-    fan_in = graph.connectivity(projection.weight).mean_fan_in
+    fan_in = connectivity.mean_fan_in
+    if source is None:  # a cell's sources share one weight, so a signed draw would silence half of the cells
+        return Constant(aim.one_signed / (mean * fan_in * sharing), scaling="direct")
     if aim is _INHIBITION or (parameter.constraint and parameter.constraint.limits[0] >= 0):
         each = aim.one_signed / (mean * fan_in * sharing)
         absent = max(0.0, 1 - _ACTIVE_SOURCES / fan_in) if aim is _DRIVE else 0.0

@@ -6,11 +6,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from snn.dynamics import Neuron, Synapse
 from snn.errors import SnnError
 from snn.graph.codec import NOT_STORED, Stored, digest, encode
 from snn.graph.connectivity import Connectivity, from_parameter_entries
+from snn.graph.delays import Delays
+from snn.graph.sparse import Background, Sparse
 from snn.graph.weights import Bounds, Initializer
+from snn.kernels import LinkKind
+from snn.storage import check_size
 
 Shape = tuple[str | int, ...]
 """("time", "batch", width), ("batch", width), or ("time", "batch") for a mask."""
@@ -142,8 +150,8 @@ class Projection(Element, stored_as="Projection"):
     """Weighted, delayed connections from a signal, through a synapse, to a port."""
 
     id: str
-    source: str
-    """A signal id."""
+    source: str | None
+    """A signal id, or None for the Poisson background of `net.poisson`."""
     target: str
     """A population id."""
     port: str
@@ -154,12 +162,14 @@ class Projection(Element, stored_as="Projection"):
     weight: str
     """A parameter id."""
     delay_ms: float | None = None
-    """As declared."""
+    """As declared, if one time was given for all connections."""
     enabled: bool = True
     connection: str | None = None
     """"recurrent" on a cycle, otherwise "feedforward". The compiler sets it."""
     delay_steps: int = 0
-    """As run. The compiler sets it."""
+    """As run. With `delays`, no connection's is shorter. The compiler sets it."""
+    delays: Delays | None = None
+    """A time for each connection, in place of `delay_ms`."""
 
     @property
     def parameter_ids(self) -> tuple[str, ...]:
@@ -239,9 +249,23 @@ class Parameter(Element, stored_as="Parameter"):
         if parameter.is_constant:
             return parameter
         connectivity = from_parameter_entries(parameter.shape, mask, stored)
+        connectivity.check(f"parameter {parameter.id!r}")
         if connectivity.weight_shape != parameter.shape:
             raise SnnError(f"{parameter.id!r} has shape {parameter.shape}, which does not fit its connections")
         return replace(parameter, connectivity=connectivity)
+
+
+@dataclass(frozen=True, eq=False)
+class Connections:
+    """A projection's connections, in the order of its weight. For a matrix, those that exist, row by row."""
+
+    sources: Tensor
+    targets: Tensor
+    delays_ms: Tensor
+    """As they run: in whole steps."""
+
+    def __len__(self) -> int:
+        return len(self.sources)
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,6 +306,50 @@ class Graph(Stored, stored_as="Graph"):
             raise SnnError(f"{weight!r} is a constant, not a weight")
         return connectivity
 
+    def link(self, projection_id: str) -> tuple[int, LinkKind]:
+        """A projection's shortest delay in steps, and its kind of link. The first call draws them, for all models."""
+        if projection_id not in self._links:
+            projection = self.projections[projection_id]
+            connectivity, steps, kind = self.connectivity(projection.weight), projection.delay_steps, None
+            if projection.delays:
+                rows = connectivity.rows()
+                steps, beyond = projection.delays.steps(rows, self.dt_ms)
+                kind = None if beyond is None else connectivity.sparse_kind(rows, beyond)
+            self._links.setdefault(projection_id, (steps, kind or connectivity.link_kind()))
+        return self._links[projection_id]
+
+    @cached_property
+    def _links(self) -> dict[str, tuple[int, LinkKind]]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle makes its links again."""
+        return {name: value for name, value in vars(self).items() if name != "_links"}
+
+    def connections(self, projection_id: str | Projection) -> Connections:
+        """Lists a projection's connections, as new tensors on the CPU."""
+        name = getattr(projection_id, "id", projection_id)
+        if not isinstance(name, str) or name not in self.projections:
+            raise SnnError(f"expected one of the projections {list(self.projections)}, got {name!r}")
+        projection = self.projections[name]
+        if projection.source is None:
+            raise SnnError(f"{name!r} is a Poisson background, which has no cells as its sources")
+        connectivity = self.connectivity(projection.weight)
+        check_size(f"a list of the connections of projection {name!r}", 24 * connectivity.count)
+        steps = np.full(connectivity.count, float(projection.delay_steps))
+        if projection.delays:
+            rows = connectivity.rows()
+            steps[:], beyond = projection.delays.steps(rows, self.dt_ms)
+            if beyond is not None:  # a matrix is in the order of its rows already
+                is_reordered = rows.places is not None and len(connectivity.weight_shape) == 1
+                steps[rows.places if is_reordered else slice(None)] += beyond
+        steps *= self.dt_ms
+        return Connections(*map(torch.from_numpy, (*connectivity.ends(), steps)))
+
+    def delay_limits(self, projection: Projection) -> tuple[int, int]:
+        """The range of steps that a projection's delays lie in. This draws nothing."""
+        return projection.delays.limits(self.dt_ms) if projection.delays else (projection.delay_steps,) * 2
+
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         graph = super().from_record(record)
@@ -289,9 +357,19 @@ class Graph(Stored, stored_as="Graph"):
         for element in weighted:
             if element.weight:
                 joined = graph.connectivity(element.weight)
-                widths = graph.signals[element.source].width, element.signal.width
+                sources = graph.signals[element.source].width if element.source else joined.sources
+                widths = sources, element.signal.width
                 if (joined.sources, joined.targets) != widths:
                     raise SnnError(f"{element.id!r} joins the widths {widths}, which {element.weight!r} does not")
+        for k in graph.projections.values():
+            if (k.source is None) != isinstance(graph.connectivity(k.weight), Background):
+                raise SnnError(f"projection {k.id!r} must have either a source or a Poisson background")
+            if k.delays:
+                k.delays.check(graph.connectivity(k.weight), graph.dt_ms, f"the delay of projection {k.id!r}")
+        # A few bytes of a file can ask for any number of connections that are drawn from a rule.
+        if any(isinstance(w.connectivity, Sparse) for w in graph.parameters.values()):
+            size = weights_size(graph.parameters, graph.projections, graph.dt_ms)
+            check_size(f"the connections of network {graph.name!r}", size)
         return graph
 
     @cached_property
@@ -316,3 +394,9 @@ class Graph(Stored, stored_as="Graph"):
 
     def __hash__(self) -> int:
         return hash((self.name, *self.parameters))
+
+
+def weights_size(parameters: Mapping[str, Parameter], projections: Mapping[str, Projection], dt_ms: float) -> int:
+    """About how many bytes a network's weights, connections and delays take, once they are drawn."""
+    delays = {k.weight: k.delays.itemsize(dt_ms) for k in projections.values() if k.delays}
+    return sum(w.connectivity.size(delays.get(w.id, 0)) for w in parameters.values() if w.connectivity)

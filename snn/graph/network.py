@@ -1,5 +1,6 @@
 """Authoring: a network is declared element by element, and each declaration is checked as it is made."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +11,7 @@ from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.connectivity import AllToAll, Connectivity, from_keywords
+from snn.graph.delays import Delays, delays_from_keyword
 from snn.graph.elements import (
     SYNAPSE_UNITS,
     Graph,
@@ -21,13 +23,17 @@ from snn.graph.elements import (
     Projection,
     Signal,
     SignalLike,
+    weights_size,
 )
-from snn.graph.parameters import check_shared, default_constraint, learnable_constants, new_weight
+from snn.graph.matrices import edges_and_values
+from snn.graph.parameters import as_initializer, check_shared, default_constraint, learnable_constants, new_weight
 from snn.graph.report import summary
+from snn.graph.rules import Rule
+from snn.graph.sparse import Background, Sparse
 from snn.graph.weights import Bounds, with_scaling
 from snn.settings import checked_seed, derive_seed, flag, whole_number
 from snn.storage import check_size
-from snn.units import Quantity, ms, scalar
+from snn.units import Quantity, is_sparse, ms, scalar
 
 
 class Network:
@@ -71,14 +77,18 @@ class Network:
         return self.inputs[name].signal
 
     @strict_keywords
-    def population(self, name: str, *, size: int, neuron: Neuron, spiking: bool = True) -> Population:
-        """Adds `size` cells. With `spiking=False` they never fire or reset."""
+    def population(self, name: str, *, size: int, neuron: Neuron, spiking: bool = True, seed: int = 0) -> Population:
+        """Adds `size` cells. With `spiking=False` they never fire or reset.
+
+        A constant that is given as a distribution is drawn for each cell, from `seed` and `name`.
+        """
         what = self.new(name, "population")
         size = whole_number(size, f"the size of {what}")
         check_size(f"the voltages of {what}", 4 * size)
         spiking = flag(spiking, f"spiking of {what}")
         if not isinstance(neuron, Neuron):
             raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
+        neuron = neuron.drawn_for(size, derive_seed(checked_seed(seed, f"the seed of {what}"), name), what)
         with self.all_or_nothing():
             self._add(*learnable_constants(name, neuron, size, what))
             signals = tuple(signal for signal in probe(neuron).signals if spiking or signal != "spikes")
@@ -93,9 +103,10 @@ class Network:
         *,
         name: str,
         synapse: Synapse,
+        connectivity: Rule | None = None,
         weight: Any = None,
         constraint: Bounds | Literal["auto"] | None = "auto",
-        delay: Quantity | None = None,
+        delay: Any = None,
         mask: Any = None,
         p: float | None = None,
         seed: int = 0,
@@ -106,13 +117,18 @@ class Network:
         """Connects any signal over time to a population's `.excitatory` or `.inhibitory` port.
 
         Args:
-            weight: An initialiser, a [source, target] array, or a `net.parameter` to share. By default, a random
-                draw that makes the target fire.
+            connectivity: A rule such as `FixedIndegree(100)`. The weight is then (connections,), and otherwise it is
+                a [source, target] matrix.
+            weight: A number for every connection, an array or an initialiser, each with or without a unit; a sparse
+                [source, target] matrix, which gives the connections too; or a `net.parameter` to share. By default, a
+                random draw that makes the target fire.
             constraint: By default `NonNegative()` for a conductance, and for an inhibitory weight that does not start
                 negative. Other weights are free.
-            delay: Rounded to the nearest step. On a cycle it is at least one step, unless it is `0 * ms`.
+            delay: One time; times shaped like the weight, [source, target] or [source, 1]; or an initialiser with
+                units. Each is rounded to the nearest step. On a cycle that is at least one, except for `0 * ms`.
             mask: A [source, target] array that is true where a connection exists.
             p: Instead of `mask`, the chance that each connection exists, drawn now from `seed` and `name`.
+            seed: With `name`, it fixes all that is drawn but the weights: connections, delays and constants.
             allow_autapses: Keep the self-connections of a population that projects to itself.
             enabled: If false, nothing arrives.
             connection: Inferred. "recurrent" or "feedback" gives a projection off any cycle the same least delay.
@@ -121,33 +137,99 @@ class Network:
         signal = self.own(source, what)
         if not signal.is_sequence or signal.signal_type == "mask":
             raise SnnError(f"{what}: the source must be shaped (time, batch, width); {signal.id} is {signal.shape}")
+        population = self._target(target, synapse, what)
+        if connection not in (None, "feedforward", "recurrent", "feedback"):
+            raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
+        seed = derive_seed(checked_seed(seed, f"the seed of {what}"), name)
+        skip_autapses = not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id
+        shape = signal.width, population.size
+        if is_sparse(weight) and connectivity is not None:
+            raise SnnError(f"{what}: a sparse matrix of weights gives the connections too; leave out connectivity=")
+        if is_sparse(weight) and mask is None and p is None:
+            connectivity, weight = edges_and_values(weight, shape, f"the weight of {what}")
+        joined: Connectivity
+        if connectivity is None:
+            joined = from_keywords(*shape, mask, p, seed, what)
+            joined = joined.without_autapses() if skip_autapses else joined
+        elif not isinstance(connectivity, Rule):
+            raise SnnError(f"{what}: expected a connectivity, such as snn.FixedProbability(0.1), got {connectivity!r}")
+        elif mask is not None or p is not None:
+            raise SnnError(f"{what}: give only one of connectivity=, mask= and p=")
+        else:
+            joined = Sparse(*shape, connectivity, seed, skip_autapses)
+        joined.check(what)
+        delay_ms, delays = delays_from_keyword(delay, joined, self.dt_ms, seed, what)
+        more = {"delay_ms": delay_ms, "enabled": flag(enabled, f"enabled of {what}"), "connection": connection}
+        return self._project(name, signal.id, target, synapse, joined, weight, constraint, delays, seed, what, **more)
+
+    @strict_keywords
+    def poisson(
+        self, target: Port, *, name: str, sources: int, rate: Quantity, synapse: Synapse, weight: Any = None
+    ) -> Projection:
+        """Gives each cell of a population its own background of `sources` Poisson trains, each at `rate`.
+
+        A step may bring any number of events. They are drawn during the run, from the run's seed.
+
+        Args:
+            weight: Of one event, as in `connect`. It is the frozen parameter `<name>.weight`, with a value a cell.
+        """
+        what = self.new(name, "background")
+        population = self._target(target, synapse, what)
+        sources = whole_number(sources, f"the sources of {what}", low=0, high=2**53)
+        rate_hz, seed = scalar(rate, "Hz", f"the rate of {what}"), derive_seed(name)
+        background = Background(sources, population.size, rate_hz, self.dt_ms, seed)
+        background.check(what)
+        return self._project(name, None, target, synapse, background, weight, "auto", None, seed, what)
+
+    def _target(self, target: Any, synapse: Any, what: str) -> Population:
+        """The population that has this port, which must take what this synapse gives."""
         if not isinstance(target, Port):
             raise SnnError(f"{what}: the target must be a population's .excitatory or .inhibitory, got {target!r}")
         if target.network is not self or target.population not in self.populations:
             raise SnnError(f"{what}: the target {target.population!r} belongs to another network")
         population = self.populations[target.population]
         _check_synapse(synapse, population, target.name, what)
-        delay_ms = None if delay is None else scalar(delay, "ms", f"the delay of {what}")
-        if delay_ms is not None and delay_ms < 0:
-            raise SnnError(f"the delay of {what}: expected a non-negative time, got {delay!r}")
-        if connection not in (None, "feedforward", "recurrent", "feedback"):
-            raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
-        seed = derive_seed(checked_seed(seed, f"the seed of {what}"), name)
-        connectivity = from_keywords(signal.width, population.size, mask, p, seed, what)
-        if not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id:
-            connectivity = connectivity.without_autapses()
+        return population
+
+    def _project(
+        self,
+        name: str,
+        source: str | None,
+        target: Port,
+        synapse: Synapse,
+        connectivity: Connectivity,
+        weight: Any,
+        constraint: Any,
+        delays: Delays | None,
+        seed: int,
+        what: str,
+        **more: Any,
+    ) -> Projection:
+        """Declares a projection and its parameters. `more` holds further fields of the projection."""
+        unit, size = SYNAPSE_UNITS[synapse.output], connectivity.targets
+        if delays or not isinstance(weight, Parameter):
+            added = connectivity.size(delays.itemsize(self.dt_ms) if delays else 0)
+            total = added + weights_size(self.parameters, self.projections, self.dt_ms)
+            check_size(f"the connections of network {self.name!r}, with {what},", total)
+        weight = as_initializer(weight, connectivity, unit, what)
         if constraint == "auto":
-            constraint = default_constraint(synapse.output, target.name, weight, connectivity.weight_shape, what)
+            constraint = default_constraint(synapse.output, target.name, weight, math.prod(connectivity.weight_shape))
+        synapse = synapse.drawn_for(size, seed, what)
         with self.all_or_nothing():
-            unit = SYNAPSE_UNITS[synapse.output]
-            weight_id = self.add_weight(name, connectivity, unit, weight, constraint, what, "fan_in")
-            self._add(*learnable_constants(name, synapse, population.size, what))
+            learns = source is not None
+            weight_id = self.add_weight(name, connectivity, unit, weight, constraint, what, "fan_in", trainable=learns)
+            self._add(*learnable_constants(name, synapse, size, what))
             self.projections[name] = Projection(
-                *(name, signal.id, population.id, target.name, population.size, synapse, weight_id),
-                delay_ms=delay_ms,
-                enabled=flag(enabled, f"enabled of {what}"),
-                connection=connection,
+                name,
+                source,
+                target.population,
+                target.name,
+                size,
+                synapse,
+                weight_id,
+                delays=delays,
                 network=self,
+                **more,
             )
         return self.projections[name]
 

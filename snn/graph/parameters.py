@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,54 +12,66 @@ from snn.dynamics.constants import plain
 from snn.errors import SnnError
 from snn.graph.connectivity import Connectivity
 from snn.graph.elements import Parameter
-from snn.graph.weights import Bounds, FromArray, Initializer, NonNegative, checked_array
-from snn.units import Quantity
+from snn.graph.weights import LARGEST, Bounds, FromArray, FromNumber, Initializer, NonNegative, checked_array
+from snn.units import Quantity, ScaledMatrix, in_unit, scalar
 
 
-def default_constraint(output: str, port: str, weight: Any, shape: tuple[int, ...], what: str) -> Bounds | None:
-    """A conductance cannot be negative. Inhibition stays inhibition, unless it is given negative weights to start."""
+def as_initializer(weight: Any, connectivity: Connectivity, unit: str, what: str) -> Any:
+    """What `weight=` gave, as an initialiser with plain numbers in `unit`. None and a shared parameter pass."""
+    what = f"the weight of {what}"
+    if isinstance(weight, Parameter | None):
+        return weight
+    if isinstance(weight, Initializer):
+        if getattr(weight, "zeroing", None) == "exact_k" and len(connectivity.weight_shape) == 1:
+            raise SnnError(f"{what}: zeroing='exact_k' needs a [source, target] weight; use zeroing='bernoulli'")
+        return weight.in_unit(unit, what)
+    if isinstance(weight, ScaledMatrix):
+        weight = weight.factor * checked_array(weight.matrix, connectivity.weight_shape, what)
+    if isinstance(weight, Quantity):
+        weight = in_unit(weight, unit, what)
+    if not isinstance(weight, Real) and getattr(weight, "ndim", None) != 0:
+        return FromArray(checked_array(weight, connectivity.weight_shape, what))
+    if abs(value := scalar(weight, "1", what)) > LARGEST:
+        raise SnnError(f"{what}: expected a finite float32 value, got {value:g}")
+    return FromNumber(value)
+
+
+def default_constraint(output: str, port: str, weight: Initializer | Parameter | None, count: int) -> Bounds | None:
+    """A conductance cannot be negative. Inhibition stays inhibition, unless it is given negative weights to start.
+
+    A random draw of `count` values counts as negative if over one seed in a hundred would give a negative weight.
+    """
     if isinstance(weight, Parameter):  # a shared weight has one constraint, which `check_shared` compares with this
         return NonNegative() if output == "conductance" and not weight.constraint else None
-    if output == "conductance" or (port == "inhibitory" and not _starts_negative(weight, shape, what)):
-        return NonNegative()
-    return None
-
-
-def _starts_negative(weight: Any, shape: tuple[int, ...], what: str) -> bool:
-    """For a random draw: whether over one seed in a hundred would give a negative weight."""
-    if isinstance(weight, Initializer):
-        return weight.negative_share() * math.prod(shape) > 0.01
-    # The default is non-negative, and `new_weight` refuses a bare number.
-    if isinstance(weight, int | float | Quantity | None):
-        return False
-    return bool(checked_array(weight, shape, f"the weight of {what}").min() < 0)
+    starts_negative = weight is not None and weight.negative_share() * count > 0.01
+    return NonNegative() if output == "conductance" or (port == "inhibitory" and not starts_negative) else None
 
 
 def new_weight(name: str, connectivity: Connectivity, unit: str, weight: Any, constraint: Any, what: str) -> Parameter:
-    """A weight from an initialiser, an array, or None for the default."""
-    shape = connectivity.weight_shape
+    """A weight from an initialiser, a number or an array, with or without a unit, or from None for the default."""
     if not isinstance(constraint, Bounds | None):
         raise SnnError(f"{what}: expected a constraint such as snn.NonNegative(), or None, got {constraint!r}")
-    if isinstance(weight, int | float | Quantity):
-        raise SnnError(
-            f"the weight of {what}: expected an array, or an initialiser such as "
-            f"snn.Constant(0.5, scaling='direct') in plain {unit}, got {weight!r}"
-        )
-    if not isinstance(weight, Initializer | None):
-        weight = FromArray(checked_array(weight, shape, f"the weight of {what}"))
-        low, high = (constraint or Bounds()).limits
-        if weight.values.min() < low or weight.values.max() > high:
+    weight = as_initializer(weight, connectivity, unit, what)
+    if isinstance(weight, Parameter):
+        raise SnnError(f"{what}: expected an initialiser, a number or an array, got the parameter {weight.id!r}")
+    # Given values are used as they are, so they are refused where a draw would be clamped.
+    if isinstance(weight, FromArray | FromNumber) and constraint:
+        given = weight.values if isinstance(weight, FromArray) else np.array(weight.value)
+        low, high = constraint.limits
+        if given.size and (given.min() < low or given.max() > high):
             raise SnnError(
-                f"the weight of {what} spans {weight.values.min():g} to {weight.values.max():g}, outside its "
+                f"the weight of {what} spans {given.min():g} to {given.max():g}, outside its "
                 f"constraint {constraint!r}; pass constraint=None to allow that"
             )
-    return Parameter(name, shape, unit, weight, constraint, connectivity)
+    return Parameter(name, connectivity.weight_shape, unit, weight, constraint, connectivity)
 
 
 def check_shared(
     weight: Parameter, connectivity: Connectivity, unit: str, constraint: Any, what: str, *, trainable: bool
 ) -> None:
     """Refuses a shared parameter that does not fit this use."""
+    if len(connectivity.weight_shape) == 1:
+        raise SnnError(f"{what}: the shared parameter {weight.id!r} is a matrix, which only a dense projection can use")
     if weight.shape != (shape := connectivity.weight_shape):
         raise SnnError(f"{what}: expected a weight of shape {shape}; {weight.id!r} has shape {weight.shape}")
     if unit != "1" and weight.unit not in ("1", unit):

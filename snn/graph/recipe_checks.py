@@ -124,7 +124,8 @@ def _reached(spec: Terms, graph: Graph, signals: Iterable[str]) -> set[str]:
             pending += [p.signal.id for p in graph.projections.values() if p.target == owner and p.enabled]
         elif projection := graph.projections.get(owner):
             found.update(projection.parameter_ids)
-            pending += [projection.source, f"{projection.target}.voltage"]  # a synapse may read the voltage
+            pending.append(f"{projection.target}.voltage")  # a synapse may read the voltage
+            pending += [projection.source] if projection.source else []
         elif operation := graph.operations.get(owner):
             found.update(operation.parameter_ids)
             pending.append(operation.source)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from snn.graph.elements import Graph, Parameter
+from snn.graph.elements import Graph, Parameter, Projection
 
 Table = list[tuple[str, ...]]
 
@@ -22,11 +22,18 @@ def _parameter(parameter: Parameter) -> tuple[str, ...]:
 def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
     """The non-empty tables, each under its header row."""
 
-    def delay(name: str) -> str:
-        projection = net.projections[name]
-        if compiled:
-            return f"{projection.delay_steps * net.dt_ms:g} ms"
-        return "default" if projection.delay_ms is None else f"{projection.delay_ms:g} ms"
+    def projection(k: Projection) -> tuple[str, ...]:
+        connectivity = net.connectivity(k.weight)
+        if k.source is None:
+            delay = ""
+        elif k.delays:
+            delay = repr(k.delays)
+        elif compiled:
+            delay = f"{k.delay_steps * net.dt_ms:g} ms"
+        else:
+            delay = "default" if k.delay_ms is None else f"{k.delay_ms:g} ms"
+        synapse = repr(k.synapse) if k.enabled else "disabled"
+        return k.id, k.source or "Poisson", f"{k.target}.{k.port}", synapse, delay, connectivity.describe()
 
     tables: dict[str, Table] = {
         "Inputs": [
@@ -38,11 +45,8 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
             *((p.id, str(p.size), repr(p.neuron)) for p in net.populations.values()),
         ],
         "Projections": [
-            ("name", "source", "target", "synapse", "delay"),
-            *(
-                (k.id, k.source, f"{k.target}.{k.port}", repr(k.synapse) if k.enabled else "disabled", delay(k.id))
-                for k in net.projections.values()
-            ),
+            ("name", "source", "target", "synapse", "delay", "connections"),
+            *map(projection, net.projections.values()),
         ],
         "Operations": [
             ("name", "kind", "source", "shape", "unit"),

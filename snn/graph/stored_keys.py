@@ -33,6 +33,15 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     "Given": ("scaling", "values"),
     "Bounds": ("low", "high"),
     "NonNegative": (),
+    "GivenNumber": ("value",),
+    "Sparse": ("sources", "targets", "rule", "seed", "skip_autapses"),
+    "FixedProbability": ("p",),
+    "FixedIndegree": ("k",),
+    "FixedTotal": ("n",),
+    "OneToOne": (),
+    "Edges": ("sources", "targets"),
+    "Background": ("sources", "targets", "rate_hz", "dt_ms", "salt"),
+    "Delays": ("times", "seed", "least_steps"),
     # The records of training.json. Objectives and schedules name their type under "kind".
     "recipe": (
         *("objectives", "parameter_groups", "optimizer", "regularizers", "stop_gradients"),

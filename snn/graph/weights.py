@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, fields, replace
 from statistics import NormalDist
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,33 +11,90 @@ from torch import Tensor
 
 from snn.errors import SnnError
 from snn.graph.codec import Stored
-from snn.units import as_regular, scalar
+from snn.laws import Distribution, Law
+from snn.settings import derive_seed
+from snn.units import Quantity, as_regular, is_sparse, scalar
 
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
+
+_MEASURED = ("mean", "std", "value", "low", "high")
+"""The fields of initialisers that have the unit of what is drawn."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Initializer(Stored):
-    """A law for starting values, in the unit of the weight."""
+class Initializer(Stored, Distribution):
+    """A law for starting values. Its numbers are quantities, or else plain numbers in the unit of the weight."""
 
     scaling: Literal["fan_in", "direct"] | None = field(default=None, kw_only=True)
-    """"fan_in" divides by each target's number of sources. That is the default for projections only."""
+    """"fan_in" divides by each target's number of sources. That is the default for projections, without units."""
+    unit: str | None = field(default=None, kw_only=True)
+    """The unit of its numbers, if they were given as quantities."""
 
     def __post_init__(self) -> None:
         name = type(self).__name__
         if self.scaling not in (None, "fan_in", "direct"):
             raise SnnError(f"{name}(scaling=): expected 'fan_in' or 'direct', got {self.scaling!r}")
-        for key in vars(self).keys() & {"mean", "std", "low", "high", "value", "initial_zero_fraction"}:
-            object.__setattr__(self, key, scalar(getattr(self, key), "1", f"{name}({key}=)"))
+        given = self._measured()
+        unit = next((value.unit for value in given.values() if isinstance(value, Quantity)), None)
+        for key, value in given.items():
+            is_zero = isinstance(value, int | float) and value == 0  # the same in every unit
+            object.__setattr__(self, key, scalar(value, unit or "1", f"{name}({key}=)", bare=is_zero))
+        object.__setattr__(self, "unit", unit or self.unit)
+        if self.unit and self.scaling == "fan_in":
+            raise SnnError(f"{name}: values with a unit are never divided by the fan-in; leave out scaling='fan_in'")
+
+    def _measured(self) -> dict[str, Any]:
+        """Its numbers that have the unit of what is drawn. A bound that is open is left out."""
+        optional = {f.name for f in fields(self) if f.default is None}
+        given = {key: vars(self)[key] for key in _MEASURED if key in vars(self)}
+        return {key: value for key, value in given.items() if value is not None or key not in optional}
 
     def __repr__(self) -> str:
-        values = [(f, getattr(self, f.name)) for f in sorted(fields(self), key=lambda f: bool(f.kw_only))]
-        shown = [(f, f"{v:.4g}" if isinstance(v, float) else repr(v)) for f, v in values if v != f.default]
-        return f"{type(self).__name__}({', '.join(f'{f.name}={text}' if f.kw_only else text for f, text in shown)})"
+        def shown(name: str) -> str:
+            value, unit = getattr(self, name), f" {self.unit}" if self.unit and name in _MEASURED else ""
+            return f"{value:.4g}{unit}" if isinstance(value, float) else repr(value)
+
+        ordered = sorted(fields(self), key=lambda f: bool(f.kw_only))
+        changed = [f for f in ordered if f.name != "unit" and getattr(self, f.name) != f.default]
+        return f"{type(self).__name__}({', '.join(f'{f.name}=' * bool(f.kw_only) + shown(f.name) for f in changed)})"
+
+    def in_unit(self, unit: str, what: str) -> Self:
+        """The same law, with plain numbers in `unit` that are not divided by the fan-in, if it has a unit."""
+        if self.unit is None:
+            return self
+        plain: Any = {key: scalar(Quantity(value, self.unit), unit, what) for key, value in self._measured().items()}
+        return replace(self, **plain, unit=None, scaling="direct")
+
+    def law(self) -> Law | None:
+        """The law in its own numbers, if the project's hash can draw it."""
+        return None
+
+    def law_in(self, unit: str, what: str, *, bare: bool = False) -> Law:
+        if self.unit is None and not bare and unit != "1":
+            raise SnnError(f"{what}: expected values with their unit, such as 2 * snn.{unit}, got {self!r}")
+        law = self.in_unit(unit, what).law() if self._is_built_in else None
+        if law is None or self.scaling == "fan_in" or getattr(self, "initial_zero_fraction", 0):
+            raise SnnError(f"{what}: expected snn.Normal or snn.Uniform, without options for weights; got {self!r}")
+        return law
+
+    @property
+    def _is_built_in(self) -> bool:
+        return "stored_as" in vars(type(self))
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         """Values on the CPU, before scaling and constraints. The first axis runs over the sources of a target."""
         raise NotImplementedError
+
+    def draw_row(self, count: int, generator: torch.Generator) -> Tensor:
+        """Like `draw`, for a flat weight. A built-in law uses only the generator's seed, and no temporary array."""
+        if not self._is_built_in or (law := self.law()) is None:
+            return self.draw((count,), generator).to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+        values = np.empty(count, np.float64 if torch.get_default_dtype() == torch.float64 else np.float32)
+        if law.spread:
+            law.fill(values, generator.initial_seed())
+        else:
+            values.fill(law.median)
+        return torch.from_numpy(values)
 
     def negative_share(self) -> float:
         """The chance that a value is drawn below zero. A law that does not say is taken to have both signs."""
@@ -46,21 +103,30 @@ class Initializer(Stored):
 
 @dataclass(frozen=True, repr=False)
 class Normal(Initializer, stored_as="Normal"):
-    """A normal draw."""
+    """A normal draw. Values past `low` or `high` are moved to that bound."""
 
-    mean: float
-    std: float
+    mean: Any
+    std: Any
+    low: Any = field(default=None, kw_only=True)
+    high: Any = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.std < 0:
             raise SnnError(f"{type(self).__name__}(std=): expected a non-negative value, got {self.std:g}")
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise SnnError(f"{type(self).__name__}: low ({self.low:g}) exceeds high ({self.high:g})")
+
+    def law(self) -> Law:
+        return Law("normal", self.mean, self.std, self.low, self.high)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device="cpu").normal_(self.mean, self.std, generator=generator)
+        values = torch.empty(shape, dtype=torch.float32, device="cpu").normal_(self.mean, self.std, generator=generator)
+        return values if self.low is None and self.high is None else values.clamp_(self.low, self.high)
 
     def negative_share(self) -> float:
-        return NormalDist(self.mean, self.std).cdf(0) if self.std else float(self.mean < 0)
+        least, greatest = self.law().limits
+        return float(least < 0) if least >= 0 or greatest < 0 else NormalDist(self.mean, self.std).cdf(0)
 
 
 SignedNormal = Normal
@@ -76,10 +142,24 @@ class LowerClampedNormal(Normal, stored_as="LowerClampedNormal"):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        fraction = scalar(self.initial_zero_fraction, "1", "LowerClampedNormal(initial_zero_fraction=)")
+        object.__setattr__(self, "initial_zero_fraction", fraction)
         if not 0 <= self.initial_zero_fraction < 1:
             raise SnnError(f"initial_zero_fraction: expected a value in [0, 1), got {self.initial_zero_fraction:g}")
         if self.zeroing not in ("bernoulli", "exact_k"):
             raise SnnError(f"zeroing: expected 'bernoulli' or 'exact_k', got {self.zeroing!r}")
+
+    def law(self) -> Law:
+        return super().law().clipped(0.0, None)
+
+    def draw_row(self, count: int, generator: torch.Generator) -> Tensor:
+        values, share = super().draw_row(count, generator), 1 - self.initial_zero_fraction
+        if share < 1 and self._is_built_in:
+            key = derive_seed(generator.initial_seed(), "zeros")
+            row = values.numpy()
+            row *= Law("uniform", 0.0, 1.0).fill(np.empty(count, bool), key, lambda chance: chance < share)
+            row /= share
+        return values
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         values, share = super().draw(shape, generator).clamp(min=0), 1 - self.initial_zero_fraction
@@ -99,13 +179,16 @@ class LowerClampedNormal(Normal, stored_as="LowerClampedNormal"):
 class Uniform(Initializer, stored_as="Uniform"):
     """A uniform draw from `[low, high)`."""
 
-    low: float
-    high: float
+    low: Any
+    high: Any
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.low > self.high:
             raise SnnError(f"Uniform: low ({self.low:g}) exceeds high ({self.high:g})")
+
+    def law(self) -> Law:
+        return Law("uniform", self.low, self.high - self.low)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device="cpu").uniform_(self.low, self.high, generator=generator)
@@ -118,7 +201,10 @@ class Uniform(Initializer, stored_as="Uniform"):
 class Constant(Initializer, stored_as="Constant"):
     """One value everywhere."""
 
-    value: float
+    value: Any
+
+    def law(self) -> Law:
+        return Law("uniform", self.value, 0.0)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.full(shape, self.value, dtype=torch.float64, device="cpu")
@@ -134,6 +220,14 @@ class Zeros(Constant, stored_as="Zeros"):
     value: float = field(default=0.0, init=False)
 
 
+@dataclass(frozen=True, repr=False)
+class FromNumber(Constant, stored_as="GivenNumber"):
+    """One number for every connection, used as it is."""
+
+    def __repr__(self) -> str:
+        return f"{self.value:.4g}"
+
+
 @dataclass(frozen=True, eq=False)
 class FromArray(Initializer, stored_as="Given"):
     """An array, used as it is."""
@@ -145,6 +239,9 @@ class FromArray(Initializer, stored_as="Given"):
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
         return torch.tensor(self.values, device="cpu")
+
+    def negative_share(self) -> float:
+        return float(self.values.size > 0 and self.values.min() < 0)
 
 
 @dataclass(frozen=True)
@@ -177,21 +274,28 @@ class NonNegative(Bounds, stored_as="NonNegative"):
 
 def with_scaling(weight: Any, scaling: Literal["fan_in", "direct"]) -> Any:
     """`weight`, with this scaling if it is an initialiser that chose none."""
-    return replace(weight, scaling=weight.scaling or scaling) if isinstance(weight, Initializer) else weight
+    if (
+        not isinstance(weight, Initializer)
+        or isinstance(weight, FromArray | FromNumber)
+        or weight.scaling
+        or weight.unit
+    ):
+        return weight
+    return replace(weight, scaling=scaling)
 
 
 def checked_array(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
     """A private, read-only copy of an array or tensor of finite numbers with this shape."""
-    if isinstance(value, Tensor):
-        value = value.detach().cpu().to_dense()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    array = as_regular(value, what)
-    if array.dtype.kind not in "biuf" or not array.ndim:
+    if is_sparse(value) and tuple(getattr(value, "shape", ())) == shape:
+        value = value.to_dense() if isinstance(value, Tensor) else value.toarray()
+    array = value if is_sparse(value) and hasattr(value, "shape") else as_regular(value, what)
+    if isinstance(array, np.ndarray) and (array.dtype.kind not in "biuf" or not array.ndim):
         raise SnnError(f"{what}: expected an array of shape {shape}, got {value!r}")
     if array.shape != shape:
+        axes = "as [source, target]" if len(shape) == 2 else "with one value for each connection or cell"
         hint = "; transpose it" if array.shape == shape[::-1] else ""
-        raise SnnError(f"{what}: expected shape {shape}, as [source, target], got {array.shape}{hint}")
-    if not -_LARGEST <= float(array.min()) <= float(array.max()) <= _LARGEST:
+        raise SnnError(f"{what}: expected shape {shape}, {axes}, got {tuple(array.shape)}{hint}")
+    if array.size and not -LARGEST <= float(array.min()) <= float(array.max()) <= LARGEST:
         raise SnnError(f"{what}: expected finite float32 values, got {array.min()} to {array.max()}")
     dtype = bool if array.dtype.kind == "b" else np.float64 if array.dtype.itemsize > 4 else np.float32
     array = np.array(array, dtype=dtype, order="C")

@@ -69,7 +69,7 @@ def _is_known_to_be_within_bounds(parameter: Parameter, value: Tensor) -> bool:
     if not value.is_cpu or not (bounds := parameter.constraint):
         return False
     values = values_to_check(parameter, value.detach())
-    return bool(
+    return not values.numel() or bool(
         (bounds.low is None or values.amin() >= bounds.low) and (bounds.high is None or values.amax() <= bounds.high)
     )
 

@@ -28,7 +28,7 @@ def draw(parameter: Parameter, seed: int) -> Tensor:
     values = connectivity.draw(initializer, generator) if connectivity else initializer.draw(parameter.shape, generator)
     values = values.to(torch.get_default_dtype())
     if parameter.constraint:
-        values = values.clamp(*parameter.constraint.limits)
+        values.clamp_(*parameter.constraint.limits)
     if connectivity:
         connectivity.zero_absent_(values)
     return values.to(torch.get_default_device())

@@ -28,15 +28,15 @@ class RunSize:
 
     def __init__(self, graph: Graph, recorded: Mapping[str, str]) -> None:
         projections = [k for k in graph.projections.values() if k.enabled]
+        steps = {k.id: graph.delay_limits(k)[1] for k in projections}
         lags: dict[str, int] = {}
         for k in projections:
-            lags[k.source] = max(lags.get(k.source, 0), k.delay_steps)
+            if k.source:
+                lags[k.source] = max(lags.get(k.source, 0), steps[k.id])
         cells = sum(part.size for table in (graph.populations, graph.projections) for part in table.values())
         history = sum(lag * graph.signals[source].width for source, lag in lags.items())
-        longest = max(projections, key=lambda k: k.delay_steps, default=None)
-        delays = (
-            f" (projection {longest.id!r} has a delay of {longest.delay_steps:,} steps)" if history and longest else ""
-        )
+        longest = max(steps, key=steps.__getitem__, default="")
+        delays = f" (projection {longest!r} has a delay of {steps[longest]:,} steps)" if history else ""
         signals = [graph.signals[signal] for signal in recorded.values()]
         self._parts = [
             _Floats.of(f"the recordings {list(recorded)} (the recording 'none' keeps nothing)", signals),
@@ -44,7 +44,7 @@ class RunSize:
             _Floats(f"the state{delays}", cells + history),
         ]
         # The backward pass holds each target's gradient for as many steps as its projection is delayed.
-        self._backward = _Floats(f"the delayed gradients{delays}", sum(k.delay_steps * k.size for k in projections))
+        self._backward = _Floats(f"the delayed gradients{delays}", sum(steps[k.id] * k.size for k in projections))
 
     def check(self, steps: int, samples: int, *, gradients: bool = False) -> None:
         if steps > MAX_STEPS:

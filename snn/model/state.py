@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
-from snn.graph.codec import digest
+from snn.graph.codec import digest, encode
 from snn.graph.elements import Graph
 from snn.storage import check_format, read_arrays, write_arrays
 
@@ -65,10 +65,12 @@ def signature(graph: Graph) -> str:
     Saved states hold this digest. Append to an entry only for networks that use a new feature, so that theirs stays.
     """
     cells = {p.id: [p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
-    wiring = {
-        k.id: [k.source, graph.signals[k.source].width, k.target, k.port, k.synapse.kind, k.delay_steps, k.enabled]
-        for k in graph.projections.values()
-    }
+    wiring: dict[str, list[object]] = {}
+    for k in graph.projections.values():
+        width = graph.signals[k.source].width if k.source else None
+        wiring[k.id] = [k.source, width, k.target, k.port, k.synapse.kind, k.delay_steps, k.enabled]
+        if k.delays:  # with the connections, since they say which delay is whose
+            wiring[k.id] += [encode(k.delays)[0], encode(graph.connectivity(k.weight).parameter_entries())[0]]
     return digest([graph.dt_ms, cells, wiring])
 
 

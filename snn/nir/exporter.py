@@ -200,6 +200,11 @@ class _Writer:
         self.edges += [(self._chain(branch, filtered=not shared), name) for branch in self._biases_merged(branches)]
 
     def _branch(self, projection: Projection, gain: np.ndarray) -> _Branch:
+        if projection.source is None:
+            raise SnnError(f"cannot export background {projection.id!r}: NIR has no Poisson source")
+        delay, longest = self.graph.delay_limits(projection)
+        if longest > delay:
+            raise SnnError(f"cannot export projection {projection.id!r}: NIR has no delay for each connection")
         gains = {Delta: 1.0, Direct: gain, Impulse: gain / self.graph.dt_ms, ExponentialCurrent: gain}
         kind = type(projection.synapse)
         if kind not in gains:
@@ -209,7 +214,7 @@ class _Writer:
             )
         weight = self._weight(projection.weight) * gains[kind] * (1 if projection.port == "excitatory" else -1)
         tau = tuple(self._constant(projection, "tau") / self.graph.dt_ms) if kind is ExponentialCurrent else None
-        owner, delay = self.graph.signals[projection.source].owner, projection.delay_steps
+        owner = self.graph.signals[projection.source].owner
         level = self._level(owner)
         if level is not None:
             return _Branch(projection.id, None, level[None] @ weight, delay, tau)

@@ -132,8 +132,12 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
         boxes["population", p.id] = f"{p.size} \N{MULTIPLICATION SIGN} {type(p.neuron).__name__}"
     wires = []
     for link in graph.projections.values():
-        start, steps = origin(link.source)
+        if link.source is None:
+            boxes["input", link.id] = graph.connectivity(link.weight).describe().replace("sources", "Poisson")
+        start, steps = origin(link.source) if link.source else (("input", link.id), [])
         delay = [f"delay {link.delay_steps * graph.dt_ms:g} ms"] if link.delay_steps else []
+        if link.delays:
+            delay = textwrap.wrap(f"delay {link.delays!r}", 24)
         label = "\n".join([*steps, type(link.synapse).__name__, *delay])
         wires.append(_Wire(start, ("population", link.target), link.port, label, link.enabled))
     for name, signal in graph.outputs.items():

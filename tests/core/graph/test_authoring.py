@@ -56,7 +56,7 @@ def foreign():
         (lambda net: connect(net, p=0.5, seed=None), "seed of projection 'k'"),
         (lambda net: net.population("g", size=10**12, neuron=snn.LIF()), "population 'g'.*past the limit"),
         (lambda net: net.output("z", source=None), r"output\('z'\): unknown keyword 'source'"),
-        (lambda net: connect(net, weight=0.5), r"snn\.Constant"),
+        (lambda net: connect(net, weight=0.5 * snn.nA), "weight of projection 'k': expected a voltage"),
         (lambda net: connect(net, weight=-np.ones((6, 5)), constraint=snn.NonNegative()), "outside its constraint"),
         (lambda net: connect(net, mask=np.full((6, 5), 0.5)), "mask of projection 'k'.*zeros and ones"),
         (lambda net: connect(net, mask=np.ones((6, 5)), p=0.5), "not both"),
