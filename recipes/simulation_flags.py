@@ -16,15 +16,26 @@ _SHORTEST_MS = 200  # a few cycles, or a few intervals for each cell
 
 
 def run_simulation(
-    name: str, description: str | None, argv: Sequence[str] | None, draw: Callable[[float, int], Figure], picture: str
+    name: str,
+    description: str | None,
+    argv: Sequence[str] | None,
+    draw: Callable[..., Figure],
+    picture: str,
+    *,
+    scalable: bool = False,
 ) -> None:
-    """Parse the flags, call `draw(duration_ms, seed)`, and save its figure as the file `picture`."""
+    """Parse the flags, call `draw(duration_ms, seed)`, and save its figure as the file `picture`.
+
+    A `scalable` recipe also has the flag --scale, whose value is a third argument of `draw`.
+    """
     program, folder = f"python -m snn.recipes.{name}", Path("runs", name)
     parser = argparse.ArgumentParser(program, description=description, epilog=f"example: {program} --t-ms 2000")
     flags.add_output_flags(parser, f"where the picture goes (default {folder})", required=False)
     parser.set_defaults(out_dir=folder)
     parser.add_argument("--t-ms", type=float, default=1000, help="the simulated time (default 1000)")
     flags.add_seed_flag(parser, "the connections and the input")
+    if scalable:
+        parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of cells (default 1)")
     args = parser.parse_args(argv)
     if not _SHORTEST_MS <= args.t_ms < math.inf:
         parser.error(f"--t-ms: expected at least {_SHORTEST_MS}, got {args.t_ms:g}")
@@ -35,6 +46,7 @@ def run_simulation(
 
     try:
         with OutputFolder(args.out_dir, [picture], overwrite=args.overwrite, recognise=recognise) as claim:
-            print("wrote", *save_figures(claim, {picture: draw(args.t_ms, args.seed)}, dpi=120))
+            figure = draw(args.t_ms, args.seed, *([args.scale] if scalable else []))
+            print("wrote", *save_figures(claim, {picture: figure}, dpi=120))
     except (SnnError, OSError) as error:
         parser.error(str(error))
