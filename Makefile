@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench gpu-compile gpu-check
+.PHONY: setup demo test lint bench bench-circuits gpu-compile gpu-check
 
 setup: .venv/installed
 
@@ -20,6 +20,19 @@ setup: .venv/installed
 	$(PIP) --editable ".[bench]"
 	touch $@
 
+# Each of these peers has an environment of its own. To use another, set NEST_PYTHON or BRAINPY_PYTHON.
+NEST_PYTHON ?= .venv-nest/bin/python
+BRAINPY_PYTHON ?= .venv-brainpy/bin/python
+
+.venv-nest/installed: PEER := nest-simulator scipy
+.venv-brainpy/installed: PEER := "brainpy[cpu]" brainevent numba scipy
+.venv-nest/installed .venv-brainpy/installed: constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt $(PEER)
+	touch $@
+
+PEER_ENVIRONMENTS := $(patsubst %/bin/python,%/installed,$(filter .venv-%,$(NEST_PYTHON) $(BRAINPY_PYTHON)))
+
 demo: setup
 	$(BIN)/snn demo --out-dir runs/demo --overwrite
 
@@ -34,6 +47,9 @@ lint: setup
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.run
 
+bench-circuits: setup $(PEER_ENVIRONMENTS)
+	$(BIN)/python -m benchmarks.circuits --nest-python $(NEST_PYTHON) --brainpy-python $(BRAINPY_PYTHON)
+
 # Needs no GPU.
 gpu-compile: setup
 	TRITON_INTERPRET=0 $(BIN)/python -m tests.kernels.compile_offline
@@ -46,3 +62,4 @@ gpu-check:
 		|| { echo "gpu-check: no GPU found: $(AT_HAND) has no PyTorch that sees one" >&2; exit 1; }
 	$(AT_HAND) -m pytest --quiet -k triton $$($(AT_HAND) -c "import xdist; print('-n auto --maxprocesses 14')" 2>/dev/null)
 	$(AT_HAND) -m benchmarks.run --systems snnfuse pytorch jax spikingjelly --modes train --out runs/gpu-check
+	$(AT_HAND) -m benchmarks.circuits --device cuda --out runs/gpu-check/circuits

@@ -9,7 +9,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from benchmarks.results import Machine, Row
 from benchmarks.runner import Runner
@@ -62,13 +62,17 @@ class _Task:
     rows: tuple[Row, ...]
 
 
-def _failed(row: Row, error: BaseException) -> Row:
+def failed(row: Row, error: BaseException) -> Row:
     reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     return replace(row, status="failed", note=reason[:200].rstrip(": "))
 
 
 _runners: dict[tuple[str, str], Runner] = {}
 """In a worker: what `_prepare` left for `_time`, by mode and variant."""
+
+
+def norm(gradient: Any) -> float:
+    return math.sqrt(float((gradient * gradient).sum()))
 
 
 def _prepare_row(row: Row, workload: Workload, device: str) -> Row:
@@ -80,7 +84,7 @@ def _prepare_row(row: Row, workload: Workload, device: str) -> Row:
     start = time.perf_counter()
     loss, gradients = runner.capture() or outcome
     first_call += time.perf_counter() - start
-    norms = {name: math.sqrt(float((g * g).sum())) for name, g in gradients.items() if name in workload.weights}
+    norms = {name: norm(gradient) for name, gradient in gradients.items() if name in workload.weights}
     row = replace(row, note=runner.note, first_call_s=first_call, loss=float(loss), gradient_norms=norms)
     _runners[row.mode, row.variant] = runner
     rates = runner.rates_hz() if (row.mode, row.variant) == (workload.modes[0], "") else {}
@@ -96,8 +100,13 @@ def _prepare(task: _Task, device: str) -> list[Row]:
             rows.append(_prepare_row(row, task.workload, device))
         except Exception as error:
             traceback.print_exc()
-            rows.append(_failed(row, error))
+            rows.append(failed(row, error))
     return rows
+
+
+def with_times(row: Row, seconds: Sequence[float]) -> Row:
+    low, median, high = statistics.quantiles([1000 * t for t in seconds], method="inclusive")
+    return replace(row, median_ms=median, quartiles_ms=(low, high), repeats=len(seconds))
 
 
 def _time(row: Row, settings: Settings) -> Row:
@@ -106,9 +115,7 @@ def _time(row: Row, settings: Settings) -> Row:
     stop = time.perf_counter() + (0.1 if settings.device == "cuda" else 0)
     while time.perf_counter() < stop:  # an idle GPU has lowered its clocks
         runner.call()
-    times = [1000 * t for t in runner.times(settings.seconds)]
-    low, median, high = statistics.quantiles(times, method="inclusive")
-    return replace(row, median_ms=median, quartiles_ms=(low, high), repeats=len(times))
+    return with_times(row, runner.times(settings.seconds))
 
 
 def _difference(value: float, reference: float) -> float:
@@ -177,7 +184,7 @@ def measure(
                 try:
                     rows = future.result(max(deadline - time.monotonic(), 0))
                 except Exception as error:
-                    rows = [_failed(row, error) for row in task.rows]
+                    rows = [failed(row, error) for row in task.rows]
                 if all(row.status == "ok" for row in rows):
                     ready += [(lane, task, row) for row in rows]
                     continue
@@ -190,7 +197,7 @@ def measure(
                 try:
                     row = lanes.get(lane, task.system).submit(_time, row, settings).result(settings.timeout)
                 except Exception as error:
-                    row = _failed(row, error)
+                    row = failed(row, error)
                     lanes.close(lane)
                 yield row
     finally:

@@ -41,6 +41,12 @@ class Row:
     loss_error: float | None = None
     gradient_error: float | None = None
     rates_hz: dict[str, float] = field(default_factory=dict)
+    imports_mb: float | None = None
+    """Where `peak_mb` is that of a whole process: how much of it the imports took."""
+
+    @property
+    def key(self) -> tuple[str, str, str, str]:
+        return self.workload, self.mode, self.system, self.variant
 
     @property
     def label(self) -> str:
@@ -58,7 +64,7 @@ class Machine:
     versions: dict[str, str]
 
     @classmethod
-    def here(cls, device: str, threads: int, jobs: int) -> Self:
+    def here(cls, device: str, threads: int, jobs: int, packages: tuple[str, ...] = _PACKAGES) -> Self:
         import torch
 
         import snn
@@ -66,7 +72,7 @@ class Machine:
         cpu, versions = platform.processor(), {"snnfuse": snn.__version__, "python": platform.python_version()}
         with suppress(OSError, IndexError):
             cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-        for package in _PACKAGES:
+        for package in packages:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
         return cls(device, cpu, torch.cuda.get_device_name() if device == "cuda" else None, threads, jobs, versions)
@@ -82,6 +88,11 @@ class Results:
     workloads: dict[str, str]
     """A description of each, by name."""
     rows: list[Row] = field(default_factory=list)
+
+    def put(self, row: Row) -> None:
+        """Add `row`, in the place of an earlier measurement of the same thing if there is one."""
+        place = next((i for i, old in enumerate(self.rows) if old.key == row.key), len(self.rows))
+        self.rows[place : place + 1] = [row]
 
     def timed(self, workload: str, mode: str) -> list[Row]:
         """The rows that may be compared, fastest first."""

@@ -50,10 +50,11 @@ class Runner:
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # or memory freed by earlier calls would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
-        before = _status_bytes("VmRSS")
+        before = status_bytes("VmRSS")
         self.call()
-        return max(_status_bytes("VmHWM") - before, 0)
+        return max(status_bytes("VmHWM") - before, 0)
 
 
-def _status_bytes(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def status_bytes(key: str, status: Path = Path("/proc/self/status")) -> int:
+    """A memory figure of a Linux process: VmRSS is what is resident now, and VmHWM its peak."""
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", status.read_text())[0])

@@ -13,7 +13,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _configure(device: str, threads: int, environment: Mapping[str, str]) -> None:
+def configure(device: str, threads: int, environment: Mapping[str, str]) -> None:
+    """Hold this process to `threads` cores. Call it before importing a system."""
     os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads), **environment)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if device == "cpu":
@@ -27,7 +28,7 @@ class Worker:
 
     def __init__(self, device: str, threads: int, environment: Mapping[str, str] | None = None) -> None:
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, _configure, (device, threads, dict(environment or {})))
+        self._pool = ProcessPoolExecutor(1, context, configure, (device, threads, dict(environment or {})))
         self._pid = self._last = self._pool.submit(os.getpid)
 
     def submit(self, function: Callable, *arguments: Any) -> Future:
