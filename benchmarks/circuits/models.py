@@ -122,7 +122,7 @@ class Microcircuit:
     """The cortical microcircuit of Potjans and Diesmann (2014), with Poisson background."""
 
     scale: float = 1.0
-    """The share of cells that is kept. Connection probabilities stay, so a smaller circuit fires at other rates."""
+    """The share of cells and of connections that is kept. A smaller circuit fires at other rates."""
     seed: int = 0
 
     tolerance = 0.1
@@ -154,9 +154,9 @@ class Microcircuit:
     @property
     def totals(self) -> dict[tuple[str, str], int]:
         """The number of connections of each projection, by source and target. Both ends are drawn uniformly."""
-        sizes = self.sizes
+        sizes = {name: layer.cells for name, layer in self.layers.items()}
         return {
-            (source, target): round(math.log1p(-p) / math.log1p(-1 / (sizes[source] * sizes[target])))
+            (source, target): round(self.scale * math.log1p(-p) / math.log1p(-1 / (sizes[source] * sizes[target])))
             for target, layer in self.layers.items()
             for source, p in zip(self.layers, layer.probabilities, strict=True)
             if p

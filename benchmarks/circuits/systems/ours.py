@@ -61,8 +61,8 @@ def _network(model: Circuit) -> snn.Network:
 def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> Simulated:
     watch = Stopwatch()
     bundle = snn.compile(_network(model))
-    sizes = {population.id: population.size for population in bundle.graph.populations}
-    if list(sizes.values()) != list(model.sizes.values()):
+    sizes = {name: population.size for name, population in bundle.graph.populations.items()}
+    if sizes != model.sizes:
         raise ValueError(f"the peers simulate populations of {model.sizes}, but this network has {sizes}")
     ours, state = Model(bundle, seed=model.seed).to(device), None
 
@@ -73,7 +73,7 @@ def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> S
         state = run.state
         if device == "cuda":
             torch.cuda.synchronize()
-        return np.array([len(run.spike_times[name].cells) for name in sizes])
+        return np.array([len(run.spike_times[name].cells) for name in model.sizes])
 
     advance(DT_MS)
     build_s = watch.read()

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -22,7 +21,7 @@ from benchmarks.workloads import SLOPE
 
 warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
-GRADIENT_STEPS = 2
+GRADIENT_STEPS = 8
 """The steps in one sampled product. It gathers a row for each connection, so it is fastest while they stay in cache."""
 
 
@@ -117,8 +116,8 @@ class _Loop:
 
 
 def trainer(layer: SparseLayer, device: str, system: str, variant: str = "") -> Runner:
-    connections = layer_model(layer).connections("rec0")
-    sources, targets = (torch.tensor(np.asarray(ends, np.int64)) for ends in (connections.sources, connections.targets))
+    connections = layer_model(layer).graph.connections("rec0")
+    sources, targets = connections.sources.long(), connections.targets.long()
     order = torch.argsort(sources * layer.sizes[0] + targets)
     recurrence = (_Csr if system == "torch-sparse" else _Masked)(sources[order], targets[order], layer.sizes[0])
     loop, labels = _Loop(layer, recurrence, compiler(variant)), torch.from_numpy(layer.labels)
