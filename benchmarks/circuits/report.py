@@ -20,6 +20,8 @@ def _seconds(row: Row | None) -> str:
 def _remark(row: Row) -> str:
     if row.status == "disagrees":
         return f"**Disagrees with {SYSTEMS[row.checked_against].label}**, so not compared. {row.note}"
+    if row.mode == "train" and row.rates_hz:
+        return f"{row.note}; cells fire at {figure(row.rates_hz['h0'])} Hz"
     return row.note if row.status == "ok" else f"**{row.status.capitalize()}**: {row.note}"
 
 

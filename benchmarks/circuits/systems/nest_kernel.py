@@ -1,4 +1,4 @@
-"""NEST, with its most compact synapses and a spike recorder on each population."""
+"""NEST, with its most compact synapses and its cheapest cells that fit each model."""
 
 import os
 
@@ -75,21 +75,26 @@ def _microcircuit(model: Microcircuit) -> Populations:
     return populations
 
 
-def build(model: Circuit, threads: int) -> Populations:
-    """Make the network in a fresh kernel, and return each population's spike recorder."""
+def _build(model: Circuit, threads: int) -> Populations:
+    """Make the network in a fresh kernel."""
     nest.ResetKernel()
     nest.verbosity = nest.VerbosityLevel.ERROR
     nest.set(resolution=DT_MS, local_num_threads=threads, rng_seed=model.seed + 1)
-    populations = {Brunel: _brunel, VogelsAbbott: _vogels_abbott, Microcircuit: _microcircuit}[type(model)](model)
-    recorders = {name: nest.Create("spike_recorder") for name in populations}
-    for name, cells in populations.items():
-        nest.Connect(cells, recorders[name], syn_spec={"delay": nest.min_delay})  # a shorter one would slow it down
-    return recorders
+    return {Brunel: _brunel, VogelsAbbott: _vogels_abbott, Microcircuit: _microcircuit}[type(model)](model)
+
+
+def _counter(cells: nest.NodeCollection) -> nest.NodeCollection:
+    """A recorder of the times of all spikes of `cells`, through one relay. Each cell joined to it would cost 32 kB."""
+    relay, recorder = nest.Create("parrot_neuron"), nest.Create("spike_recorder")
+    synapse = {"delay": nest.min_delay}  # a shorter delay would make the threads meet more often
+    nest.Connect(cells, relay, syn_spec=synapse)
+    nest.Connect(relay, recorder, syn_spec=synapse)
+    return recorder
 
 
 def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> Simulated:
     watch = Stopwatch()
-    recorders = build(model, threads).values()
+    recorders = [_counter(cells) for cells in _build(model, threads).values()]
 
     def advance(duration_ms: float) -> np.ndarray:
         before = np.array([recorder.n_events for recorder in recorders])
@@ -99,14 +104,15 @@ def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> S
     with nest.RunManager():
         advance(nest.min_delay)
         build_s = watch.read()
-        return Simulated("spikes recorded", build_s, *run_windows(advance, schedule))
+        return Simulated("spikes counted", build_s, *run_windows(advance, schedule))
 
 
 def spikes_of(
     model: Circuit, population: str, settle_ms: float, duration_ms: float, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The times and the cells of one population's spikes, once the network has settled."""
-    recorder = build(model, threads)[population]
-    recorder.start = float(settle_ms)
+    cells = _build(model, threads)[population]
+    recorder = nest.Create("spike_recorder", params={"start": float(settle_ms)})
+    nest.Connect(cells, recorder, syn_spec={"delay": nest.min_delay})
     nest.Simulate(float(settle_ms + duration_ms))
     return np.asarray(recorder.events["times"]), np.asarray(recorder.events["senders"])

@@ -11,7 +11,6 @@ import snn
 from benchmarks.circuits.models import DT_MS, Brunel, Circuit, Microcircuit, VogelsAbbott, steps_in
 from benchmarks.circuits.simulation import Schedule, Simulated, Stopwatch, run_windows
 from benchmarks.circuits.sparse_layer import SparseLayer
-from benchmarks.runner import Runner
 from benchmarks.systems.ours import lif_neuron
 from benchmarks.torch_runner import TorchRunner
 from benchmarks.workloads import SLOPE
@@ -97,14 +96,23 @@ def layer_model(layer: SparseLayer) -> Model:
     return model
 
 
-def trainer(layer: SparseLayer, device: str, system: str) -> Runner:
-    model = layer_model(layer).to(device)
-    x, labels = (torch.from_numpy(array).to(device) for array in (layer.x, layer.labels))
-    parameters = {name: model.parameter(f"{name}.weight") for name in ("in0", "rec0", "out")}
+class _Trainer(TorchRunner):
+    def __init__(self, layer: SparseLayer, device: str, system: str) -> None:
+        self.layer, self.model = layer, layer_model(layer).to(device)
+        self.inputs, self.labels = (
+            {"x": torch.from_numpy(layer.x).to(device)},
+            torch.from_numpy(layer.labels).to(device),
+        )
+        ids = {"in0": "in0.weight", "rec0": "rec0.weight", "out": "out_projection.weight"}
+        parameters = {name: self.model.parameter(key) for name, key in ids.items()}
+        super().__init__(self._loss, parameters, "train", graph=False, note="FixedProbability")
 
-    def loss() -> torch.Tensor:
-        return cross_entropy(model({"x": x}).outputs["logits"], labels)
+    def _loss(self) -> torch.Tensor:
+        return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
 
-    runner = TorchRunner(loss, parameters, "train", graph=False, note="FixedProbability")
-    runner.rates_hz = lambda: {"h0": float(model({"x": x}, count=["h0"]).counts["h0"].detach().mean()) / layer.seconds}
-    return runner
+    @torch.no_grad()
+    def rates_hz(self) -> dict[str, float]:
+        return {"h0": float(self.model(self.inputs, count=["h0"]).counts["h0"].mean()) / self.layer.seconds}
+
+
+trainer = _Trainer
