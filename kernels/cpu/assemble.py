@@ -3,23 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from itertools import pairwise
 
 import numpy as np
 
 from snn.kernels.cpu import records
 from snn.kernels.cpu.emit import compile_update, update_source
-from snn.kernels.cpu.links.base import Routine
-from snn.kernels.cpu.links.identity import COPY
+from snn.kernels.cpu.links.base import Routine, strip_edges
+from snn.kernels.cpu.links.identity import CLEAR, COPY
 from snn.kernels.cpu.memory import odd_pitch
 from snn.kernels.cpu.records import BufferRecord, Operation, Phase, ViewRecord, When, Work
 from snn.kernels.cpu.threads import compiled
 from snn.kernels.cpu.workspace import Needed, workspace_bytes
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
-from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Product, Stage, Update, View
+from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Product, Stage, Update, View, WeightGradient
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
 _FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 128, 512, 4 << 20
+_MOST_BLOCK_BYTES = 32 << 20  # rows that are so wide are out of the cache anyway, and longer blocks only take memory
 
 _GAP = 4096  # bytes between the memory of two threads, which is further than a prefetcher looks
 
@@ -33,6 +35,8 @@ class CpuHolds(StrEnum):
     WEIGHT = auto()
     """A link's weight, as its product reads it."""
     TRANSPOSED_WEIGHT = auto()
+    STRUCTURE = auto()
+    """What a link's routines read besides its weight. Its number is that of the strips."""
     GRADIENT_SUMS = auto()
 
 
@@ -47,13 +51,20 @@ class Layout:
     block: int
     needed: Needed
     private: Mapping[Buffer, BufferRecord]
-    """The buffers that each slice of the batch has to itself, with their offset in place of an address."""
-    slice_bytes: int
-    """A slice's workspace, then its private buffers."""
+    """The buffers that each slice or strip has to itself, with their offset in place of an address."""
+    part_bytes: int
+    """The workspace of a slice or a strip, then its private buffers."""
 
 
 class Assembly:
-    """The records of one job's stages. `own` holds the scratch buffers that no other job uses, with their leads."""
+    """The records of one job's stages.
+
+    Args:
+        own: The scratch buffers that no other job uses, with their leads. A drive that has a lead is a ring buffer.
+        strips: Into how many each group's cells are cut.
+        prologue: Keep only what a link with a spread does with the steps before a chunk. A forward pass fills its
+            ring buffers from them, and a backward pass adds their share of the weight's gradient.
+    """
 
     def __init__(
         self,
@@ -61,66 +72,114 @@ class Assembly:
         stages: tuple[Stage, ...],
         routines: Mapping[LinkOperation, Routine | None],
         own: Mapping[Buffer, int],
+        strips: int = 1,
+        *,
+        prologue: bool = False,
     ) -> None:
-        self._widths, self._binary, self._backward, self._own = work.widths, work.binary, work.backward, own
+        self._work, self._routines, self.own, self.strips = work, routines, own, strips
         self.buffers: dict[Buffer, int] = {}
         """The place of each in the job's table of buffers."""
         self.weight_routines: dict[Buffer, Routine] = {}
         """The routine that reads each packed weight."""
-        self._views: list[ViewRecord] = []
-        self._operations: list[Operation] = []
+        self._views: list[list[ViewRecord]] = [[] for _ in range(strips)]
+        self._operations: list[list[Operation]] = [[] for _ in range(strips)]
         self._phases: list[Phase] = []
         self._products: list[tuple[Routine, int, int]] = []
-        self._planes = {update.group: len(update.rule.carry) for stage in stages for update in stage.updates}
-        self._copy_carries(Holds.CARRY, CpuHolds.TILE_CARRY, When.FIRST)
-        for stage in stages:
-            for product in stage.before:
-                self._product(product, routines[product])
-            self._end_phase(When.EACH_BLOCK)
-            for update in stage.updates:
-                for product in update.products:
-                    self._product(product, routines[product])
-                self._update(update)
-            self._end_phase(When.EACH_STEP)
-            for gradient in stage.after:
-                views = View(gradient.d_drive), gradient.source, View(Buffer(CpuHolds.GRADIENT_SUMS, gradient.name))
-                self._call(Work.WEIGHT_GRADIENT, routines[gradient], views, add=True)
-            self._end_phase(When.EACH_BLOCK)
-        self._copy_carries(CpuHolds.TILE_CARRY, Holds.CARRY, When.LAST)
+        self._longest_block = min(work.shortest_delay or _FEWEST_ROWS, _FEWEST_ROWS) if strips > 1 else _MOST_ROWS
+        self._meets = False
+        """Whether the phase that is being written must wait for the other strips."""
+        self._planes: dict[object, int] = {}
+        hoisted = {product.target for stage in stages for product in stage.before}
+        self._one_step = {buffer for buffer in own if buffer.holds is Holds.DRIVE and buffer not in hoisted}
+        """The drives that are read as soon as they are written."""
+        if prologue:
+            self._prologue(stages)
+        else:
+            self._stages(stages)
         self.views = np.array(self._views, records.VIEW)
         self.operations = np.array(self._operations, records.OPERATION)
         self.phases = np.array(self._phases, records.PHASE)
         self._layouts: dict[tuple[int, int, int], Layout] = {}
 
+    def _stages(self, stages: tuple[Stage, ...]) -> None:
+        self._planes = {update.group: len(update.rule.carry) for stage in stages for update in stage.updates}
+        self._copy_carries(Holds.CARRY, CpuHolds.TILE_CARRY, When.FIRST)
+        for stage in stages:
+            for product in stage.before:
+                self._product(product)
+            self._end_phase(When.EACH_BLOCK)
+            for update in stage.updates:
+                for product in update.products:
+                    self._product(product)
+                self._update(update)
+                if self.strips > 1:  # a block is within the shortest delay, so each group can run through it alone
+                    self._end_phase(When.EACH_STEP)
+            self._end_phase(When.EACH_STEP)
+            for gradient in stage.after:
+                self._weight_gradient(gradient)
+            self._end_phase(When.EACH_BLOCK)
+        self._copy_carries(CpuHolds.TILE_CARRY, Holds.CARRY, When.LAST)
+
+    def _prologue(self, stages: tuple[Stage, ...]) -> None:
+        for operation in (operation for stage in stages for operation in stage.link_operations):
+            if isinstance(operation, WeightGradient):
+                if operation.link.kind.spread:
+                    self._weight_gradient(operation)
+            elif not self._work.backward and self.own.get(operation.target):
+                self._product(operation)
+        self._end_phase(When.EACH_STEP)
+
     def _end_phase(self, when: When) -> None:
         first = self._phases[-1].end if self._phases else 0
-        if first < len(self._operations):
-            self._phases.append(Phase(first, len(self._operations), when))
+        if first < len(self._operations[0]):
+            self._phases.append(Phase(first, len(self._operations[0]), when, self._meets))
+        self._meets = False
 
-    def _add(self, work: Work, views: tuple[View, ...], function: int, sources: int, cells: int, add: bool) -> None:
-        self._operations.append(Operation(work, len(self._views), function, sources, cells, add))
-        for view in views:
-            place = self.buffers.setdefault(view.buffer, len(self.buffers))
-            self._views.append(ViewRecord(place, view.shift, view.plane))
+    def _add(self, operation: Operation, views: tuple[View, ...], by_cell: int) -> None:
+        """Adds an operation to each strip. Its first `by_cell` views start at the strip's first cell."""
+        for strip, (first, end) in enumerate(pairwise(strip_edges(operation.cells, self.strips))):
+            own = operation._replace(first_view=len(self._views[strip]), first_cell=first, cells=end - first)
+            self._operations[strip].append(own)
+            for i, view in enumerate(views):
+                place = self.buffers.setdefault(view.buffer, len(self.buffers))
+                offset = first * (1 if view.buffer in self._work.binary else 4) if i < by_cell else 0
+                self._views[strip].append(ViewRecord(place, view.shift, view.plane, offset))
 
-    def _call(self, work: Work, routine: Routine | None, views: tuple[View, View, View], add: bool) -> None:
+    def _call(self, work: Work, operation: LinkOperation, views: tuple[View, View, View], add: bool) -> Routine:
+        routine = self._routines[operation]
         assert routine is not None, "an operation without a routine is a segment of its own"
-        cells, sources = (self._widths[view.buffer] for view in views[:2])
+        cells, sources = (self._work.widths[view.buffer] for view in views[:2])
         self._products.append((routine, sources, cells))
-        self._add(work, views, compiled(routine.function, 1).address, sources, cells, add)
+        function = compiled(routine.function, 1).address
+        structure = View(Buffer(CpuHolds.STRUCTURE, operation.name, self.strips))
+        self._add(Operation(work, 0, function, sources, cells, add, operation.link.kind.spread), (*views, structure), 1)
+        return routine
+
+    def _fill(self, routine: Routine, target: View, source: View, cells: int, spread: int = 0) -> None:
+        function = compiled(routine.function, 1).address
+        self._add(
+            Operation(Work.PRODUCT, 0, function, cells, cells, False, spread), (target, source, _ZEROS, _ZEROS), 1
+        )
 
     def _copy_carries(self, source: StrEnum, target: StrEnum, when: When) -> None:
         for group, planes in self._planes.items():
-            cells = padded(self._widths[Buffer(Holds.CARRY, group)])
+            cells = padded(self._work.widths[Buffer(Holds.CARRY, group)])
             for i in range(planes):
-                views = View(Buffer(target, group), plane=i), View(Buffer(source, group), plane=i), _ZEROS
-                self._add(Work.PRODUCT, views, compiled(COPY.function, 1).address, cells, cells, False)
+                self._fill(COPY, View(Buffer(target, group), plane=i), View(Buffer(source, group), plane=i), cells)
         self._end_phase(when)
 
-    def _product(self, product: Product, routine: Routine | None) -> None:
-        weight = Buffer(CpuHolds.TRANSPOSED_WEIGHT if self._backward else CpuHolds.WEIGHT, product.name)
-        self._call(Work.PRODUCT, routine, (View(product.target), product.source, View(weight)), product.add)
-        self.weight_routines[weight] = routine  # type: ignore[assignment]
+    def _product(self, product: Product) -> None:
+        lead = 0 if self._work.backward else self.own.get(product.target, 0)
+        if lead and not product.add:  # the ring buffer's oldest row has been read, and now becomes its newest
+            self._fill(CLEAR, View(product.target, lead), _ZEROS, self._work.widths[product.target], lead)
+        weight = Buffer(CpuHolds.TRANSPOSED_WEIGHT if self._work.backward else CpuHolds.WEIGHT, product.name)
+        views = View(product.target), product.source, View(weight)
+        self.weight_routines[weight] = self._call(Work.PRODUCT, product, views, product.add or lead > 0)
+        self._meets |= product.source.buffer in self._work.emitted and product.link.delay < self._longest_block
+
+    def _weight_gradient(self, gradient: WeightGradient) -> None:
+        views = View(gradient.d_drive), gradient.source, View(Buffer(CpuHolds.GRADIENT_SUMS, gradient.name))
+        self._call(Work.WEIGHT_GRADIENT, gradient, views, add=True)
 
     def _update(self, update: Update) -> None:
         rule, group = update.rule, update.group
@@ -130,30 +189,32 @@ class Assembly:
             *(View(Buffer(Holds.TABLE, group), plane=i) for i in range(len(rule.rows))),
             *update.emits,
         )
-        function = compile_update(update_source(update, self._binary))
-        self._add(Work.UPDATE, views, function.address, 0, self._widths[Buffer(Holds.CARRY, group)], False)
+        function = compile_update(update_source(update, self._work.binary))
+        cells = self._work.widths[Buffer(Holds.CARRY, group)]
+        self._add(Operation(Work.UPDATE, 0, function.address, 0, cells, False), views, len(views))
 
     def layout(self, steps: int, batch: int, slices: int) -> Layout:
-        key = min(power_of_two(steps), _MOST_ROWS), batch, slices
+        key = min(power_of_two(steps), self._longest_block), batch, slices
         if key not in self._layouts:
             self._layouts[key] = self._lay_out(*key)
         return self._layouts[key]
 
     def _lay_out(self, longest: int, batch: int, slices: int) -> Layout:
-        share = ceil_div(batch, slices)
-        tile = ceil_div(share, ceil_div(share, _TILE))
-        row_bytes = sum(4 * odd_pitch(self._widths[buffer]) for buffer in self._own)
-        block = min(min(max(_BLOCK_BYTES // max(row_bytes, 1), _FEWEST_ROWS), _MOST_ROWS) // tile, longest)
+        share, widths = ceil_div(batch, slices), self._work.widths
+        tile = batch if self.strips > 1 else ceil_div(share, ceil_div(share, _TILE))
+        row_bytes = sum(4 * odd_pitch(widths[buffer]) for buffer in self.own if buffer not in self._one_step) or 1
+        rows = min(max(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS, _MOST_BLOCK_BYTES // row_bytes)
+        block = min(max(rows // tile, 1), longest)
         needs = [routine.needs(block * tile, sources, cells) for routine, sources, cells in self._products]
         needed = Needed(*map(max, zip(Needed(rows=block * tile), *needs, strict=True)))
 
-        size, private = workspace_bytes(block, len(self.views), needed), {}
-        for buffer in (buffer for buffer, lead in self._own.items() if not lead):
-            pitch = 4 * odd_pitch(self._widths[buffer])
-            private[buffer] = BufferRecord(size, time_stride=tile * pitch, row_stride=pitch, ring=block)
-            size += block * tile * pitch
+        size, private = workspace_bytes(block, self.views.shape[1], needed), {}
+        for buffer in (buffer for buffer, lead in self.own.items() if not lead and buffer in self.buffers):
+            pitch, ring = 4 * odd_pitch(widths[buffer]), 1 if buffer in self._one_step else block
+            private[buffer] = BufferRecord(size, time_stride=tile * pitch, row_stride=pitch, ring=ring)
+            size += ring * tile * pitch
         for group, planes in self._planes.items():
-            pitch = 4 * padded(self._widths[Buffer(Holds.CARRY, group)])
+            pitch = 4 * padded(widths[Buffer(Holds.CARRY, group)])
             private[Buffer(CpuHolds.TILE_CARRY, group)] = BufferRecord(
                 size, plane_stride=tile * pitch, row_stride=pitch
             )

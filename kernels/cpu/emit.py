@@ -16,9 +16,10 @@ def update_source(update: Update, binary: frozenset[Buffer]) -> str:
     rule, spikes = update.rule, [view.buffer in binary for view in update.emits]
     reads = (*rule.carry, *rule.feeds, *rule.rows)
     views = range(len(reads) + len(rule.emits))
-    lines, names = spell(
-        (*rule.next_carry, *rule.emits), {x: f"simd.load(p{i} + j)" for i, x in enumerate(reads)}, "numba"
-    )
+    # A constant that all cells share is loaded once, so a large group never reads the rest of its row.
+    shared = [i for i, x in enumerate(reads) if x in rule.rows and not x.label.per_cell]
+    known = {x: f"c{i}" if i in shared else f"simd.load(p{i} + j)" for i, x in enumerate(reads)}
+    lines, names = spell((*rule.next_carry, *rule.emits), known, "numba")
     lines += [
         f"simd.store(p{i} + j, {names[new]})" for i, new in enumerate(rule.next_carry) if new is not rule.carry[i]
     ]
@@ -30,6 +31,7 @@ def update_source(update: Update, binary: frozenset[Buffer]) -> str:
             "def update(addresses, strides, samples, cells):",
             "    for b in range(samples):",
             *(f"        p{i} = simd.row_address(addresses + {8 * i}, strides + {8 * i}, b)" for i in views),
+            *(f"        c{i} = simd.load(p{i})" for i in shared),
             "        for k in range(0, cells, 16):",
             "            j = 4 * k",
             *(f"            {line}" for line in lines),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import chain
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,11 +11,14 @@ from torch import Tensor
 
 from snn.kernels.cpu import memory
 from snn.kernels.cpu.assemble import Assembly, CpuHolds
+from snn.kernels.cpu.division import Division, divide, strips_for
 from snn.kernels.cpu.emit import update_source
+from snn.kernels.cpu.events import spike_events
 from snn.kernels.cpu.links import FAST_FORMS
 from snn.kernels.cpu.links.base import CpuLink, Routine
+from snn.kernels.cpu.machine import STRIP_BYTES
 from snn.kernels.cpu.records import BOOLEANS, PACKED, BufferRecord, Job
-from snn.kernels.cpu.segments import Compiled, Segment, Stepwise, cut, leaves, shared_buffers
+from snn.kernels.cpu.segments import Compiled, Segment, Stepwise
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import launcher, sharing_functions
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
@@ -30,18 +32,8 @@ _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
 _SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third of a chunk's bytes
 
 
-class _Division(NamedTuple):
-    """A pass, divided between the machine and PyTorch for one choice of routines."""
-
-    segments: tuple[Segment, ...]
-    assemblies: dict[int, Assembly]
-    """By the identity of each `Compiled`."""
-    shared: list[Buffer]
-    """The scratch buffers that cross from one segment to another."""
-
-
 _fast_links: WeakKeyDictionary[Program, dict[Name, CpuLink]] = WeakKeyDictionary()
-_divisions: WeakKeyDictionary[Pass, dict[tuple[Routine | None, ...], _Division]] = WeakKeyDictionary()
+_divisions: WeakKeyDictionary[Pass, dict[tuple[object, ...], Division]] = WeakKeyDictionary()
 
 
 class CpuEngine(Engine):
@@ -56,11 +48,15 @@ class CpuEngine(Engine):
         self._links = _fast_links.setdefault(program, {})
         self._lasting: dict[Buffer, tuple[Tensor, BufferRecord]] = {}
         """The engine's own buffers that last from chunk to chunk."""
+        self._rings_ready_for: int | None = None
+        """The step whose delayed input the drives' ring buffers hold."""
         # Each slice of the batch costs a thread's start and a copy of the gradients, so it must have more work than
         # that. Threads without a slice can still help with large products.
         threads, rows, size = torch.get_num_threads(), steps * batch, sum(map(Tensor.numel, weights.values()))
         self._slices = min(threads, batch, 1 + rows * program.step_bytes // (4 * size + _THREAD_START))
         self._threads = threads if rows * size > _WORTH_HELPERS else self._slices
+        # Or threads can take strips of the cells, which needs no copy of anything.
+        self._most_strips = min(threads, 1 + rows * program.step_bytes // (4 * _THREAD_START))
 
     def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
         """Only signals and copied inputs last a whole chunk, unless PyTorch runs a link."""
@@ -88,13 +84,24 @@ class CpuEngine(Engine):
     def run(self, work: Pass, buffers: Buffers, start: int, stop: int) -> None:
         division = self._divide(work)
         buffers = buffers | {buffer: self.whole_chunk(work, buffer, stop - start) for buffer in division.shared}
+        if division.prologue and not work.backward and start != self._rings_ready_for:
+            self._run_prologue(work, division.prologue, buffers, start)
         self._run_segments(work, division, division.segments, buffers, start, (0, stop - start))
+        if division.prologue and work.backward and start == 0:
+            self._run_prologue(work, division.prologue, buffers, start)
+        self._rings_ready_for = None if work.backward else stop
         self.keep_first_steps(work, buffers)
+
+    def events(self, rows: Tensor, first_step: int) -> Tensor:
+        return spike_events(rows, first_step) if rows.dtype == torch.bool else super().events(rows, first_step)
+
+    def _run_prologue(self, work: Pass, prologue: Assembly, buffers: Buffers, start: int) -> None:
+        self._run_job(work, prologue, buffers, start, start - int(prologue.operations["spread"].max()), start)
 
     def _run_segments(
         self,
         work: Pass,
-        division: _Division,
+        division: Division,
         segments: Iterable[Segment],
         buffers: Buffers,
         chunk_start: int,
@@ -134,25 +141,21 @@ class CpuEngine(Engine):
         steps_at_once = 1 if name in self.program.recurrent else self.steps
         return self._links[name].transpose(ceil_div(self.batch, self._slices) * steps_at_once)
 
-    def _divide(self, work: Pass) -> _Division:
-        choice = tuple([self._routine(work, operation) for operation in work.link_operations])
-        known = _divisions.setdefault(work, {})
-        if choice not in known:
+    def _divide(self, work: Pass) -> Division:
+        choice = [self._routine(work, operation) for operation in work.link_operations]
+        known, key = _divisions.setdefault(work, {}), (*choice, self._most_strips, min(self.batch, self._most_strips))
+        if key not in known:
             routines = dict(zip(work.link_operations, choice, strict=True))
-            segments = cut(work.stages, lambda operation: routines[operation] is not None)
-            shared, assemblies = shared_buffers(segments), {}
-            for job in (leaf for leaf in leaves(segments) if isinstance(leaf, Compiled)):
-                used = {buffer for stage in job.stages for buffer in stage.buffers()} - shared
-                own = {buffer: lead for buffer, lead in work.scratch.items() if buffer in used}
-                assemblies[id(job)] = Assembly(work, job.stages, routines, own)
-            known[choice] = _Division(segments, assemblies, [buffer for buffer in work.scratch if buffer in shared])
-        return known[choice]
+            known[key] = divide(work, routines, strips_for(work, routines, self.batch, self._most_strips))
+        return known[key]
 
     def _run_job(
         self, work: Pass, assembly: Assembly, buffers: Buffers, chunk_start: int, start: int, stop: int
     ) -> None:
-        layout = assembly.layout(self.steps, self.batch, self._slices)
-        arena = self.empty(self._slices * layout.slice_bytes, dtype=torch.uint8)
+        strips = assembly.strips
+        slices = self._slices if strips == 1 else 1
+        layout = assembly.layout(self.steps, self.batch, slices)
+        arena = self.empty(slices * strips * layout.part_bytes, dtype=torch.uint8)
         records, inputs = [], {}
         for place, buffer in enumerate(assembly.buffers):
             if buffer in buffers:
@@ -167,7 +170,8 @@ class CpuEngine(Engine):
                     self._lasting[buffer] = self._make(work, assembly, buffer, layout.block)
                 records.append(self._lasting[buffer][1])
         table = np.array([*chain(*records)], np.int64).reshape(len(records), -1)
-        offers = np.zeros(self._slices * OFFER_BYTES, np.uint8)
+        offers = np.zeros(slices * strips * OFFER_BYTES, np.uint8)
+        rounds = np.zeros(strips * STRIP_BYTES, np.uint8) if strips > 1 else None
         words = np.empty(len(Job._fields), np.int64)
         multiply, give_way = sharing_functions()
         words[:] = Job(
@@ -181,25 +185,28 @@ class CpuEngine(Engine):
             backward=work.backward,
             first_gradients=stop == self.steps,
             batch=self.batch,
-            slices=self._slices,
+            slices=slices,
+            strips=strips,
+            rounds=0 if rounds is None else rounds.ctypes.data,
             tile=layout.tile,
             block=layout.block,
             buffers=table.ctypes.data,
             views=assembly.views.ctypes.data,
-            view_count=len(assembly.views),
+            view_count=assembly.views.shape[1],
             operations=assembly.operations.ctypes.data,
+            operation_count=assembly.operations.shape[1],
             phases=assembly.phases.ctypes.data,
             phase_count=len(assembly.phases),
             workspace=arena.data_ptr(),
-            workspace_bytes=layout.slice_bytes,
+            workspace_bytes=layout.part_bytes,
             most_rows=layout.needed.rows,
             most_events=layout.needed.events,
             offers=offers.ctypes.data,
             multiply=multiply,
             give_way=give_way,
         )
-        launch = launcher(words, self._threads)
-        uses = table, offers, arena, assembly, {**buffers}, {**self._lasting}
+        launch = launcher(words, self._threads if strips == 1 else strips, rounds)
+        uses = table, offers, arena, assembly, self._links, {**buffers}, {**self._lasting}
         run_native(_following(table, inputs, launch) if inputs and may_be_repeated() else launch, uses)
 
     def _make(self, work: Pass, assembly: Assembly, buffer: Buffer, block: int) -> tuple[Tensor, BufferRecord]:
@@ -212,6 +219,14 @@ class CpuEngine(Engine):
                 if len(past_the_end):
                     past_the_end.zero_()
             return rows, _record_of(buffer, rows)._replace(ring=ring)
+        if buffer.holds is Holds.DRIVE:  # a ring of the present step, and of the later steps that delays add to
+            rows = self.sequence(1 + assembly.own[buffer], self.batch, memory.odd_pitch(work.widths[buffer]))
+            return rows, _record_of(buffer, rows)._replace(ring=len(rows))
+        if buffer.holds is CpuHolds.STRUCTURE:
+            structure = self._links[buffer.name].structure(assembly.strips)
+            return (
+                (_zeros(1), BufferRecord(0)) if structure is None else (structure, BufferRecord(structure.data_ptr()))
+            )
         if buffer.holds is CpuHolds.GRADIENT_SUMS:
             sums = self._links[buffer.name].gradient_sums(self._slices)
             return sums, BufferRecord(sums.data_ptr(), row_stride=4 * sums.stride(1), thread_stride=4 * sums.stride(0))

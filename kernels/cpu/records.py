@@ -30,9 +30,9 @@ class Work(IntEnum):
     UPDATE = 0
     """The views are the rule's carry, feeds, table rows and emits."""
     PRODUCT = 1
-    """The views are the target, the source and the weight."""
+    """The views are the target, the source, the weight and the structure."""
     WEIGHT_GRADIENT = 2
-    """The views are the drive's gradient, the source, and the sums so far."""
+    """The views are the drive's gradient, the source, the sums so far and the structure."""
 
 
 class BufferRecord(NamedTuple):
@@ -47,7 +47,7 @@ class BufferRecord(NamedTuple):
     sample_stride: int = 0
     """Times the number of a tile's first sample, this finds the tile."""
     thread_stride: int = 0
-    """Times the number of a slice of the batch, this finds memory that each slice has to itself."""
+    """Times the number of a slice or a strip, this finds memory that each has to itself."""
     ring: int = 0
     """If not 0, this is a ring buffer, which keeps step `t` in row `t % ring`."""
 
@@ -56,6 +56,8 @@ class ViewRecord(NamedTuple):
     buffer: int
     shift: int
     plane: int
+    offset: int = 0
+    """From the start of a row to a strip's first cell."""
 
 
 class Operation(NamedTuple):
@@ -64,7 +66,11 @@ class Operation(NamedTuple):
     function: int
     sources: int
     cells: int
+    """Of the strip."""
     add: bool
+    spread: int = 0
+    """How many later steps it reaches. In a prologue it runs for that many steps before the chunk."""
+    first_cell: int = 0
 
 
 class Phase(NamedTuple):
@@ -73,6 +79,8 @@ class Phase(NamedTuple):
     first: int
     end: int
     when: When
+    meets: bool
+    """Whether it reads what other strips wrote earlier in the block, and so must wait for them."""
 
 
 class Job(NamedTuple):
@@ -94,19 +102,25 @@ class Job(NamedTuple):
     batch: int
     slices: int
     """How many parts the batch is cut into. A thread takes one part at a time."""
+    strips: int
+    """How many parts each group's cells are cut into. If there are several, there is one slice."""
+    rounds: int
+    """The counts through which the strips' threads meet."""
     tile: int
     """How many samples of a slice run together."""
     block: int
     """How many steps a tile runs before the next stage takes over."""
     buffers: int
     views: int
+    """Each strip has its own, as it has its own operations."""
     view_count: int
     operations: int
+    operation_count: int
     phases: int
     phase_count: int
     workspace: int
     workspace_bytes: int
-    """Of each slice."""
+    """Of each slice or strip."""
     most_rows: int
     most_events: int
     offers: int
@@ -123,13 +137,24 @@ class Call(NamedTuple):
     offer: int
     """Where this slice offers parts of a product to idle threads."""
     rows: int
+    samples: int
+    """How many rows each step has."""
     sources: int
+    strip: int
+    first_cell: int
     cells: int
+    """The target rows start at `first_cell`, and have this many cells: all, unless the routine `splits`."""
     element: int
     """Of the source rows."""
     weight: int
     weight_stride: int
+    structure: int
     add: bool
+    # For a link with a spread, the rest describe the drive or its gradient, for `workspace.list_later_rows`.
+    step: int
+    """That of the first row."""
+    ring: int
+    time_stride: int
 
 
 def record_type(record: Any) -> np.dtype:

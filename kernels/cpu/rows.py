@@ -6,7 +6,7 @@ import numba
 from numba import uint64
 
 from snn.kernels.cpu import simd
-from snn.kernels.cpu.lowlevel import inlined, internal
+from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
 from snn.kernels.cpu.records import BOOLEANS, FLOATS
 from snn.kernels.cpu.simd import load, splat, store
 
@@ -21,7 +21,7 @@ def read_element(row: int, k: int, element: int) -> Any:
 
 
 @inlined
-def _nonzero(row: int, k: int, sources: int, element: int) -> int:
+def nonzero_bits(row: int, k: int, sources: int, element: int) -> int:
     """Which of sources `[k, k + 64)` are not zero, as bits. Overlapping loads keep it from reading past the row."""
     if sources >= 64:
         at = min(k, sources - 64)
@@ -50,7 +50,7 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
     total, n = 0, uint64(0)
     for r in range(count):
         for k in range(0, sources, 64):
-            bits = _nonzero(rows[r], k, sources, element)
+            bits = nonzero_bits(rows[r], k, sources, element)
             words[n], firsts[n] = bits, k
             n += uint64(bits != 0)
             total += simd.count_bits(bits)
@@ -96,6 +96,13 @@ def sort_by_source(lists: Any, count: int, sources: int, element: int) -> None:
             if element != BOOLEANS:
                 weights[slot] = value[e]
         first = ends[r]
+
+
+@inlined
+def clear_row(row: int, cells: int) -> None:
+    """Zeroes a row of floats, with its padding."""
+    for k in range(0, 4 * cells, VECTOR):
+        store(row + k, splat(0.0))
 
 
 @internal

@@ -1,9 +1,9 @@
 """Cuts a pass into segments, where a link has no compiled routine and PyTorch must take over from the machine."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
-from snn.kernels.fused.passes import Buffer, LinkOperation, Product, Stage
+from snn.kernels.fused.passes import Buffer, LinkOperation, Product, Stage, View
 
 
 class Compiled(NamedTuple):
@@ -22,16 +22,26 @@ class Stepwise(NamedTuple):
 Segment = Compiled | Stepwise | LinkOperation
 
 
-def cut(stages: Iterable[Stage], is_compiled: Callable[[LinkOperation], bool]) -> tuple[Segment, ...]:
-    """The work of these stages, in order. If every link has its routines, that is one `Compiled`."""
+def cut(
+    stages: Iterable[Stage], is_compiled: Callable[[LinkOperation], bool], in_loop: Container[Buffer]
+) -> tuple[Segment, ...]:
+    """The work of these stages, in order. If every link has its routines, that is one `Compiled`.
+
+    Every product into one of the drives `in_loop` runs inside the time loop, just before the update that it feeds.
+    """
 
     def pieces(stage: Stage) -> Iterator[Stage | Segment]:
-        yield from (Stage(before=(product,)) if is_compiled(product) else product for product in stage.before)
+        hoisted = (product for product in stage.before if product.target not in in_loop)
+        yield from (Stage(before=(product,)) if is_compiled(product) else product for product in hoisted)
+        updates = []
+        for update in stage.updates:
+            moved = (p for p in stage.before if p.target in in_loop and View(p.target) in update.feeds)
+            updates.append(update._replace(products=(*moved, *update.products)))
         if all(map(is_compiled, stage.recurrent)):
-            yield from [Stage(updates=stage.updates)] if stage.updates else []
+            yield from [Stage(updates=tuple(updates))] if updates else []
         else:  # within the shortest delay, a group's products need nothing from its own update
-            alone = [Stage(update.products, (update._replace(products=()),)) for update in stage.updates]
-            yield Stepwise(stage.shortest_delay, cut(alone, is_compiled))
+            alone = [Stage(update.products, (update._replace(products=()),)) for update in updates]
+            yield Stepwise(stage.shortest_delay, cut(alone, is_compiled, in_loop))
         yield from (Stage(after=(gradient,)) if is_compiled(gradient) else gradient for gradient in stage.after)
 
     segments: list[Segment] = []

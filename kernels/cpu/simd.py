@@ -113,6 +113,11 @@ def _swap_float_mode(builder: Any, mode: Any) -> Any:
     return previous
 
 
+def _swap_if(builder: Any, address: Any, old: Any, new: Any) -> Any:
+    """Replaces a word if it is `old`, atomically, and returns whether it was."""
+    return builder.extract_value(builder.cmpxchg(_word(builder, address), old, new, "acq_rel", "acquire"), 1)
+
+
 def _call(builder: Any, function: Any, *args: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [I64] * 4)
     builder.call(builder.inttoptr(function, kind.as_pointer()), args)
@@ -139,6 +144,7 @@ neg = define(FLOAT_VECTOR, (FLOAT_VECTOR,), lambda builder, x: builder.fneg(x))
 exp, expm1 = (define(FLOAT_VECTOR, (FLOAT_VECTOR,), build) for build in (_exp, _expm1))
 invert = define(MASK, (MASK,), lambda builder, x: builder.not_(x))
 where = define(FLOAT_VECTOR, (MASK, FLOAT_VECTOR, FLOAT_VECTOR), lambda builder, *args: builder.select(*args))
+fma = define(FLOAT_VECTOR, (FLOAT_VECTOR,) * 3, lambda builder, *args: write.math(builder, "fmuladd", *args))
 splat = define(FLOAT_VECTOR, (types.float32,), write.splat)
 
 load = define(FLOAT_VECTOR, (_ADDRESS,), write.load)
@@ -149,6 +155,7 @@ load_bytes = define(
 )
 read_float = define(types.float32, (_ADDRESS,), lambda builder, at: write.load(builder, at, ir.FloatType()))
 read_int = define(types.int32, (_ADDRESS,), lambda builder, at: write.load(builder, at, I32))
+read_short = define(types.uint16, (_ADDRESS,), lambda builder, at: write.load(builder, at, ir.IntType(16)))
 read_word = define(types.int64, (_ADDRESS,), lambda builder, at: write.load(builder, at, I64))
 read_byte = define(types.uint8, (_ADDRESS,), lambda builder, at: write.load(builder, at, I8))
 row_address = define(
@@ -156,11 +163,13 @@ row_address = define(
 )
 write_float = define(types.void, (_ADDRESS, types.float32), write.store)
 fma_float = define(types.float32, (types.float32,) * 3, lambda b, *x: llvm(b, "fmuladd.f32", ir.FloatType(), *x))
+prefetch = define(types.void, (_ADDRESS,), write.prefetch)
 pointer = define(types.voidptr, (_ADDRESS,), lambda builder, at: builder.inttoptr(at, I8.as_pointer()))
 transpose = define(types.void, (types.UniTuple(_ADDRESS, 8),) * 2, _transpose)
 fetch_add = define(
     types.int64, (_ADDRESS, types.int64), lambda b, at, n: b.atomic_rmw("add", _word(b, at), n, "acq_rel")
 )
+swap_if = define(types.boolean, (types.int64,) * 3, _swap_if)
 publish = define(types.void, (_ADDRESS, types.int64), lambda b, at, n: b.store_atomic(n, _word(b, at), "release", 8))
 watch = define(types.int64, (_ADDRESS,), lambda b, at: b.load_atomic(_word(b, at), "acquire", 8, typ=I64))
 pause = define(types.void, (types.int64,), lambda b, _: _X86 and llvm(b, "x86.sse2.pause", ir.VoidType()))

@@ -50,12 +50,14 @@ def _spawning(function: Any, argument: int, threads: int) -> Callable[[], None]:
     return partial(_on_pool, function, argument, threads)  # a PyTorch build without that interface
 
 
-def launcher(job: np.ndarray, threads: int) -> Callable[[], None]:
-    """What runs a job, as often as it is called."""
+def launcher(job: np.ndarray, threads: int, rounds: np.ndarray | None) -> Callable[[], None]:
+    """What runs a job, as often as it is called. `rounds` holds the counts of its strips."""
     spawn, counts = _spawning(compiled(machine.work, 1).ctypes, job.ctypes.data, threads), job.data
 
     def launch() -> None:
         counts[0] = counts[1] = 0  # of slices taken and finished
+        if rounds is not None:
+            rounds.fill(0)
         spawn()
 
     return launch

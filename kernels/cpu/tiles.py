@@ -13,7 +13,7 @@ from snn.kernels.cpu import instructions as write
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.private.numba import cgutils
 
-_AHEAD_ROWS, AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
+_AHEAD_ROWS, _AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
 
 
 class _Sums:
@@ -72,7 +72,7 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
 
 
 def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None:
-    """Events `first` to `end`, whose `terms` are offsets from `origin`. It reads `AHEAD_EVENTS` terms past the end."""
+    """Events `first` to `end`, whose `terms` are offsets from `origin`. It reads `_AHEAD_EVENTS` terms past the end."""
     target, later_target, origin, terms, values, first, end, add = arguments
     columns = [_at(builder, origin, v, VECTOR) for v in range(vectors)]
     for v in range(vectors):
@@ -80,7 +80,7 @@ def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None
     sums = _Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
     with cgutils.for_range(builder, end, first) as loop:
         term = _at(builder, terms, loop.index, 8)
-        row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, AHEAD_EVENTS))
+        row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
         factor = write.broadcast(builder, _at(builder, values, loop.index, 4)) if weighted else None
         for v, j in enumerate(columns):
             write.prefetch(builder, builder.add(later, j))

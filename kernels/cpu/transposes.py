@@ -5,10 +5,6 @@ from typing import Any
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
 
-COLUMN_BYTES = 2 * VECTOR
-"""The length of a column that `rows_to_columns` makes."""
-COLUMN_ROWS = COLUMN_BYTES // 4
-
 
 @inlined
 def _spaced(at: int, pitch: int) -> Any:
@@ -29,7 +25,7 @@ def transpose(target: int, pitch: int, source: int, rows: int, columns: int) -> 
 
 @internal
 def rows_to_columns(rows: Any, first: int, end: int, width: int, columns: int, back: bool) -> None:
-    """Copy up to `COLUMN_ROWS` listed, padded rows to the columns at an address, or `back`.
+    """Copy up to 16 listed, padded rows to the columns at an address, each of which is a vector, or `back`.
 
     Rows past the `end` repeat the last.
     """
@@ -39,7 +35,7 @@ def rows_to_columns(rows: Any, first: int, end: int, width: int, columns: int, b
         e, f, g, h = rows[min(r + 4, last)], rows[min(r + 5, last)], rows[min(r + 6, last)], rows[min(r + 7, last)]
         for j in range(0, 4 * width, 32):
             across = a + j, b + j, c + j, d + j, e + j, f + j, g + j, h + j
-            down = _spaced(columns + j // 4 * COLUMN_BYTES + 4 * (r - first), COLUMN_BYTES)
+            down = _spaced(columns + j // 4 * VECTOR + 4 * (r - first), VECTOR)
             if back:
                 simd.transpose(across, down)
             else:

@@ -70,6 +70,17 @@ def open_call(address: int) -> tuple[Any, Lists]:
 
 
 @inlined
+def list_later_rows(call: Any, r: int, row: int, spread: int, out: Any) -> None:
+    """Lists the addresses of `row` and of its next `spread` steps. It is row `r` of a drive or of its gradient."""
+    place = (call.step + r // call.samples) % call.ring if call.ring else -1 - spread
+    for later in range(spread + 1):
+        out[later] = row
+        row, place = row + call.time_stride, place + 1
+        if place == call.ring:
+            row, place = row - call.ring * call.time_stride, 0
+
+
+@inlined
 def submit(call: Any, lists: Lists, targets: Any, count: int, a: int, terms: int) -> None:
     """Runs the workspace's `Task`, with any idle threads. It writes `count` rows, and adds `terms` rows in all."""
     task = lists.task[0]

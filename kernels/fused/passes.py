@@ -132,6 +132,16 @@ class Pass:
     def link_operations(self) -> tuple[LinkOperation, ...]:
         return tuple(op for stage in self.stages for op in stage.link_operations)
 
+    @cached_property
+    def emitted(self) -> frozenset[Buffer]:
+        """The buffers that the updates write."""
+        return frozenset(view.buffer for stage in self.stages for update in stage.updates for view in update.emits)
+
+    @cached_property
+    def shortest_delay(self) -> int | None:
+        """That of all the stages, or None if none is recurrent."""
+        return min((stage.shortest_delay for stage in self.stages if stage.recurrent), default=None)
+
 
 def windows(steps: int, length: int, backward: bool) -> Iterator[tuple[int, int]]:
     """The rows `[start, stop)` of each window of `length` steps, in the order that a pass runs them."""

@@ -26,6 +26,11 @@ class Invariant:
     args: Any = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     differentiable: bool = False
+    per_cell: bool = False
+    """Whether it may differ from cell to cell."""
+
+    def __post_init__(self) -> None:
+        self.per_cell |= any(x.per_cell for x in self.args if isinstance(x, Invariant))
 
     @property
     def is_number(self) -> bool:
@@ -170,7 +175,8 @@ def _trace(
 
     state = {k: stand_in(pool.leaf("state", i), True) for i, k in enumerate(group.states)}
     drive = {k: stand_in(pool.leaf("drive", i), True) for i, k in enumerate(drives)}
-    constants = {k: stand_in(Invariant(k), k in group.learned) for k in (*group.fixed, *group.learned)}
+    constants = {k: stand_in(Invariant(k, per_cell=x.ndim > 0)) for k, x in group.fixed.items()}
+    constants |= {k: stand_in(Invariant(k, per_cell=True), True) for k in group.learned}
     cotangents = [stand_in(pool.leaf("d_state", i)) for i in range(len(state))]
     cotangents += [stand_in(pool.leaf("d_signal", i)) for i in range(len(signals))]
     sources = [*state.values(), *drive.values()]

@@ -4,7 +4,15 @@ from snn.kernels.cpu.links.base import CpuLink
 from snn.kernels.cpu.links.dense import CpuDense
 from snn.kernels.cpu.links.identity import CpuIdentity
 from snn.kernels.cpu.links.masked import CpuMasked
-from snn.kernels.links import Dense, Identity, LinkKind, Masked
+from snn.kernels.cpu.links.poisson import CpuPoisson
+from snn.kernels.cpu.links.sparse import CpuSparse
+from snn.kernels.links import Dense, Identity, LinkKind, Masked, Poisson, Sparse
 
-FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {Dense: CpuDense, Masked: CpuMasked, Identity: CpuIdentity}
+FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
+    Dense: CpuDense,
+    Masked: CpuMasked,
+    Identity: CpuIdentity,
+    Sparse: CpuSparse,
+    Poisson: CpuPoisson,
+}
 """By exact type, since a subclass may compute something else."""

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from snn.kernels.cpu import memory
+from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.workspace import Needed
+from snn.kernels.fused.padding import ceil_div
 
 
 def _nothing(rows: int, sources: int, cells: int) -> Needed:
@@ -24,6 +26,15 @@ class Routine(NamedTuple):
     """
     needs: Callable[[int, int, int], Needed] = _nothing
     """Its workspace for so many rows, from so many sources to so many cells."""
+    splits: bool = False
+    """Whether a product can do a strip of the cells, as `call.first_cell` and `call.cells` say."""
+    hoist: bool = True
+    """Whether a product gains from covering many steps at once. If not, it always runs inside the time loop."""
+
+
+def strip_edges(cells: int, strips: int) -> list[int]:
+    """Where each strip of a group starts, and where the last ends. A strip's spikes fill whole cache lines."""
+    return [min(ceil_div(cells, VECTOR) * strip // strips * VECTOR, cells) for strip in range(strips + 1)]
 
 
 class CpuLink:
@@ -33,6 +44,7 @@ class CpuLink:
         self.kind, self.sources, self.cells = kind, sources, cells
 
     def product(self) -> Routine | None:
+        """With a spread, it adds to the later rows of its drive, and must not `hoist`."""
         return None
 
     def transpose(self, rows: int) -> Routine | None:
@@ -42,11 +54,15 @@ class CpuLink:
     def weight_gradient(self) -> Routine | None:
         return None
 
+    def structure(self, strips: int) -> Tensor | None:
+        """What the routines read besides the weight, such as indices. They get its address as `call.structure`."""
+        return None
+
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
         """The weight as a product or transpose reads it, made once for a call of `rows` rows in all.
 
         The routine gets its address as `call.weight`, and the stride of its first axis as `call.weight_stride`.
-        An override gets the weight before `kind.prepare`, and may add anything else that its routine needs.
+        An override gets the weight before `kind.prepare`.
         """
         prepared = self.kind.prepare(weight)
         return prepared.flatten().contiguous().view(prepared.shape)  # so that even an axis of length 1 has its stride
@@ -60,4 +76,6 @@ class CpuLink:
 
     def gradient(self, sums: Tensor) -> Tensor:
         """The weight's gradient, from what the routine left in `gradient_sums`."""
-        return sums.sum(0)
+        if len(sums) > 2:
+            return sums.sum(0)
+        return sums[0] + sums[1] if len(sums) == 2 else sums[0].contiguous()  # `sum` is slow for so few

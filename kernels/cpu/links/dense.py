@@ -61,7 +61,7 @@ def _pack(rows: Any, count: int, width: int, element: int, address: int, pitch: 
 @inlined
 def _multiply(call: Any, lists: Lists, try_events: bool) -> None:
     task, count, sources, element = lists.task[0], call.rows, call.sources, call.element
-    task.width, task.add, task.b = (call.cells + 15) // 16 * VECTOR, call.add, call.weight
+    task.width, task.add, task.b = (call.cells + 15) // 16 * VECTOR, call.add, call.weight + 4 * call.first_cell
     if try_events and _has_few_events(call, lists):
         events, pitch = lists.ends[count - 1], call.weight_stride
         for e in range(np.uint64(events)):
@@ -112,7 +112,7 @@ def _weight_gradient(address: int) -> None:
     submit(call, lists, lists.targets, sources, lists.sources.ctypes.data, count * sources)
 
 
-PRODUCT = Routine("a weight row for each event, or GEMM if there are many", _product, _needs)
+PRODUCT = Routine("a weight row for each event, or GEMM if there are many", _product, _needs, splits=True)
 TRANSPOSE = Routine("GEMM", _transpose, _needs)
 WEIGHT_GRADIENT = Routine("a gradient row for each event, or GEMM if there are many", _weight_gradient, _needs)
 
@@ -136,10 +136,7 @@ class CpuDense(CpuLink):
         return memory.empty(slices, self.sources, padded(self.cells))
 
     def gradient(self, sums: Tensor) -> Tensor:
-        sums = sums[:, :, : self.cells]
-        if len(sums) > 2:
-            return sums.sum(0)
-        return sums[0] + sums[1] if len(sums) == 2 else sums[0].contiguous()  # `sum` is slow for so few
+        return super().gradient(sums[:, :, : self.cells])
 
 
 def aligned_copy(weight: Tensor, *, transposed: bool) -> Tensor:
