@@ -60,7 +60,7 @@ def _run_strips(job: Any) -> None:
     phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
     own, rounds, helped = simd.fetch_add(job.address, 1), 0, False
     for done in range(0, job.stop - job.start, job.block):
-        first = np.int64(0)
+        first = done * 0  # not a literal, for which Numba would compile `_run_block` again
         for end in range(1, job.phase_count + 1):
             if end < job.phase_count and not phases[end].meets:
                 continue

@@ -58,3 +58,11 @@ def fill_chance(out: np.ndarray, key: int, first_step: int, probability: float) 
             (low, high), row = _row_key(key, first_step + step, sample), out[step, sample]
             for i in range(len(row)):
                 row[i] = np.uint32(word(low, high, i) >> np.uint32(1)) < limit
+
+
+@jit
+def fill_keys(out: np.ndarray, key: int, first_step: int) -> None:
+    """Fills (time, batch, 2) uint32 with each row's own key, for a kernel that draws from it."""
+    for step in range(out.shape[0]):
+        for sample in range(out.shape[1]):
+            out[step, sample, 0], out[step, sample, 1] = _row_key(key, first_step + step, sample)

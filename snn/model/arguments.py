@@ -132,8 +132,18 @@ def check_state(state: Any, signature: str, program: Program, batch: int, like: 
     for expected, found in parts:
         for name, shape in expected.items():
             x = found.get(name)
+            if x is None and name.rpartition(".")[0] in _sharing(found):
+                raise SnnError(
+                    f"state {name!r} is missing, since that projection shared its synapse with others; to record it "
+                    "in a run that continues, record it in the earlier run too, or expose it in the network"
+                )
             if x is None or x.shape != shape:
                 got = "nothing" if x is None else tuple(x.shape)
                 raise SnnError(f"state {name!r}: expected shape {shape} for a batch of {batch}, got {got}")
             if x.device != like.device or x.dtype != like.dtype:
                 raise SnnError(f"state {name!r} is {x.dtype} on {x.device}; the model is {like.dtype} on {like.device}")
+
+
+def _sharing(variables: Iterable[str]) -> set[str]:
+    """The projections whose synapse is shared, going by the names of state variables."""
+    return {owner for name in variables if " + " in name for owner in name.rpartition(".")[0].split(" + ")}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snn.graph.elements import Graph
-from snn.inputs.noise import fill_chance, fill_normal
+from snn.inputs.noise import fill_chance, fill_keys, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.model.interventions import AddPoissonSpikes, DropSpikes
 from snn.model.names import Internal, Purpose
@@ -93,3 +93,17 @@ class Draws:
             (block.normal_ if self.probability is None else block.uniform_)(generator=generator)
         values = blocks.flatten(0, 1)[skipped : skipped + stop - start]
         return values if self.probability is None else values < self.probability
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A stream of random keys, as bytes, from which the kernels draw Poisson counts. Any device gets the same."""
+
+    shape: tuple[int, int, int]
+    first_step: int
+    key: str
+
+    def read(self, start: int, stop: int, device: torch.device) -> Tensor:
+        keys = np.empty((stop - start, self.shape[1], 2), np.uint32)
+        fill_keys(keys, derive_seed(self.key), self.first_step + start)
+        return torch.from_numpy(keys.view(np.uint8)).to(device)

@@ -128,10 +128,10 @@ class Evaluation(NamedTuple):
         plan, program = self.plan, self.plan.program
         if not program.groups:
             return kernels.Result({}, {}, {}, {})
-        weights = {link: values[name] for link, name in plan.weights.items()}
+        weights = plan.weights(values)
         for scale in self.scales:
-            if scale.projection_id in weights:
-                weights[scale.projection_id] = weights[scale.projection_id] * scale.factor
+            for link in (link for link, owner in plan.owners.items() if owner.id == scale.projection_id):
+                weights[link] = weights[link] * scale.factor
         learned = {name: values[name] for group in program.groups.values() for name in group.learned}
         start = {}
         for name, group in program.groups.items():

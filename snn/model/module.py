@@ -11,15 +11,17 @@ from snn import kernels
 from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.bundle import Bundle
+from snn.graph.elements import Connections
 from snn.graph.report import headline
 from snn.kernels.capture import CapturedCalls
+from snn.kernels.links.poisson import KEY_BYTES
 from snn.model import reparametrized
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
 from snn.model.constraints import bounded, clamp_
-from snn.model.draws import noise_seed, random_inputs
+from snn.model.draws import Keys, noise_seed, random_inputs
 from snn.model.evaluation import Evaluation, effective
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
-from snn.model.names import CLOCK, COUNT_MASK
+from snn.model.names import CLOCK, COUNT_MASK, KEYS
 from snn.model.parameters import attribute, checked_weights, draw
 from snn.model.plan import Plan
 from snn.model.planner import Planner, Wishes, shared_planner
@@ -121,11 +123,15 @@ class Model(nn.Module):
             raise BackendError(str(error)) from None
 
     def parameter(self, parameter_id: str) -> nn.Parameter:
-        """A weight as [source, target], or a learnable constant as stored: a positive one as its logarithm."""
+        """A weight, as [source, target] or (connections,), or a learnable constant: a positive one as its logarithm."""
         parameter_id = getattr(parameter_id, "id", parameter_id)
         if parameter_id not in self._keys:
             raise SnnError(f"expected one of the parameters {list(self._keys)}, got {parameter_id!r}")
         return reparametrized.read(self, self._keys[parameter_id])  # type: ignore[return-value]
+
+    def connections(self, projection_id: str) -> Connections:
+        """A projection's sources, targets and delays, in the order of its weight."""
+        return self.bundle.graph.connections(projection_id)
 
     def constant(self, name: str) -> Tensor:
         """A neuron's or synapse's constant, such as "h.tau_mem", in its declared unit."""
@@ -199,7 +205,8 @@ class Model(nn.Module):
             record: "none", "observables", "full", or a list of observable names and signal ids.
             count: Populations whose spikes to count without recording them.
             count_mask: (time, batch), true at the steps to count. By default, all.
-            seed: For membrane noise. By default that of `state`, or else a new one from PyTorch's global generator.
+            seed: For membrane noise and Poisson backgrounds. By default that of `state`, or else a new one from
+                PyTorch's global generator.
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
             progress: Called now and then with the number of steps that are done.
@@ -226,10 +233,9 @@ class Model(nn.Module):
         if plan.program.groups:
             with torch.enable_grad():
                 values: dict[str, Tensor] = {name: self.parameter(name) for name in self._keys}
-            weights = {link: values[name] for link, name in plan.weights.items()}
             learned = {name: value for name, value in values.items() if graph.parameters[name].is_constant}
             options: Any = {"device": device, "backend": backend, "memory_budget": self.memory_budget}
-            lines += explain(plan.program, weights, learned, steps=steps, batch=batch, **options)
+            lines += explain(plan.program, plan.weights(values), learned, steps=steps, batch=batch, **options)
         if afterwards := [name for name in graph.operations if name not in plan.program.groups]:
             lines += ["", f"After the time loop, in PyTorch: {', '.join(afterwards)}"]
         print(*lines, sep="\n", file=file)
@@ -277,9 +283,11 @@ class Model(nn.Module):
         plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
 
         first, stream = (0, None) if state is None else (state.completed_steps, state.noise_seed)
-        if plan.noisy or any(edit.seed is None for edit in edits):
+        if plan.noisy or KEYS in plan.program.inputs or any(edit.seed is None for edit in edits):
             stream = noise_seed(seed, state)
         sources |= random_inputs(graph, plan.noisy, edits, stream, first, steps, batch)
+        if KEYS in plan.program.inputs:
+            sources[KEYS] = Keys((steps, batch, KEY_BYTES), first, f"background {stream}")
         for name in self._planner.stopped & sources.keys():
             sources[name] = x.detach() if isinstance(x := sources[name], Tensor) else x
         if CLOCK in plan.program.inputs:

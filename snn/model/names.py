@@ -10,6 +10,9 @@ class Purpose(StrEnum):
     COUNT_MASK = auto()
     NOISE = auto()
     """An input, and its link, of a population."""
+    KEYS = auto()
+    RECORDED_PART = auto()
+    """A second link of a projection that shares its synapse, for recording that projection alone."""
     SPIKE_EDIT = auto()
     """An input, and its link, of an intervention by its index."""
     MASK = auto()
@@ -36,6 +39,8 @@ CLOCK = Internal(Purpose.CLOCK)
 """The input of a program that reads no other: it gives the run its length and batch size."""
 COUNT_MASK = Internal(Purpose.COUNT_MASK)
 """The input that says at which steps spikes are counted, in a call that has a `count_mask`."""
+KEYS = Internal(Purpose.KEYS)
+"""The input that brings Poisson backgrounds a random key for each step and sample."""
 DT = Internal(Purpose.DT)
 """The constant that holds the time step, in ms."""
 

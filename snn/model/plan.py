@@ -15,11 +15,13 @@ from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Population, Projection
 from snn.kernels import Group, Identity, Link, Program
+from snn.kernels.links.poisson import KEY_BYTES
 from snn.kernels.program import Name, Tensors
 from snn.model.fingerprint import Fingerprint, fingerprint
-from snn.model.names import CLOCK, COUNT_MASK, DT, Internal, Purpose
+from snn.model.names import CLOCK, COUNT_MASK, DT, KEYS, Internal, Purpose
 from snn.model.sizes import RunSize
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
+from snn.model.synapses import SynapseUse, synapse_uses
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Plan:
     graph: Graph
     program: Program
     steps: Mapping[str, GroupStep]
-    weights: Mapping[Name, str]
-    """The parameter of each weighted link."""
+    owners: Mapping[Name, Any]
+    """The projection or operation of each weighted link."""
     outputs: Mapping[str, Formula]
     recordings: Mapping[str, Formula]
     counts: Mapping[str, Formula]
@@ -58,6 +60,10 @@ class Plan:
     size_limit: RunSize
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
+
+    def weights(self, parameters: Tensors) -> Tensors:
+        """By link."""
+        return {link: parameters[owner.weight] for link, owner in self.owners.items()}
 
     def fingerprints(self, *, backward: bool) -> list[Fingerprint]:
         """What the steps that a user wrote do at present. A plan must be made again once this changes."""
@@ -160,23 +166,26 @@ class _Formulas:
 
 
 def _cells(
-    graph: Graph, population: Population, surrogate: Surrogate | None, edits: tuple[tuple[str, bool], ...]
+    graph: Graph,
+    population: Population,
+    uses: list[SynapseUse],
+    surrogate: Surrogate | None,
+    edits: tuple[tuple[str, bool], ...],
 ) -> Cells:
-    incoming = [k for k in graph.projections.values() if k.target == population.id]
-    incoming.sort(key=lambda k: k.port)  # excitation first, so that inhibition is subtracted and never negated
+    incoming = [use for use in uses if use.first.target == population.id]
+    incoming.sort(key=lambda use: use.first.port)  # excitation first, so that inhibition is subtracted, never negated
     return Cells(
         population,
         Part.of(population.id, population.neuron),
-        tuple((k, Part.of(k.id, k.synapse)) for k in incoming),
+        tuple((use, Part.of(use.name, use.first.synapse)) for use in incoming),
         surrogate or default_surrogate(population.neuron, graph.dt_ms),
         Internal(Purpose.NOISE, population.id) if "noise" in probe(population.neuron).reads else None,
         tuple((Internal(Purpose.SPIKE_EDIT, i), add) for i, (name, add) in enumerate(edits) if name == population.id),
     )
 
 
-def _link(graph: Graph, projection: Projection) -> Link:
-    kind = graph.connectivity(projection.weight).link_kind()
-    return Link(projection.source, projection.target, projection.delay_steps, kind)
+def _link(graph: Graph, projection: Projection, drive: str) -> Link:
+    return Link(projection.source or KEYS, projection.target, *graph.link(projection.id), drive)
 
 
 def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[str, ...]]:
@@ -185,9 +194,9 @@ def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[str, ...]]:
     fixed |= {Internal(Purpose.SURROGATE, name): value for name, value in cells.surrogate.tensors(dt_ms).items()}
     fixed |= cells.neuron.named(cells.population.neuron.tensors(dt_ms))
     learned = cells.population.parameter_ids
-    for projection, part in cells.synapses:
-        fixed |= part.named(projection.synapse.tensors(dt_ms))
-        learned += projection.parameter_ids[1:]
+    for use, part in cells.synapses:
+        fixed |= part.named(use.first.synapse.tensors(dt_ms))
+        learned += use.first.parameter_ids[1:]
     return {name: value for name, value in fixed.items() if name not in learned}, learned
 
 
@@ -212,10 +221,13 @@ def make_plan(
     counts = {name: formulas.tally(Tally(f"{name}.spikes", COUNT_MASK if masked_count else None)) for name in count}
     recorded = [signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs]
 
-    bodies: dict[str, Cells | Relay] = {p.id: _cells(graph, p, surrogate, edits) for p in graph.populations.values()}
+    uses = synapse_uses(graph, stopped, recorded)
+    bodies: dict[str, Cells | Relay] = {
+        p.id: _cells(graph, p, uses, surrogate, edits) for p in graph.populations.values()
+    }
     sizes = {p.id: p.size for p in graph.populations.values()}
-    links: dict[Any, Link] = {k.id: _link(graph, k) for k in graph.projections.values() if k.enabled}
-    widths: dict[Name, int] = {COUNT_MASK: 1}
+    links: dict[Any, Link] = {name: _link(graph, k, use.name) for use in uses for name, k in use.links.items()}
+    widths: dict[Name, int] = {COUNT_MASK: 1, KEYS: KEY_BYTES}
     widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
     listed = tuple(f"{name}.spikes" for name in spike_times)
     emitted = {*recorded, *listed, *(link.source for link in links.values())}
@@ -256,12 +268,12 @@ def make_plan(
     linked = {link.source for link in links.values()}
     inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
     program = Program(inputs, groups, links, tuple(recorded), listed)
-    owners: dict[Any, Any] = {**graph.operations, **graph.projections}
+    owners: dict[Any, Any] = {**graph.operations, **{name: k for use in uses for name, k in use.links.items()}}
     return Plan(
         graph,
         program,
         steps,
-        {name: owners[name].weight for name in program.weight_shapes},
+        {name: owners[name] for name in program.weight_shapes},
         outputs,
         recordings,
         counts,

@@ -11,9 +11,10 @@ from torch import Tensor
 from snn.dynamics import Drive, Neuron, Surrogate, Synapse
 from snn.dynamics.base import Values, is_built_in
 from snn.dynamics.probe import probe
-from snn.graph.elements import Population, Projection
+from snn.graph.elements import Population
 from snn.kernels.program import Name, Tensors
 from snn.model.names import DT, Internal, Purpose
+from snn.model.synapses import SynapseUse
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Cells:
 
     population: Population
     neuron: Part
-    synapses: tuple[tuple[Projection, Part], ...]
+    synapses: tuple[tuple[SynapseUse, Part], ...]
     surrogate: Surrogate
     noise: Internal | None
     """The link that brings it."""
@@ -81,14 +82,14 @@ class Cells:
     @property
     def custom(self) -> bool:
         """Whether a user wrote any of its models. Such a step may read a Python variable that later changes."""
-        models = (self.population.neuron, self.surrogate, *(projection.synapse for projection, _ in self.synapses))
+        models = (self.population.neuron, self.surrogate, *(use.first.synapse for use, _ in self.synapses))
         return not all(is_built_in(type(model)) for model in models)
 
     def initial(self, constants: Tensors) -> Tensors:
         """The starting value of every state variable."""
         models: list[tuple[Neuron | Synapse, Part]] = [(self.population.neuron, self.neuron)]
         found: Tensors = {}
-        for model, part in models + [(projection.synapse, part) for projection, part in self.synapses]:
+        for model, part in models + [(use.first.synapse, part) for use, part in self.synapses]:
             found |= part.named(model.initial(part.read_constants(constants)))  # type: ignore[arg-type]
         return found
 
@@ -100,12 +101,15 @@ class Cells:
         zero = torch.zeros_like(before.voltage)
         new: Tensors = {}
         parts: Tensors = {"noise": drives[self.noise]} if self.noise else {}
-        for projection, part in self.synapses:
-            arrived = drives[projection.id] if projection.enabled else zero
+        for use, part in self.synapses:
+            projection = use.first
+            arrived = drives[use.name] if projection.enabled else zero
             result = projection.synapse.step(
                 part.read_state(state), arrived, before.voltage, part.read_constants(constants)
             )
             new |= part.named(result)
+            if use.only_recorded:
+                continue
             kind = projection.synapse.output
             value = result[kind].detach() if projection.signal.id in stopped else result[kind]
             if kind == "conductance":
@@ -122,7 +126,7 @@ class Cells:
         result = self.population.neuron.step(before, Drive(parts, zero), self.neuron.read_constants(constants), spike)
         # A threshold, a reset or a refractory period would turn NaN into an ordinary number. Zero times NaN or
         # infinity is NaN, so this term changes no finite voltage, and keeps a fault in the state for good.
-        fault = sum((drives[k.id] for k, _ in self.synapses if k.enabled), before.voltage).detach() * 0
+        fault = sum((drives[use.name] for use, _ in self.synapses if use.links), before.voltage).detach() * 0
         new |= self.neuron.named({**result, "voltage": result["voltage"] + fault})
         signals = dict(new)
         for link, add in self.edits:

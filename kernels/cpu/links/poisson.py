@@ -95,8 +95,8 @@ add_counts = write.define(types.void, (types.UniTuple(types.int64, 9),), _add_co
 
 
 @inlined
-def _key_word(row: int, first: int, element: int) -> int:
-    word = 0
+def _key_word(row: int, first: int, element: int) -> np.int64:
+    word = np.int64(0)
     for k in range(4):
         word |= np.int64(read_element(row, first + k, element)) << 8 * k
     return word

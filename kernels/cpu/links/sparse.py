@@ -49,7 +49,7 @@ STRUCTURE = record_type(Structure)
 
 
 @inlined
-def _index(array: int, size: int, c: int) -> int:
+def _index(array: int, size: int, c: int) -> np.int64:
     """Element `c` of an array of integers of `size` bytes."""
     if size == 1:
         return np.int64(simd.read_byte(array + c))
@@ -263,8 +263,7 @@ class CpuSparse(CpuLink):
                 starts = np.empty(self.sources * strips + 1, np.int64)
                 if not _find_strips(kind.starts, kind.targets, np.array(strip_edges(self.cells, strips)), starts):
                     raise ValueError("the targets of a sparse link must ascend within each source")
-            delays = (0, 0) if kind.delays is None else (kind.delays.ctypes.data, kind.delays.itemsize)
-            targets = kind.targets.ctypes.data, kind.targets.itemsize
+            targets, delays = _located(kind.targets), _located(kind.delays)
             record = Structure(starts.ctypes.data, strips, *targets, *delays, kind.spread, kind.count)
             known[strips] = torch.tensor(record, device="cpu"), starts
         return known[strips][0]
@@ -274,6 +273,11 @@ class CpuSparse(CpuLink):
 
     def gradient(self, sums: Tensor) -> Tensor:
         return self.kind.unprepare(super().gradient(sums[:, : self.kind.count]))
+
+
+def _located(array: np.ndarray | None) -> tuple[int, int]:
+    """The address of an array and the size of its elements."""
+    return (0, 0) if array is None else (array.ctypes.data, array.itemsize)
 
 
 _structures: WeakKeyDictionary[Sparse, dict[int, tuple[Tensor, np.ndarray]]] = WeakKeyDictionary()
