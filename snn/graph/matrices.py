@@ -12,12 +12,14 @@ from snn.graph.rules import Edges
 from snn.units import Quantity, ScaledMatrix, as_regular
 
 
-def edges_and_values(matrix: Any, shape: tuple[int, int], what: str) -> tuple[Edges, np.ndarray | Quantity]:
+def edges_and_values(
+    matrix: Any, shape: tuple[int, int], what: str, *, add_repeats: bool = True
+) -> tuple[Edges, np.ndarray | Quantity]:
     """The entries that a matrix stores, sorted by row and then by column. Repeated entries add up to one."""
     from scipy import sparse
 
     if isinstance(matrix, ScaledMatrix):
-        edges, values = edges_and_values(matrix.matrix, shape, what)
+        edges, values = edges_and_values(matrix.matrix, shape, what, add_repeats=add_repeats)
         return edges, matrix.factor * values
     if tuple(matrix.shape) != shape:
         hint = "; transpose it" if tuple(matrix.shape) == shape[::-1] else ""
@@ -32,6 +34,8 @@ def edges_and_values(matrix: Any, shape: tuple[int, int], what: str) -> tuple[Ed
     except (ValueError, RuntimeError) as error:
         raise SnnError(f"{what}: expected a valid sparse matrix of real numbers ({error})") from None
     entries.sum_duplicates()
+    if entries.nnz < len(values) and not add_repeats:
+        raise SnnError(f"{what}: the matrix repeats an entry; list repeated connections with snn.Edges instead")
     if in_blocks:  # their zeros only fill the blocks
         entries.eliminate_zeros()
     if not np.isfinite(entries.data).all():
@@ -57,7 +61,7 @@ def values_at(matrix: ScaledMatrix, connectivity: Connectivity, what: str) -> np
     from scipy import sparse
 
     shape = connectivity.sources, connectivity.targets
-    edges, values = edges_and_values(matrix, shape, what)
+    edges, values = edges_and_values(matrix, shape, what, add_repeats=False)
     assert isinstance(values, Quantity)
     entries = sparse.csr_array((values.value, (edges.sources, edges.targets)), shape=shape)
     if connectivity.weight_shape == shape:

@@ -73,7 +73,7 @@ class Initializer(Stored, Distribution):
         if self.unit is None and not bare and unit != "1":
             raise SnnError(f"{what}: expected values with their unit, such as 2 * snn.{unit}, got {self!r}")
         law = self.in_unit(unit, what).law() if self._is_built_in else None
-        if law is None or self.scaling == "fan_in" or getattr(self, "initial_zero_fraction", 0):
+        if law is None or self.scaling == "fan_in" or vars(self).get("initial_zero_fraction"):
             raise SnnError(f"{what}: expected snn.Normal or snn.Uniform, without options for weights; got {self!r}")
         return law
 

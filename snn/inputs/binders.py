@@ -1,5 +1,6 @@
 """Check one binding against its graph input, giving a compact value and its row of the protocol."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from snn.inputs.draws import RATE_CHOICE, uniforms
 from snn.inputs.protocol import binding_source, input_row
 from snn.inputs.streams import EventStream, PoissonStream, Value
 from snn.storage import check_size
+
+_USE_BACKGROUND = "; for true Poisson counts at any rate, give the cells a background with net.poisson"
 
 
 class Bound(NamedTuple):
@@ -79,7 +82,15 @@ def bind_poisson(graph: Graph, binding: PoissonInputBinding, first_step: int = 0
     if not len(rates) or (len(rates) > 1 and not binding.categorical):
         expected = "at least one rate" if binding.categorical else "exactly one rate, unless categorical=True"
         raise SnnError(f"rates_hz of {what} must hold {expected}; got {rates.tolist()}")
-    chances = np.array([checks.step_chance(f"{what}: a rate", rate, graph.dt_ms) for rate in rates.tolist()])
+    chances = np.array(
+        [checks.step_chance(f"{what}: a rate", rate, graph.dt_ms, _USE_BACKGROUND) for rate in rates.tolist()]
+    )
+    if chances.max() > 0.5:
+        warnings.warn(
+            f"{what}: {rates.max():g} Hz gives a spike probability of {chances.max():g} per step. A step holds at most "
+            f"one spike, so these vary less than half as much as Poisson spikes{_USE_BACKGROUND}",
+            stacklevel=2,
+        )
     # An input's rank stands in for the epoch, so that two inputs with one seed are still independent.
     samples, rank = np.arange(batch), sorted(graph.inputs).index(declared.id)
     choice = (uniforms(seed, rank, RATE_CHOICE, samples, 1)[:, 0] * len(rates)).astype(int)

@@ -42,13 +42,13 @@ def steps_in(what: str, duration_ms: Any, dt_ms: float) -> int:
     return round(steps)
 
 
-def step_chance(what: str, rate_hz: Any, dt_ms: float) -> float:
-    """The probability of a spike in one step."""
+def step_chance(what: str, rate_hz: Any, dt_ms: float, remedy: str = "") -> float:
+    """The probability of a spike in one step. `remedy` ends the error for one above 1."""
     chance = amount(what, rate_hz) * dt_ms / 1000
     if chance > 1 + 1e-12:
         raise SnnError(
             f"{what} of {rate_hz} Hz gives a spike probability of {chance:g} per step; "
-            f"it must be at most 1, which is {1000 / dt_ms:g} Hz at dt {dt_ms} ms"
+            f"it must be at most 1, which is {1000 / dt_ms:g} Hz at dt {dt_ms} ms{remedy}"
         )
     return min(chance, 1.0)
 

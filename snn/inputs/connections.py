@@ -10,7 +10,7 @@ moved up by one if it is at or past `i`.
 
 import numpy as np
 
-from snn.inputs.hashing import child, fraction, helper, log, word
+from snn.inputs.hashing import child, fraction, helper, log, uniform, word
 from snn.kernels.cache import jit
 
 _ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
@@ -19,12 +19,6 @@ _ATANH_SERIES = tuple(2 / k for k in range(19, 0, -2))
 @helper
 def _stream(seed: int, index: int) -> np.uint64:
     return child(child(np.uint64(0), seed), index)
-
-
-@helper
-def _uniform(key: np.uint64, index: int) -> float:
-    """In [0, 1)."""
-    return np.int64(child(key, index) >> np.uint64(11)) * 2.0**-53
 
 
 @helper
@@ -55,9 +49,9 @@ def bernoulli_rows(
         key, count, target = _stream(seed, source), 0, -1
         while target < cells - skip:
             for i in range(len(gaps)):
-                gaps[i] = np.int64(min(float(cells), _log64(1 - _uniform(key, count + i)) * scale))
+                gaps[i] = np.int64(min(float(cells), _log64(1 - uniform(key, count + i)) * scale))
             for gap in gaps:
-                target += gap + 1
+                target += int(gap) + 1
                 if target >= cells - skip:
                     break
                 if len(targets):
@@ -80,7 +74,7 @@ def distinct_sources(
     for target in range(first, stop):
         key = _stream(seed, target)
         for last in range(pool - k, pool):
-            source = np.int64(_uniform(key, last) * (last + 1))
+            source = int(uniform(key, last) * (last + 1))
             if picked_for[source] == target:
                 source = last
             picked_for[source] = target
@@ -95,7 +89,7 @@ def count_uniform_sources(seed: int, first: int, stop: int, counts: np.ndarray) 
     """Draws a source for each connection from `first` to `stop`, and adds one to that source's count."""
     key = _stream(seed, -1)
     for connection in range(first, stop):
-        counts[np.uint64(_uniform(key, connection) * len(counts))] += 1
+        counts[np.uint64(uniform(key, connection) * len(counts))] += 1
 
 
 @jit
@@ -122,5 +116,5 @@ def uniform_rows(
             sums[i] = total
         scale = (cells - skip) / total
         for i in range(len(row)):
-            target = min(np.int64(sums[i] * scale), cells - skip - 1)
+            target = min(int(sums[i] * scale), cells - skip - 1)
             row[i] = target + skip * (target >= source)

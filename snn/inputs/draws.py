@@ -5,7 +5,7 @@ Only exactly rounded arithmetic is used, which makes the spikes the same on ever
 
 import numpy as np
 
-from snn.inputs.hashing import child, fraction, helper, log, word
+from snn.inputs.hashing import child, fraction, helper, log, uniform, word
 from snn.kernels.cache import jit
 
 # A channel's gaps start afresh at each multiple of BLOCK steps, so a window can be drawn without its past.
@@ -29,11 +29,6 @@ def _gap_scale(p: np.float32) -> np.float32:
     return np.float32(0) if q <= 0 else np.float32(-1) / p if q == 1 else scale
 
 
-@helper
-def _uniform(key: np.uint64, column: int) -> float:
-    return np.int64(child(key, column) >> np.uint64(11)) * 2.0**-53
-
-
 @jit
 def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: int) -> np.ndarray:
     """(samples, width) numbers in [0, 1)."""
@@ -41,7 +36,7 @@ def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: in
     for row in range(len(samples)):
         key = _sample_key(seed, epoch, purpose, samples[row])
         for column in range(np.uint64(width)):
-            out[row, column] = _uniform(key, column)
+            out[row, column] = uniform(key, column)
     return out
 
 
@@ -87,7 +82,7 @@ def bernoulli_events(
             dropout_key, lit, total = _sample_key(dropout[0], epoch, DROPOUT, samples[b]), total, np.uint64(0)
             for i in range(lit):
                 active[total], scales[total] = active[i], scales[i]
-                total += np.uint64(_uniform(dropout_key, active[i]) >= dropout[1])
+                total += np.uint64(uniform(dropout_key, active[i]) >= dropout[1])
         for i in range(total):
             scales[i] = _gap_scale(scales[i])
         for first in range(start - start % BLOCK, stop, BLOCK):

@@ -17,6 +17,12 @@ def child(key: np.uint64, index: int) -> np.uint64:
 
 
 @helper
+def uniform(key: np.uint64, index: int) -> float:
+    """Draw `index` of the stream with this key, as a float64 in [0, 1)."""
+    return np.int64(child(key, index) >> np.uint64(11)) * 2.0**-53
+
+
+@helper
 def _mix32(x: np.uint32) -> np.uint32:
     """MurmurHash3's finaliser. Unlike a 64-bit hash, it vectorises on every CPU."""
     x = np.uint32((x ^ (x >> np.uint32(16))) * np.uint32(0x85EBCA6B))

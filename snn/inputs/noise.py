@@ -1,4 +1,7 @@
-"""Independent draws for every cell, as a function of (key, step, place in the batch)."""
+"""Independent draws for every cell, as a function of (key, step, place in the batch).
+
+Stored seeds rely on `fill_normal` too, through `snn/laws.py`, so its values can never change.
+"""
 
 import math
 

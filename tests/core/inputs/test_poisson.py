@@ -177,3 +177,12 @@ def test_spikes_do_not_depend_on_how_many_threads_draw_them():
     finally:
         torch.set_num_threads(before)
     assert drawn[0].any() and torch.equal(*drawn)
+
+
+def test_a_rate_near_one_spike_a_step_points_to_true_counts(recwarn):
+    resolve(graph(1.0, x=5), 10, 1, (500.0,), 0)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"input 'x': 600 Hz.*net\.poisson"):
+        assert resolve(graph(1.0, x=5), 10, 1, (600.0,), 0).tensors["x"].max() == 1
+    with pytest.raises(snn.SnnError, match=r"at most 1.*net\.poisson"):
+        resolve(graph(1.0, x=5), 10, 1, (2000.0,), 0)
