@@ -10,8 +10,8 @@ VECTOR = 64
 """Bytes."""
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-internal = numba.njit(**_OPTIONS, **NO_RUNTIME)
+internal = numba.njit(**(_OPTIONS | NO_RUNTIME))
 """For functions that only compiled code calls."""
-inlined = numba.njit(forceinline=True, **_OPTIONS, **NO_RUNTIME)
+inlined = numba.njit(forceinline=True, **(_OPTIONS | NO_RUNTIME))
 with_arrays = numba.njit(**_OPTIONS)
 """For an internal function that calls `carray`, which Numba compiles only with its runtime."""

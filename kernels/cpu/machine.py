@@ -21,6 +21,9 @@ STRIP_BYTES = 256
 """Each strip counts the rounds that have been taken and finished, on cache lines of their own."""
 _TAKEN, _FINISHED = 0, 128
 _PATIENCE = 200  # turns, or a few microseconds, before a thread takes over a strip that nobody has started
+# On a busy machine, a thread that yields its core loses it for milliseconds. So it does so only after a wait of about
+# one, by which time the thread that it waits for has probably lost its own.
+_GIVE_WAY = 1 << 15
 
 
 def work(address: int) -> None:
@@ -75,7 +78,9 @@ def _run_strips(job: Any) -> None:
                         helped = k > 0
                     else:
                         turns += 1
-                        sharing.wait(job, turns)
+                        simd.pause(turns)
+                        if turns % _GIVE_WAY == 0 and job.give_way:
+                            simd.call(job.give_way, 0, 0, 0, 0)
             first, rounds = end, rounds + 1
 
 

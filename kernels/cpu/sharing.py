@@ -16,10 +16,10 @@ _PATIENCE = 1 << 19  # turns, or some 20 ms, after which an idle thread stops wa
 
 
 @inlined
-def wait(job: Any, turn: int) -> None:
+def _wait(job: Any, turn: int) -> None:
     """Spins, but now and then lets another thread have the core."""
     simd.pause(turn)
-    if turn % 256 == 255 and job.give_way:
+    if turn % 256 == 255:
         simd.call(job.give_way, 0, 0, 0, 0)
 
 
@@ -57,7 +57,7 @@ def multiply(job: Any, offer: int, task: int, size: int, length: int) -> None:
         turns = 0
         while simd.watch(offer + _DONE) < others:
             turns += 1
-            wait(job, turns)
+            _wait(job, turns)
 
 
 @internal
@@ -70,5 +70,5 @@ def help_others(job: Any) -> None:
             if simd.watch(offer + _FREE) > 0:
                 _take_parts(job, offer)
                 turns = 0
-        wait(job, turns)
+        _wait(job, turns)
     simd.fetch_add(job.address + IDLE_THREADS, -1)
