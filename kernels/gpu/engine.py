@@ -8,14 +8,20 @@ from weakref import WeakKeyDictionary
 import torch
 
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
+from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Product, Stage
+from snn.kernels.gpu.gather import drop_copies
 from snn.kernels.gpu.launch import HALF
-from snn.kernels.gpu.links import GpuLink, fast_form
+from snn.kernels.gpu.links import GpuLink, fast_form, sparse
+from snn.kernels.gpu.phases import is_listed
+from snn.kernels.gpu.sparse_loop import SparseLoop
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.gpu.tiling import Scheme
-from snn.kernels.program import Program, Tensors
+from snn.kernels.links import Sparse
+from snn.kernels.program import Name, Program, Tensors
 
 _sweeps: WeakKeyDictionary[Pass, dict[tuple[int, torch.device], Sweep]] = WeakKeyDictionary()
+_SPARSE_CHUNK_BYTES = 1 << 30  # sparse circuits are wide, and each chunk costs Python for every group and link
 
 
 class GpuEngine(Engine):
@@ -29,10 +35,27 @@ class GpuEngine(Engine):
     def __init__(self, program: Program, weights: Tensors, steps: int, batch: int, device: torch.device) -> None:
         super().__init__(program, weights, steps, batch, device)
         self._loop_weights: Buffers = {}
+        self._sparse_loops: dict[Sweep, SparseLoop] = {}
+        self._sparse = {name: link for name, link in program.links.items() if type(link.kind) is Sparse}
+        if program.recurrent & self._sparse.keys():
+            self.chunk_bytes, self.recompute_bytes = _SPARSE_CHUNK_BYTES, _SPARSE_CHUNK_BYTES // 4
+
+    def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
+        """Sparse links add copies by cell of what they gather, and between stages one link's int64 sums at a time."""
+        program, links = self.program, self._sparse
+        gathered = {link.source for link in links.values()} - binary
+        pushed = [
+            link.target for name, link in links.items() if link.source in binary and name not in program.recurrent
+        ]
+        sums = max((padded(program.groups[group].size) for group in pushed), default=0)
+        return program.step_bytes + 4 * sum(program.widths[source] for source in gathered) + 8 * sums
 
     def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
         fast, recurrent = fast_form(operation.link.kind), operation in stage.recurrent
-        if recurrent and self.sweep(work, stage).tiling.scheme is not Scheme.STEPPED:
+        scheme = self.sweep(work, stage).tiling.scheme if recurrent else None
+        if scheme is Scheme.SPARSE and isinstance(operation, Product) and is_listed(work, operation):
+            return sparse.describe(work, operation)
+        if scheme not in (None, Scheme.STEPPED, Scheme.SPARSE):
             return "inside the time loop's kernel"
         return fast.describe(work, operation, recurrent) if fast else PYTORCH_FORM
 
@@ -53,9 +76,10 @@ class GpuEngine(Engine):
             self.keep_first_steps(work, buffers)
         for buffer in work.scratch:
             buffers.pop(buffer, None)
+        drop_copies(buffers)
 
     def weight_gradients(self) -> Tensors:
-        self._loop_weights = {}
+        self._loop_weights, self._sparse_loops = {}, {}
         return super().weight_gradients()
 
     def _run_stage(self, work: Pass, stage: Stage, buffers: Buffers, steps: int) -> None:
@@ -72,13 +96,7 @@ class GpuEngine(Engine):
         for buffer in sweep.source.buffers:
             if buffer in work.scratch:
                 allocate(buffer)
-            elif buffer not in buffers and buffer not in self._loop_weights:
-                form = cast(GpuLink, fast_form(self.program.links[buffer.name].kind))
-                self._loop_weights[buffer] = form.loop_weight(self.prepared_weight(buffer.name), work.backward)
-        for buffer in sweep.source.polled:  # all bits set marks a value as unwritten
-            rows = buffers[buffer][:steps] if work.backward else buffers[buffer][-steps:]
-            rows.view(torch.int32).fill_(-1)
-        sweep.run(buffers | self._loop_weights, steps, self.batch, partial(self._multiply, work, buffers, steps))
+        self._run_loop(work, sweep, buffers, steps)
         for product in stage.before:
             buffers.pop(product.target, None)
         for gradient in stage.after:
@@ -87,6 +105,22 @@ class GpuEngine(Engine):
                 self.add_gradient(gradient.name, result)
             else:
                 self.run_in_pytorch(work, gradient, buffers, 0, steps)
+
+    def _run_loop(self, work: Pass, sweep: Sweep, buffers: Buffers, steps: int) -> None:
+        multiply = partial(self._multiply, work, buffers, steps)
+        if sweep.phases:
+            if sweep not in self._sparse_loops:
+                self._sparse_loops[sweep] = SparseLoop(self, work, sweep, sweep.phases)
+            self._sparse_loops[sweep].run(buffers, steps, multiply)
+            return
+        for buffer in sweep.source.buffers:
+            if buffer not in buffers and buffer not in self._loop_weights:
+                form = cast(GpuLink, fast_form(self.program.links[buffer.name].kind))
+                self._loop_weights[buffer] = form.loop_weight(self.prepared_weight(buffer.name), work.backward)
+        for buffer in sweep.source.polled:  # all bits set marks a value as unwritten
+            rows = buffers[buffer][:steps] if work.backward else buffers[buffer][-steps:]
+            rows.view(torch.int32).fill_(-1)
+        sweep.run(buffers | self._loop_weights, steps, self.batch, multiply)
 
     def _multiply(
         self, work: Pass, buffers: Buffers, steps: int, product: Product, window: tuple[int, int] | None

@@ -19,7 +19,14 @@ from snn.kernels.private.triton import INTERPRETED, ASTSource, cache_settings, l
 HALF = torch.float32 if INTERPRETED else torch.bfloat16
 """Spikes and split floats are stored as this. The interpreter has no bfloat16 arithmetic."""
 
-_POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.uint8: "*u8", torch.int32: "*i32"}
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.bfloat16: "*bf16",
+    torch.uint8: "*u8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+}
 
 
 @cache

@@ -13,6 +13,7 @@ from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, windows
 from snn.kernels.gpu.emit import emit
 from snn.kernels.gpu.launch import Kernel, shared_bytes
 from snn.kernels.gpu.links import fast_form
+from snn.kernels.gpu.phases import phases_of
 from snn.kernels.gpu.tiling import Scheme, tile
 
 
@@ -26,7 +27,9 @@ class Sweep:
         self.stage, self.backward = stage, work.backward
         forms = [fast_form(product.link.kind) for product in stage.recurrent]
         self.tiling = tile(work, stage, shared_bytes(device), all(form and form.in_loop for form in forms))
-        self.source = emit(work, stage, self.tiling)
+        self.phases = phases_of(work, stage) if self.tiling.scheme is Scheme.SPARSE else None
+        """If there are any, a `SparseLoop` launches the kernel, instead of `run`."""
+        self.source = emit(work, stage, self.tiling, self.phases)
         # A cooperative launch promises that all programs run at once, so that they may wait for each other.
         self.kernel = _kernel(self.source.text, self.tiling.warps, bool(self.source.polled))
 

@@ -2,8 +2,13 @@
 
 import random
 
+import torch
+
 import snn
 from snn import ms
+from snn.kernels import Link, Poisson, Program
+from tests.kernels.programs import fill, lif
+from tests.kernels.sparse_programs import random_sparse
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
 """The shared memory that one program may use, by compute capability."""
@@ -47,3 +52,46 @@ def random_circuit(seed, largest=None):
                 )
     net.output("y", snn.readouts.SpikeCount(source=cells[-1].spikes, classes=3, name="out"))
     return net
+
+
+def sparse_circuit(sizes, steps, batch, *, fan_out, delay=1, spread=0, seed=0):
+    """A cortical circuit: every group reaches every group, through two drives a group, and Poisson counts excite it."""
+    rng, groups, links = random.Random(seed), {f"g{i}": lif(f"g{i}", size) for i, size in enumerate(sizes)}, {}
+    for j, (target, cells) in enumerate(zip(groups, sizes, strict=True)):
+        links[f"noise {target}"] = Link("keys", target, kind=Poisson(1.5, j), drive=f"0 {target}")
+        for i, (source, sources) in enumerate(zip(groups, sizes, strict=True)):
+            kind = random_sparse(rng.getrandbits(32), sources, cells, sources * fan_out, spread)
+            links[f"{source} {target}"] = Link(f"{source}.s", target, delay, kind, f"{i % 2} {target}")
+    case = fill(Program({"keys": 8}, groups, links, tuple(f"{name}.s" for name in groups)), steps, batch, seed)
+    generator = torch.Generator().manual_seed(seed)
+    case.inputs["keys"] = torch.randint(256, (steps, batch, 8), dtype=torch.uint8, generator=generator)
+    for name, weight in case.weights.items():  # on a binary grid, so that sums are exact
+        least, most = (12, 20) if name.startswith("noise") else (-4, 3)
+        case.weights[name] = torch.randint(least, most + 1, weight.shape, generator=generator) / 64
+    return case
+
+
+def random_sparse_circuit(seed):
+    """Up to four groups with sparse links of any width, index type and spread, beside dense and Poisson ones."""
+    rng = random.Random(seed)
+    groups = {name: lif(name, random_size(rng, rng.choice([100, 3000, 200_000]))) for name in "abcd"[: 1 + seed % 4]}
+    inputs = {"x": random_size(rng, 100_000), "keys": 8}
+    widths = inputs | {f"{name}.{signal}": group.size for name, group in groups.items() for signal in "sv"}
+    wiring = [("x", "a", 0)]
+    for source in groups:
+        for target in (target for target in groups if ord(target) - ord(source) == 1 or rng.random() < 0.6):
+            delay = rng.choice([0, 1, 3] if source < target else [1, 1, 15])
+            wiring.append((f"{source}.{rng.choice('ssssv')}", target, delay))
+    links = {"noise": Link("keys", "a", kind=Poisson(10 ** rng.uniform(-3, 6), seed), drive=rng.choice([None, "in a"]))}
+    for source, target, delay in wiring:
+        sources, cells, drive = widths[source], groups[target].size, rng.choice([None, f"in {target}"])
+        count, spread = (
+            min(sources * random_size(rng, 2000), 100_000),
+            rng.choice([0, 0, 20, 300 if cells < 3000 else 3]),
+        )
+        kind = random_sparse(seed, sources, cells, count, spread if sources < 3000 else min(spread, 3))
+        dense = sources * cells < 10**7 and rng.random() < 0.2
+        links[f"{source} {target}"] = Link(source, target, delay, drive=drive, **({} if dense else {"kind": kind}))
+    case = fill(Program(inputs, groups, links, (f"{[*groups][-1]}.s",)), 2, rng.choice([1, 4, 5, 32]), seed)
+    case.history = {}
+    return case

@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 import triton
@@ -25,15 +26,19 @@ from benchmarks.systems.ours import network
 from benchmarks.workloads import WORKLOADS
 from snn.kernels import backends
 from snn.kernels.gpu import launch, matmul, sweep
-from tests.kernels.circuits import SHARED_BYTES, random_circuit
+from tests.kernels.circuits import SHARED_BYTES, random_circuit, random_sparse_circuit, sparse_circuit
 from tests.kernels.programs import fill, layer
+
+SPARSE_KERNELS = {"_push", "_to_floats", "_gather", "_correlate", "_draw", "_advance"}
 
 
 def pretend(capability):
     """Makes each launch compile its kernel for this chip and run nothing. Returns the facts on each, as they come."""
-    found = {}
+    found, types = {}, {}
 
     def compile_only(kernel, programs, *args):
+        given = [getattr(arg, "dtype", None) or type(arg) for arg in args]
+        assert types.setdefault(kernel, given) == given, f"it was compiled for {types[kernel]}, and got {given}"
         if kernel in found:
             return
         compiled = kernel.compile(args, GPUTarget("cuda", capability, 32))
@@ -45,6 +50,7 @@ def pretend(capability):
         facts = {
             "name": compiled.name,
             "shared": compiled.metadata.shared,
+            "registers": int(re.search(r"REG:(\d+)", usage).group(1)),
             "spilled": int(re.search(r"STACK:(\d+)", usage).group(1)),
             "tensor_cores": "mma" in ptx,
             "waits": "ld.volatile" in ptx,
@@ -52,6 +58,7 @@ def pretend(capability):
         assert facts["shared"] <= SHARED_BYTES[capability], f"it needs more shared memory than the chip has: {facts}"
         assert "tf32" not in ptx, f"it rounds to TF32: {facts}"
         assert facts["waits"] == ("st.relaxed.gpu" in ptx), f"it waits for weak stores: {facts}"
+        assert not re.search(r"\b(atom|red)\.\S*\.b?f(16|32|64)", ptx), f"it adds floats in no fixed order: {facts}"
         found[kernel] = facts
 
     launch.Kernel.__call__, launch.Kernel.capacity = compile_only, lambda *_: 1000
@@ -69,21 +76,28 @@ def train(net):
     sum(output.sum() for output in model(inputs).outputs.values()).backward()
 
 
+def train_case(case):
+    sum(x.sum() for x in case.to("cpu").run("triton").recorded.values()).backward()
+
+
 def tuned_kernels(capability):
     """The facts on the kernels of the shapes that the schemes were tuned on."""
     found = pretend(capability)
     for size in (10, 256, 512, 1024, 2048):
-        fill(layer(70, size, delay=1), 2, 2).to("cpu").run("triton").recorded["a.s"].sum().backward()
+        train_case(fill(layer(70, size, delay=1), 2, 2))
     train(network(WORKLOADS["ping"])[0])
+    for sizes, batch, fan_out, spread in (((600, 150), 1, 600, 60), ((10_000,), 32, 100, 0)):
+        train_case(replace(sparse_circuit(sizes, 2, batch, fan_out=fan_out, spread=spread), history={}))
     return list(found.values())
 
 
 def circuit_kernels(capability, seeds):
-    """The facts on the kernels of these circuits, and a line for each circuit that failed."""
+    """The facts on the kernels of a dense and a sparse circuit for each seed, and a line for each seed that failed."""
     found, failures = pretend(capability), []
     for seed in seeds:
         try:
             train(random_circuit(seed))
+            train_case(random_sparse_circuit(seed))
         except Exception as error:
             failures.append(f"sm_{capability}, circuit {seed}: {type(error).__name__}: {str(error)[-300:]}")
             print(failures[-1], file=sys.stderr, flush=True)
@@ -92,7 +106,7 @@ def circuit_kernels(capability, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--circuits", type=int, default=200, help="how many (default: 200)")
+    parser.add_argument("--circuits", type=int, default=200, help="how many, each dense and sparse (default: 200)")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: 0)")
     parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
@@ -113,6 +127,8 @@ def main():
             totals[chip].update({"circuits": len(part), "failed": len(failures), "time loops": len(loops)})
             totals[chip].update({"that wait": sum(kernel["waits"] for kernel in loops)})
             totals[chip].update({"that spill registers": sum(kernel["spilled"] > 0 for kernel in loops)})
+            sparse = [kernel for kernel in kernels if kernel["name"] in SPARSE_KERNELS]
+            totals[chip].update({"sparse kernels": len(sparse), "that spill": sum(k["spilled"] > 0 for k in sparse)})
             print(f"sm_{chip}:", ", ".join(f"{n} {what}" for what, n in totals[chip].items()), flush=True)
     return int(any(total["failed"] for total in totals.values()))
 

@@ -4,9 +4,17 @@ from snn.kernels.gpu.links.base import GpuLink
 from snn.kernels.gpu.links.dense import GpuDense
 from snn.kernels.gpu.links.identity import GpuIdentity
 from snn.kernels.gpu.links.masked import GpuMasked
-from snn.kernels.links import Dense, Identity, LinkKind, Masked
+from snn.kernels.gpu.links.poisson import GpuPoisson
+from snn.kernels.gpu.links.sparse import GpuSparse
+from snn.kernels.links import Dense, Identity, LinkKind, Masked, Poisson, Sparse
 
-FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {Dense: GpuDense, Masked: GpuMasked, Identity: GpuIdentity}
+FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {
+    Dense: GpuDense,
+    Masked: GpuMasked,
+    Identity: GpuIdentity,
+    Sparse: GpuSparse,
+    Poisson: GpuPoisson,
+}
 """By exact type, since a subclass may compute something else."""
 
 

@@ -1,0 +1,122 @@
+"""A sparse link's compressed sparse rows (CSR) on the device, and how a kernel finds them in a table.
+
+A launch serves several links. Each has a record in the table, which starts with the fields that are named here.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snn.kernels.fused.padding import power_of_two
+from snn.kernels.gpu.table import address
+from snn.kernels.links.sparse import Sparse, index_type
+
+FIRST_BLOCK, ROWS, STARTS, INDICES, INDEX_BYTES, DELAYS, DELAY_BYTES, WEIGHTS = map(tl.constexpr, range(8))
+"""A program takes a block of a link's CSR rows. Blocks are numbered through all the links of a launch."""
+OWN_FIELDS = 8
+"""Where the fields of a kernel's own begin."""
+
+
+class Csr(NamedTuple):
+    """Row `k` has the connections from `starts[k]` to `starts[k + 1]`. `indices` are their other ends."""
+
+    starts: Tensor
+    indices: Tensor
+    """int32, or the bits of uint16 as int16, which PyTorch supports everywhere."""
+    delays: Tensor | None
+    spread: int
+    order: Tensor | None = None
+    """Where each connection is in the kind's own order, if that differs."""
+
+    @property
+    def rows(self) -> int:
+        return self.starts.shape[0] - 1
+
+    def arrange(self, weight: Tensor) -> Tensor:
+        """A prepared weight, in the order of these connections."""
+        return weight.flatten().contiguous() if self.order is None else weight.flatten().index_select(0, self.order)
+
+    def fields(self, first_block: int, weights: Tensor) -> list[int | Tensor]:
+        delays: tuple[int | Tensor, int] = (0, 0) if self.delays is None else (self.delays, self.delays.itemsize)
+        return [first_block, self.rows, self.starts, self.indices, self.indices.itemsize, *delays, weights]
+
+
+_copies: WeakKeyDictionary[Sparse, dict[tuple[torch.device, bool], Csr]] = WeakKeyDictionary()
+
+
+def csr_of(kind: Sparse, device: torch.device, *, by_target: bool = False) -> Csr:
+    """The connections with a row for each source, or for each target. They stay for as long as the kind does."""
+    known = _copies.setdefault(kind, {})
+    if (device, by_target) not in known:
+        starts, indices, delays, order = (
+            _by_target(kind) if by_target else (kind.starts, kind.targets, kind.delays, None)
+        )
+
+        def copy(x: np.ndarray | None) -> Any:
+            return None if x is None else torch.tensor(x.view(np.int16) if x.dtype == np.uint16 else x, device=device)
+
+        known[device, by_target] = Csr(copy(starts), copy(indices), copy(delays), kind.spread, copy(order))
+    return known[device, by_target]
+
+
+def _by_target(kind: Sparse) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
+    order = np.argsort(kind.targets, kind="stable").astype(np.int32 if kind.count < 1 << 31 else np.int64, copy=False)
+    starts = np.concatenate([[0], np.bincount(kind.targets, minlength=kind.cells).cumsum()])
+    sources = np.repeat(np.arange(kind.sources, dtype=index_type(kind.sources)), np.diff(kind.starts))
+    return starts, sources[order], None if kind.delays is None else kind.delays[order], order
+
+
+def formats(links: Sequence[Csr]) -> dict[str, int]:
+    """The constants of a launch's kernel, which leave out the loads of types that none of its links has."""
+    return {
+        "LINKS": power_of_two(max(len(links), 32)),
+        "INDEX_SIZE": max(csr.indices.itemsize for csr in links),
+        "DELAY_SIZE": max(0 if csr.delays is None else csr.delays.itemsize for csr in links),
+    }
+
+
+@triton.jit
+def last_link(
+    records: tl.tensor, links: tl.tensor, block: tl.tensor, FIELDS: tl.constexpr, LINKS: tl.constexpr
+) -> tl.tensor:
+    """The last of the links whose blocks start at or before this one."""
+    link = tl.arange(0, LINKS)
+    first = tl.load(records + link * FIELDS + FIRST_BLOCK, link < links, 0)
+    return tl.max(tl.where((link < links) & (first <= block), link, 0))
+
+
+@triton.jit
+def arrays(record: tl.tensor) -> tuple[tl.tensor, ...]:
+    """What `connections` needs of a link's record."""
+    return (
+        address(record + INDICES, tl.uint16),
+        tl.load(record + INDEX_BYTES).to(tl.int32),
+        address(record + DELAYS, tl.uint8),
+        tl.load(record + DELAY_BYTES).to(tl.int32),
+        address(record + WEIGHTS, tl.float32),
+    )
+
+
+@triton.jit
+def connections(
+    link: tl.tuple, k: tl.tensor, inside: tl.tensor, INDEX_SIZE: tl.constexpr, DELAY_SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The index, delay and weight of connections `k`, or zeros where they are not `inside`."""
+    indices, index_bytes, delays, delay_bytes, weights = link
+    if INDEX_SIZE == 2:
+        index = tl.load(indices + k, inside, 0).to(tl.int32)
+    else:
+        index = tl.load(indices + k, inside & (index_bytes == 2), 0).to(tl.int32)
+        index += tl.load(indices.to(tl.pointer_type(tl.int32)) + k, inside & (index_bytes == 4), 0)
+    delay = tl.zeros(k.shape, tl.int32)
+    if DELAY_SIZE >= 1:
+        delay += tl.load(delays + k, inside & (delay_bytes == 1), 0).to(tl.int32)
+    if DELAY_SIZE == 4:
+        delay += tl.load(delays.to(tl.pointer_type(tl.int32)) + k, inside & (delay_bytes == 4), 0)
+    return index, delay, tl.load(weights + k, inside, 0)
