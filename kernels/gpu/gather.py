@@ -99,7 +99,9 @@ def _gather(
         record = table + place + i * _FIELDS
         link, starts = csr.arrays(record), address(record + csr.STARTS, tl.int64)
         start, stop = tl.load(starts + cell, cell < cells, 0), tl.load(starts + cell + 1, cell < cells, 0)
-        values = tl.multiple_of(address(record + _VALUES, tl.float32), 16) + tl.load(record + _SHIFT) * batch + row
+        # The hint of alignment would be lost on the result of a call, such as one of `address`.
+        aligned = tl.multiple_of(tl.load(record + _VALUES).to(tl.pointer_type(tl.float32)), 16)
+        values = aligned + tl.load(record + _SHIFT) * batch + row
         stride = tl.load(record + _STEPS) * batch
         for along in range(0, tl.max(stop - start), 8):
             for j in tl.static_range(8):  # so many loads are in flight at once
