@@ -66,7 +66,7 @@ def csr_of(kind: Sparse, device: torch.device, *, by_target: bool = False) -> Cs
 
 
 def _by_target(kind: Sparse) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
-    order = np.argsort(kind.targets, kind="stable").astype(np.int32 if kind.count < 1 << 31 else np.int64, copy=False)
+    order: np.ndarray = np.argsort(kind.targets, kind="stable").astype(np.int32 if kind.count < 1 << 31 else np.int64)
     starts = np.concatenate([[0], np.bincount(kind.targets, minlength=kind.cells).cumsum()])
     sources = np.repeat(np.arange(kind.sources, dtype=index_type(kind.sources)), np.diff(kind.starts))
     return starts, sources[order], None if kind.delays is None else kind.delays[order], order

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snn.kernels.capture import conditions, cuda
+from snn.kernels.capture import cuda
+from snn.kernels.capture.conditions import conditions
 from snn.kernels.gpu.launch import Kernel
 
 _LONGEST_GRAPH = 64  # windows. Replaying so many takes the device far longer than it takes Python to ask for it

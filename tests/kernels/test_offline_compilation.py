@@ -19,7 +19,8 @@ def compile_offline(*flags):
 @pytest.mark.parametrize("chip", [80, 90])
 def test_the_tuned_kernels_use_tensor_cores_and_do_not_spill(chip):
     kernels = json.loads(compile_offline("--tuned", "--chips", chip))
-    assert sum(kernel["name"] == "sweep" for kernel in kernels) == 14
+    assert sum(kernel["name"] == "sweep" for kernel in kernels) == 18
+    assert {"_push", "_gather", "_correlate", "_draw"} <= {kernel["name"] for kernel in kernels}
     assert any(kernel["waits"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["tensor_cores"] or kernel["name"] != "_matmul", kernel

@@ -6,11 +6,12 @@ from collections import Counter
 import pytest
 import torch
 
-from snn.kernels import Link, Program
+from snn.kernels import Dense, Link, Program
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View
 from tests.kernels.circuits import SHARED_BYTES, random_size
 from tests.kernels.programs import assert_agree, fill, lif
+from tests.kernels.sparse_programs import random_sparse
 
 tiling = pytest.importorskip("snn.kernels.gpu.tiling")
 
@@ -20,11 +21,11 @@ def random_stage(rng):
     largest, density = rng.choice([100, 400, 3000, 40_000]), rng.random()
     sizes = {f"g{i}": random_size(rng, largest) for i in range(rng.randint(1, 5))}
     widths = {Buffer(kind, name): size for name, size in sizes.items() for kind in (Holds.CARRY, Holds.SIGNAL)}
-    updates = []
+    updates, kind = [], random_sparse(0, 1, 1, 1) if rng.random() < 0.1 else Dense()
     for name, following in zip(sizes, [*sizes][1:] + [*sizes][:1], strict=True):  # a stage's groups lie on a cycle
         sources = [source for source in sizes if rng.random() < density or (source == following != name)]
         products = [
-            Product(s + name, Link(s, name, 1), View(Buffer(Holds.SIGNAL, s)), Buffer(Holds.DRIVE, name))
+            Product(s + name, Link(s, name, 1, kind), View(Buffer(Holds.SIGNAL, s)), Buffer(Holds.DRIVE, name))
             for s in sources
         ]
         updates.append(Update(name, tuple(products), None, (), ()))
