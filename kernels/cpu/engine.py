@@ -29,6 +29,7 @@ from snn.kernels.program import Name, Program, Tensors
 
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
 _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
+_LONGEST_WAIT = 1 << 15  # turns, or about a millisecond, beyond what a round's own work may take
 _SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third of a chunk's bytes
 
 
@@ -188,6 +189,7 @@ class CpuEngine(Engine):
             slices=slices,
             strips=strips,
             rounds=0 if rounds is None else rounds.ctypes.data,
+            longest_wait=_LONGEST_WAIT + layout.block * self.batch * self.program.step_bytes // (64 * strips),
             tile=layout.tile,
             block=layout.block,
             buffers=table.ctypes.data,

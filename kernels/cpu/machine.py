@@ -21,9 +21,6 @@ STRIP_BYTES = 256
 """Each strip counts the rounds that have been taken and finished, on cache lines of their own."""
 _TAKEN, _FINISHED = 0, 128
 _PATIENCE = 200  # turns, or a few microseconds, before a thread takes over a strip that nobody has started
-# On a busy machine, a thread that yields its core loses it for milliseconds. So it does so only after a wait of about
-# one, by which time the thread that it waits for has probably lost its own.
-_GIVE_WAY = 1 << 15
 
 
 def work(address: int) -> None:
@@ -58,7 +55,9 @@ def _run_slices(job: Any) -> None:
 def _run_strips(job: Any) -> None:
     """Runs its own strip through each round, which is the work between two meetings, and waits for the other strips.
 
-    It takes over a strip whose thread is late, so the job ends even if some threads never come, or share a core.
+    It takes over a strip whose thread is late, so the job ends even if some threads never come. If a strip
+    that has been taken is very late, its thread has lost its core to other work, and every round could be as slow.
+    This thread then leaves the rest of the job to the others.
     """
     phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
     own, rounds, helped = simd.fetch_add(job.address, 1), 0, False
@@ -79,8 +78,8 @@ def _run_strips(job: Any) -> None:
                     else:
                         turns += 1
                         simd.pause(turns)
-                        if turns % _GIVE_WAY == 0 and job.give_way:
-                            simd.call(job.give_way, 0, 0, 0, 0)
+                        if turns > job.longest_wait:
+                            return
             first, rounds = end, rounds + 1
 
 

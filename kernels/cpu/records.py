@@ -106,6 +106,8 @@ class Job(NamedTuple):
     """How many parts each group's cells are cut into. If there are several, there is one slice."""
     rounds: int
     """The counts through which the strips' threads meet."""
+    longest_wait: int
+    """The turns after which a thread that waits for a strip leaves the job."""
     tile: int
     """How many samples of a slice run together."""
     block: int
