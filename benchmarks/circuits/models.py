@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate, count, takewhile
 from typing import ClassVar
 
 import numpy as np
@@ -67,6 +68,13 @@ class Brunel(TwoPopulations):
     def background_hz(self) -> float:
         """The rate of each background source. At eta = 1 their mean alone brings a cell to threshold."""
         return 10 * self.eta
+
+    @property
+    def background_bounds(self) -> list[float]:
+        """The cumulative distribution of a step's background spikes: a uniform number passes that many of these."""
+        mean = self.background_sources * self.background_hz * DT_MS / 1000
+        cumulative = accumulate(math.exp(-mean) * mean**k / math.factorial(k) for k in count())
+        return list(takewhile(lambda bound: bound < 1 - 1e-7, cumulative))
 
     @property
     def jumps(self) -> dict[str, float]:

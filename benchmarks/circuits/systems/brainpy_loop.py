@@ -10,7 +10,6 @@ import brainstate
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.stats
 
 from benchmarks.circuits.models import DT_MS, Brunel, TwoPopulations, VogelsAbbott, steps_in
 from benchmarks.circuits.simulation import Schedule, Simulated, Stopwatch, run_windows
@@ -49,14 +48,12 @@ class _Brunel(_Cells):
     def __init__(self, model: Brunel) -> None:
         super().__init__(model, np.zeros(model.cells), model.reset)
         self.ring = brainstate.HiddenState(jnp.zeros((steps_in(model.delay), model.cells), bool))
-        counts = scipy.stats.poisson(model.background_sources * model.background_hz * DT_MS / 1000)
-        self.cumulative = counts.cdf(np.arange(counts.ppf(1 - 1e-7))).tolist()
         self.key = jax.random.key(model.seed)
 
     def background(self, step: jax.Array) -> jax.Array:
         """Poisson counts, by inverting their distribution. The model is then three times as fast as with JAX's own."""
         chance = jax.random.uniform(jax.random.fold_in(self.key, step), (self.model.cells,))
-        return sum((chance > bound).astype(jnp.float32) for bound in self.cumulative)
+        return sum((chance > bound).astype(jnp.float32) for bound in self.model.background_bounds)
 
     def update(self, step: jax.Array) -> None:
         model, slot = self.model, step % len(self.ring.value)

@@ -44,9 +44,11 @@ def _brunel(model: Brunel) -> list:
         refractory=(model.refractory + DT_MS) * ms,  # Brian2 counts the step of the spike
         method="exact",
     )
-    background = brian2.PoissonInput(cells, "v", model.background_sources, model.background_hz * brian2.Hz, model.jump)
+    # Poisson counts by inverting their distribution, which is faster than `PoissonInput`.
+    count = " + ".join(f"int(chance > {bound})" for bound in model.background_bounds)
+    cells.run_regularly(f"chance = rand()\nv += {model.jump} * ({count})", when="synapses")
     effects = {name: f"v += {jump}" for name, jump in model.jumps.items()}
-    return [cells, background, *_synapses(model, cells, effects, model.delay)]
+    return [cells, *_synapses(model, cells, effects, model.delay)]
 
 
 def _vogels_abbott(model: VogelsAbbott) -> list:
