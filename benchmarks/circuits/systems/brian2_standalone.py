@@ -38,15 +38,17 @@ def _synapses(model: TwoPopulations, cells: brian2.NeuronGroup, effects: dict[st
 def _brunel(model: Brunel) -> list:
     cells = brian2.NeuronGroup(
         model.cells,
-        f"dv/dt = -v / ({model.tau_mem} * ms) : 1 (unless refractory)",
+        "v : 1",
         threshold=f"v >= {model.threshold}",
         reset=f"v = {model.reset}",
         refractory=(model.refractory + DT_MS) * ms,  # Brian2 counts the step of the spike
-        method="exact",
     )
-    # Poisson counts by inverting their distribution, which is faster than `PoissonInput`.
+    # This update is twice as fast as an equation with `PoissonInput`. It draws Poisson counts by inverting their
+    # distribution, and it holds a refractory cell itself, so that the synapses need not check.
     count = " + ".join(f"int(chance > {bound})" for bound in model.background_bounds)
-    cells.run_regularly(f"chance = rand()\nv += {model.jump} * ({count})", when="synapses")
+    free = f"{np.exp(-DT_MS / model.tau_mem)} * v + {model.jump} * ({count})"
+    update = f"v = {model.reset} + int(not_refractory) * ({free} - {model.reset})"
+    cells.run_regularly(f"chance = rand()\n{update}", when="after_groups")
     effects = {name: f"v += {jump}" for name, jump in model.jumps.items()}
     return [cells, *_synapses(model, cells, effects, model.delay)]
 
