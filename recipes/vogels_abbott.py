@@ -3,10 +3,9 @@
 The network of Vogels and Abbott (2005), at the size of the benchmark in Brette et al. (2007). Its input stops at 50 ms.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from matplotlib.figure import Figure
 
@@ -29,11 +28,10 @@ def network(seed: int = 0) -> snn.Network:
     e, i = net.population("E", size=3200, neuron=cell), net.population("I", size=800, neuron=cell)
     ampa, gaba = snn.AMPA(tau=5 * snn.ms), snn.GABA(tau=10 * snn.ms)
     for post in e, i:
-        wiring = (kick, post.excitatory, ampa, 0.006), (e.spikes, post.excitatory, ampa, 0.006)
-        for pre, port, synapse, weight_us in *wiring, (i.spikes, post.inhibitory, gaba, 0.067):
-            weight = snn.Constant(weight_us, scaling="direct")
-            net.connect(pre, port, name=f"{pre.owner}_{post.id}", synapse=synapse, weight=weight, p=0.02, seed=seed)
-        net.expose(post.spikes, name=post.id)
+        wiring = (kick, post.excitatory, ampa, 6), (e.spikes, post.excitatory, ampa, 6)
+        for pre, port, synapse, weight_ns in *wiring, (i.spikes, post.inhibitory, gaba, 67):
+            name, rule, weight = f"{pre.owner}_{post.id}", snn.FixedProbability(0.02), weight_ns * snn.nS
+            net.connect(pre, port, name=name, synapse=synapse, connectivity=rule, weight=weight, seed=seed)
     return net
 
 
@@ -44,27 +42,27 @@ def stimulus(duration_ms: float, seed: int = 0) -> torch.Tensor:
     return chance < KICK_HZ * DT_MS / 1000
 
 
-def statistics(spikes: np.ndarray) -> Statistics:
-    """Of (time, cells) spikes, once the network has settled."""
-    settled = spikes[round(SETTLE_MS / DT_MS) :]
-    intervals = (np.diff(np.flatnonzero(train)) for train in settled.T)
-    variation = [gaps.std() / gaps.mean() for gaps in intervals if len(gaps) >= 3]
-    return Statistics(float(settled.mean(dtype=float) * 1000 / DT_MS), float(np.mean(variation or np.nan)))
+def statistics(populations: Iterable[snn.SpikeTimes]) -> Statistics:
+    """Over all the cells of these populations, once the network has settled."""
+    settled = [spikes.window(SETTLE_MS) for spikes in populations]
+    rates = torch.hstack([spikes.rates_hz() for spikes in settled])
+    variation = torch.hstack([spikes.cv_isi(min_intervals=3) for spikes in settled])
+    return Statistics(rates.mean().item(), variation.nanmean().item())
 
 
 def draw(duration_ms: float, seed: int) -> Figure:
     """Run the experiment, print its results, and draw them."""
-    with torch.no_grad():
-        run = snn.Model(snn.compile(network(seed)))({"kick": stimulus(duration_ms, seed)})
-    found = statistics(np.hstack([spikes[:, 0].bool() for spikes in run.recordings.values()]))
+    bundle, inputs = snn.compile(network(seed)), {"kick": stimulus(duration_ms, seed)}
+    spikes = snn.simulate(snn.ExecutionSpec(bundle=bundle, inputs=inputs, spike_times=["E", "I"])).spike_times
+    found = statistics(spikes.values())
     print(f"mean rate {found.rate_hz:.1f} Hz; coefficient of variation of intervals {found.variability:.2f}")
 
     figure = Figure(figsize=(10, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    snn.plot.raster({name: value[..., ::20] for name, value in run.recordings.items()}, dt_ms=DT_MS, ax=top)
+    snn.plot.raster({name: value.select(cells=slice(None, None, 20)) for name, value in spikes.items()}, ax=top)
     top.set_title("One cell in 20", loc="left")
     top.label_outer()
-    snn.plot.population_rate(run.recordings, dt_ms=DT_MS, ax=bottom)
+    snn.plot.population_rate(spikes, ax=bottom)
     return figure
 
 

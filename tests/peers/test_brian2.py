@@ -8,6 +8,7 @@ import torch
 
 import snn
 from snn.recipes import vogels_abbott
+from tests.core.execution.support import spike_times_of
 
 if find_spec("brian2") is None:
     pytest.skip("Brian2 is not installed", allow_module_level=True)
@@ -103,18 +104,24 @@ def vogels_abbott_in_both(seed, duration_ms):
     model = snn.Model(snn.compile(vogels_abbott.network(seed)), seed=seed, backend="cpu")
     x = vogels_abbott.stimulus(duration_ms, seed)
     with torch.no_grad():
-        ours = torch.cat(list(model({"kick": x}).recordings.values()), dim=2)[:, 0].numpy()
-    weights = {key: value.numpy() for key, value in model.weights().items()}
-    kick, e, i = (np.hstack([weights[f"{pre}_{post}.weight"] for post in "EI"]) for pre in ("kick", "E", "I"))
+        ours = model({"kick": x}, spike_times=["E", "I"]).spike_times
+    sizes = {"kick": vogels_abbott.CHANNELS} | {name: spikes.size for name, spikes in ours.items()}
+
+    def matrix(pre, post):
+        edges, weight = model.connections(f"{pre}_{post}"), torch.zeros(sizes[pre], sizes[post])
+        weight[edges.sources, edges.targets] = model.parameter(f"{pre}_{post}.weight").detach()
+        return weight.numpy()
+
+    kick, e, i = (np.hstack([matrix(pre, post) for post in "EI"]) for pre in sizes)
     links = [
         (True, "ge", kick, "usiemens", 0),
         (False, "ge", np.vstack([e, 0 * i]), "usiemens", vogels_abbott.DT_MS),
         (False, "gi", np.vstack([0 * e, i]), "usiemens", vogels_abbott.DT_MS),
     ]
     theirs = brian_spikes(
-        CONDUCTANCE, ours.shape[1], x[:, 0].numpy(), links, dt_ms=vogels_abbott.DT_MS, refractory_ms=5
+        CONDUCTANCE, kick.shape[1], x[:, 0].numpy(), links, dt_ms=vogels_abbott.DT_MS, refractory_ms=5
     )
-    return ours, theirs
+    return list(ours.values()), [spike_times_of(theirs[:, None], vogels_abbott.DT_MS)]
 
 
 def test_vogels_abbott_network_agrees_on_rate_and_interval_variability():
