@@ -116,7 +116,7 @@ class _Loop:
 
 
 def trainer(layer: SparseLayer, device: str, system: str, variant: str = "") -> Runner:
-    connections = layer_model(layer).bundle.graph.connections("rec0")
+    connections = layer_model(layer).connections("rec0")
     sources, targets = connections.sources.long(), connections.targets.long()
     order = torch.argsort(sources * layer.sizes[0] + targets)
     recurrence = (_Csr if system == "torch-sparse" else _Masked)(sources[order], targets[order], layer.sizes[0])
