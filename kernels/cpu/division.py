@@ -32,6 +32,8 @@ def strips_for(work: Pass, routines: Routines, batch: int, threads: int) -> int:
     found = routines.values()
     if work.backward or not all(r and r.splits for r in found) or all(r and r.hoist for r in found):
         return 1
+    if batch > 1 and any(buffer.holds is Holds.TAPE for buffer in work.widths):
+        return 1  # a tape is laid out by slices of the batch, as the backward pass will read it
     cells = sum(width for buffer, width in work.widths.items() if buffer.holds is Holds.CARRY)
     strips = min(threads, cells // _STRIP_CELLS, cells * batch * (work.shortest_delay or _ROUND_CELLS) // _ROUND_CELLS)
     return strips if strips > batch else 1

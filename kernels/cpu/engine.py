@@ -29,7 +29,6 @@ from snn.kernels.program import Name, Program, Tensors
 
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
 _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
-_LONGEST_WAIT = 1 << 15  # turns, or about a millisecond, beyond what a round's own work may take
 _SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third of a chunk's bytes
 
 
@@ -189,7 +188,7 @@ class CpuEngine(Engine):
             slices=slices,
             strips=strips,
             rounds=0 if rounds is None else rounds.ctypes.data,
-            longest_wait=_LONGEST_WAIT + layout.block * self.batch * self.program.step_bytes // (64 * strips),
+            longest_wait=_longest_wait(layout.block * self.batch * self.program.step_bytes // strips),
             tile=layout.tile,
             block=layout.block,
             buffers=table.ctypes.data,
@@ -238,6 +237,11 @@ class CpuEngine(Engine):
         weight, routine = self.weights[buffer.name].detach(), assembly.weight_routines[buffer]
         packed = self._links[buffer.name].packed_weight(routine, weight, self.steps * self.batch)
         return packed, BufferRecord(packed.data_ptr(), row_stride=packed.itemsize * packed.stride(0))
+
+
+def _longest_wait(round_bytes: int) -> int:
+    """In turns: about a millisecond, plus what a round on so many bytes of state may well take."""
+    return (1 << 15) + round_bytes // 64
 
 
 @cache

@@ -78,7 +78,7 @@ def _run_strips(job: Any) -> None:
                     else:
                         turns += 1
                         simd.pause(turns)
-                        if turns > job.longest_wait:
+                        if turns > _PATIENCE + job.longest_wait:
                             return
             first, rounds = end, rounds + 1
 
