@@ -60,7 +60,9 @@ def network(scale: float = 1.0, seed: int = 0) -> snn.Network:
                 synapse=synapse,
                 connectivity=snn.FixedTotal(total),
                 weight=snn.Normal(weight_pa * pA, weight_pa / 10 * pA, low=0 * pA),
-                delay=snn.Normal(delay_ms * ms, delay_ms / 2 * ms, low=DT_MS * ms),
+                # In the reference, a current starts at the end of the step in which its spike arrives. Ours starts
+                # at the beginning, so the same timing takes one more step of delay.
+                delay=snn.Normal((delay_ms + DT_MS) * ms, delay_ms / 2 * ms, low=2 * DT_MS * ms),
                 allow_autapses=True,
                 seed=seed,
             )
@@ -86,7 +88,7 @@ def draw(duration_ms: float, seed: int, scale: float) -> Figure:
     left.set_title(f"One cell in {some.step}", loc="left")
     right.barh(NAMES, rates, color=[f"C{i}" for i in range(len(NAMES))])
     right.plot(PUBLISHED_HZ, NAMES, "k|", markersize=24)
-    right.set(xlabel="Rate (Hz); lines mark the published ones", ylim=(len(NAMES) - 0.5, -0.5))
+    right.set(title="Lines: as published", xlabel="Rate (Hz)", ylim=(len(NAMES) - 0.5, -0.5))
     return figure
 
 
