@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from snn.errors import SnnError
 from snn.graph.codec import Stored
 from snn.kernels.links.sparse import index_type
-from snn.settings import whole_number
+from snn.settings import flag, whole_number
 from snn.units import as_regular, scalar
 
 MOST_CELLS = 2**31 - 1
@@ -102,15 +102,20 @@ class FixedProbability(Rule, stored_as="FixedProbability"):
 
 @dataclass(frozen=True)
 class FixedIndegree(Rule, stored_as="FixedIndegree"):
-    """Each target has exactly `k` sources, all different."""
+    """Each target has exactly `k` sources. They all differ, unless `allow_repeats` draws them with replacement."""
 
     k: int
+    allow_repeats: bool = field(default=False, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"FixedIndegree(k={self.k}{', allow_repeats=True' * self.allow_repeats})"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "k", whole_number(self.k, "FixedIndegree(k=)", low=0, high=MOST_CELLS))
+        object.__setattr__(self, "allow_repeats", flag(self.allow_repeats, "FixedIndegree(allow_repeats=)"))
 
     def check(self, sides: Sides, what: str) -> None:
-        if self.k > (most := sides.sources - sides.skip_autapses):
+        if self.k > (most := sides.sources - sides.skip_autapses) and not (self.allow_repeats and most):
             hint = ", besides the target itself (see allow_autapses)" if sides.skip_autapses else ""
             raise SnnError(f"{what}: an in-degree of {self.k:,} is above the number of sources, {most:,}{hint}")
 
@@ -121,7 +126,7 @@ class FixedIndegree(Rule, stored_as="FixedIndegree"):
         # Sources are drawn by target but stored by source, so they are drawn twice: to count, and then to place.
         # Each thread takes a range of targets, and so a run of its own within every source's row.
         count = self.expected_count(sides)
-        settings, draw = (sides.seed, self.k, int(sides.skip_autapses)), _draws().distinct_sources
+        settings, draw = (sides.seed, self.k, self.allow_repeats, int(sides.skip_autapses)), _draws().pick_sources
         shares = _shares(sides.targets, count, scratch=12 * sides.sources)
         lengths = np.zeros((len(shares), sides.sources), np.int64)
         _on_threads(lambda i: draw(*settings, *shares[i], lengths[i], _room(sides, 0)), len(shares))

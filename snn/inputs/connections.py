@@ -62,10 +62,10 @@ def bernoulli_rows(
 
 
 @jit
-def distinct_sources(
-    seed: int, k: int, skip: int, first: int, stop: int, cursors: np.ndarray, targets: np.ndarray
+def pick_sources(
+    seed: int, k: int, repeats: bool, skip: int, first: int, stop: int, cursors: np.ndarray, targets: np.ndarray
 ) -> None:
-    """Picks `k` distinct sources for each target from `first` to `stop`, by Floyd's algorithm.
+    """Picks `k` sources for each target from `first` to `stop`. Without `repeats`, that is Floyd's algorithm.
 
     Each pick writes its target at `cursors[source]`, and advances that. If `targets` is empty, it only counts.
     """
@@ -74,8 +74,8 @@ def distinct_sources(
     for target in range(first, stop):
         key = _stream(seed, target)
         for last in range(pool - k, pool):
-            source = int(uniform(key, last) * (last + 1))
-            if picked_for[source] == target:
+            source = int(uniform(key, last) * (pool if repeats else last + 1))
+            if picked_for[source] == target and not repeats:
                 source = last
             picked_for[source] = target
             source += skip * (source >= target)

@@ -354,3 +354,14 @@ def test_the_size_limit_covers_all_projections_together(tmp_path, monkeypatch):
         snn.compile(net).write(tmp_path / "bundle")
     with pytest.raises(SnnError, match=r"network 'net'.*past the limit"):
         snn.load_bundle(tmp_path / "bundle")
+
+
+def test_an_in_degree_with_repeats_draws_each_source_uniformly():
+    net = snn.Network("repeats")
+    a = net.population("a", size=40, neuron=snn.LIF())
+    rule = snn.FixedIndegree(3900, allow_repeats=True)
+    net.connect(a.spikes, a.excitatory, name="k", synapse=snn.Delta(), connectivity=rule)
+    found = snn.Bundle.from_payload(snn.compile(net).to_payload()).graph.connections("k")
+    pairs = np.bincount(found.sources * 40 + found.targets, minlength=1600).reshape(40, 40)
+    assert (pairs.sum(0) == 3900).all() and not pairs.diagonal().any()
+    assert pairs[~np.eye(40, dtype=bool)].var() == pytest.approx(100 * 38 / 39, rel=0.15)
