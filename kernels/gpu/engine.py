@@ -53,11 +53,12 @@ class GpuEngine(Engine):
     def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
         fast, recurrent = fast_form(operation.link.kind), operation in stage.recurrent
         scheme = self.sweep(work, stage).tiling.scheme if recurrent else None
-        if scheme is Scheme.SPARSE and isinstance(operation, Product) and is_listed(work, operation):
-            return sparse.describe(work, operation)
         if scheme not in (None, Scheme.STEPPED, Scheme.SPARSE):
             return "inside the time loop's kernel"
-        return fast.describe(work, operation, recurrent) if fast else PYTORCH_FORM
+        words = fast.describe(work, operation, recurrent) if fast else PYTORCH_FORM
+        if scheme is not Scheme.SPARSE or not isinstance(operation, Product):
+            return words
+        return sparse.describe(work, operation) if is_listed(work, operation) else f"{words}, which rules out the graph"
 
     def sources(self, work: Pass, stage: Stage) -> list[str]:
         return [self.sweep(work, stage).source.text]

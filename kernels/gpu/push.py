@@ -72,38 +72,37 @@ def _push(
     PICKS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program takes SOURCES of a link at a step of a sample, and LANES connections of PICKS spikes at a time."""
+    """A program takes SOURCES of a link, at one step of one sample, in PICKS equal parts.
+
+    It picks the next spike of each part, and pushes those rows together, LANES connections of each at a time.
+    """
     first, end, steps = span(table, begin, length)
     block, row = tl.program_id(0) % blocks, tl.program_id(0) // blocks
     t, sample = first + row // batch, row % batch
     record = table + place + csr.last_link(table + place, links, block, _FIELDS, LINKS) * _FIELDS
-    sources = tl.load(record + csr.ROWS)
-    first_source = (block - tl.load(record + csr.FIRST_BLOCK)) * SOURCES
-    source = first_source + tl.arange(0, SOURCES)
+    sources = tl.load(record + csr.ROWS).to(tl.int32)
+    source = (block - tl.load(record + csr.FIRST_BLOCK).to(tl.int32)) * SOURCES
+    source += tl.arange(0, PICKS)[:, None] * (SOURCES // PICKS) + tl.arange(0, SOURCES // PICKS)[None, :]
     spikes = address(record + _SPIKES, tl.bfloat16 if _SPIKE_BITS == 16 else tl.float32)
     spikes += (t.to(tl.int64) * batch + sample) * ((sources + 15) // 16 * 16)
     present = (source < sources) & (t < end) & (t + tl.load(record + _SPREAD) >= 0)
-    fired = (tl.load(spikes + source, present, 0).to(tl.float32) != 0).to(tl.int32)
-    count = tl.sum(fired)
-    if count > 0:
-        link, starts = csr.arrays(record), address(record + csr.STARTS, tl.int64) + first_source
-        pitch, ring = tl.load(record + _PITCH), tl.load(record + _RING).to(tl.int32)
-        sums = address(record + _SUMS, tl.int64) + sample * pitch
-        scale = ((314 - _exponent(address(record + _BOUND, tl.float32))) << 23).to(tl.float32, bitcast=True)
-        now = tl.where(t < 0, t, t % ring)
-        seen = tl.cumsum(fired, 0)[None, :]
-        for done in range(0, count, PICKS):
-            # Spike n, counting from 0, is as far along as the number of places that have seen at most n.
-            picked = tl.sum((seen <= done + tl.arange(0, PICKS)[:, None]).to(tl.int32), 1)[:, None]
-            start = tl.load(starts + picked, picked < SOURCES, 0)
-            stop = tl.load(starts + picked + 1, picked < SOURCES, 0)
-            for along in range(0, tl.max(stop - start), LANES):
-                k = start + along + tl.arange(0, LANES)[None, :]
-                cell, delay, weight = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
-                slot = now + delay
-                slot = tl.where(slot < ring, slot, slot - ring)
-                arrives = (k < stop) & (delay >= -t) & (delay < steps - t)
-                tl.atomic_add(sums + slot * (batch * pitch) + cell, (weight * scale).to(tl.int64), arrives, "relaxed")
+    waiting = tl.where(tl.load(spikes + source, present, 0).to(tl.float32) != 0, source, -1)
+    picked = tl.max(waiting, 1)[:, None]
+    link, starts = csr.arrays(record), address(record + csr.STARTS, tl.int64)
+    pitch, ring = tl.load(record + _PITCH), tl.load(record + _RING).to(tl.int32)
+    sums = address(record + _SUMS, tl.int64) + sample * pitch
+    scale = ((314 - _exponent(address(record + _BOUND, tl.float32))) << 23).to(tl.float32, bitcast=True)  # 1 / unit
+    now = tl.where(t < 0, t, t % ring)
+    while tl.max(picked) >= 0:
+        start, stop = tl.load(starts + picked, picked >= 0, 0), tl.load(starts + picked + 1, picked >= 0, 0)
+        for along in range(0, tl.max(stop - start), LANES):
+            k = start + along + tl.arange(0, LANES)[None, :]
+            cell, delay, weight = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
+            slot = now + delay
+            slot = tl.where(slot < ring, slot, slot - ring)
+            arrives = (k < stop) & (delay >= -t) & (delay < steps - t)
+            tl.atomic_add(sums + slot * (batch * pitch) + cell, (weight * scale).to(tl.int64), arrives, "relaxed")
+        picked = tl.max(tl.where(waiting < picked, waiting, -1), 1)[:, None]
 
 
 @triton.jit

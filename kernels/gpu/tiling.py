@@ -17,7 +17,7 @@ class Scheme(Enum):
     TILES = "programs share the cells, keep their weights in shared memory, and exchange values at every step"
     EVENTS = "programs share the cells of a sample, exchange spikes, and add the weight rows of those that fired"
     STEPPED = "the products run outside the kernel, which is launched once for every shortest delay"
-    SPARSE = "for every shortest delay, one launch serves all lists of connections, and one updates the groups"
+    SPARSE = "for every shortest delay, a launch for the links and one for the groups, repeated as a CUDA graph"
 
 
 @dataclass(frozen=True)

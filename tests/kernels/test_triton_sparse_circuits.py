@@ -190,8 +190,12 @@ def test_a_cycle_may_bring_the_keys_of_a_poisson_link():
 
 
 def test_explain_says_what_runs():
-    case = mixed_case(Dense()).to(DEVICE)
-    text = "\n".join(explain(case.program, case.weights, {}, steps=9, batch=2, device=DEVICE, backend="triton"))
+    def explained(kind):
+        case = mixed_case(kind).to(DEVICE)
+        return "\n".join(explain(case.program, case.weights, {}, steps=9, batch=2, device=DEVICE, backend="triton"))
+
+    assert "product: a copy, which rules out the graph" in explained(Identity())
+    text = explained(Dense())
     assert text.count("product: each spike's row") == text.count("product: a gather over CSR by target") == 2
     assert text.count("transpose: a gather over CSR by source") == 4
     assert "forward: Sparse" in text and "backward: Sparse" in text and "PyTorch form" not in text
@@ -205,7 +209,7 @@ def test_random_programs_match_the_reference(seed):
 
 
 LARGE = {
-    "long rows": {"sizes": (4000, 1000, 300), "steps": 300, "batch": 1, "fan_out": 700, "spread": 60},
+    "long rows": {"sizes": (3000, 2500, 2000), "steps": 300, "batch": 1, "fan_out": 700, "spread": 60},
     "long windows": {"sizes": (10_000, 2500), "steps": 400, "batch": 2, "fan_out": 100, "delay": 15},
     "wide indices": {"sizes": (70_000, 40_000), "steps": 100, "batch": 1, "fan_out": 20, "spread": 300},
     "training": {"sizes": (10_000,), "steps": 50, "batch": 32, "fan_out": 100},
