@@ -13,6 +13,7 @@ from snn import Hz, ms, mV
 from snn.recipes.simulation_flags import run_simulation
 
 JUMP_MV, SETTLE_MS = 0.1, 200
+DURATION_MS = 2000  # a shorter run has too few intervals in the slow regime, and underestimates their variability
 REGIMES = {
     "synchronous regular": (3, 2),
     "synchronous irregular, fast": (6, 4),
@@ -33,7 +34,7 @@ def network(g: float = 5, eta: float = 2, seed: int = 0) -> snn.Network:
                 port,
                 name=f"{pre.id}_{post.id}",
                 synapse=snn.Delta(),
-                connectivity=snn.FixedIndegree(inputs),
+                connectivity=snn.FixedIndegree(inputs, allow_repeats=True),
                 weight=jump_mv * mV,
                 delay=1.5 * ms,
                 allow_autapses=True,
@@ -44,7 +45,7 @@ def network(g: float = 5, eta: float = 2, seed: int = 0) -> snn.Network:
     return net
 
 
-def spikes(g: float, eta: float, duration_ms: float = 1000, seed: int = 0) -> snn.SpikeTimes:
+def spikes(g: float, eta: float, duration_ms: float = DURATION_MS, seed: int = 0) -> snn.SpikeTimes:
     """Those of the excitatory cells, once the network has settled. The inhibitory ones get the same input."""
     bundle, options = snn.compile(network(g, eta, seed)), {"duration_ms": SETTLE_MS + duration_ms}
     spec = snn.ExecutionSpec(bundle=bundle, spike_times=["E"], seed=seed, options=options)
@@ -67,7 +68,7 @@ def draw(duration_ms: float, seed: int) -> Figure:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run_simulation("brunel", __doc__, argv, draw, "regimes.png")
+    run_simulation("brunel", __doc__, argv, draw, "regimes.png", duration_ms=DURATION_MS)
 
 
 if __name__ == "__main__":

@@ -22,17 +22,18 @@ def run_simulation(
     draw: Callable[..., Figure],
     picture: str,
     *,
+    duration_ms: float = 1000,
     scalable: bool = False,
 ) -> None:
     """Parse the flags, call `draw(duration_ms, seed)`, and save its figure as the file `picture`.
 
-    A `scalable` recipe also has the flag --scale, whose value is a third argument of `draw`.
+    `duration_ms` is the default of --t-ms. A `scalable` recipe also has the flag --scale, which `draw` takes third.
     """
     program, folder = f"python -m snn.recipes.{name}", Path("runs", name)
-    parser = argparse.ArgumentParser(program, description=description, epilog=f"example: {program} --t-ms 2000")
+    parser = argparse.ArgumentParser(program, description=description, epilog=f"example: {program} --t-ms 3000")
     flags.add_output_flags(parser, f"where the picture goes (default {folder})", required=False)
     parser.set_defaults(out_dir=folder)
-    parser.add_argument("--t-ms", type=float, default=1000, help="the simulated time (default 1000)")
+    parser.add_argument("--t-ms", type=float, default=duration_ms, help="the simulated time (default %(default)g)")
     flags.add_seed_flag(parser, "the connections and the input")
     if scalable:
         parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of cells (default 1)")
