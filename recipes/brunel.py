@@ -55,7 +55,8 @@ def spikes(g: float, eta: float, duration_ms: float = DURATION_MS, seed: int = 0
 def draw(duration_ms: float, seed: int) -> Figure:
     """Run the experiment, print its results, and draw them."""
     figure = Figure(figsize=(12, 8), layout="constrained")
-    for panel, (regime, (g, eta)) in zip(figure.subfigures(2, 2).flat, REGIMES.items(), strict=True):
+    panels = figure.subfigures(2, 2, squeeze=False)
+    for panel, (regime, (g, eta)) in zip(panels.flat, REGIMES.items(), strict=True):
         found = spikes(g, eta, duration_ms, seed)
         rate, cv = found.rates_hz().mean(), found.cv_isi().nanmean()
         print(f"{regime:<28} g {g:<3g} eta {eta:<3g} {rate:5.1f} Hz, CV of intervals {cv:.2f}")

@@ -67,7 +67,7 @@ def test_a_simulation_is_the_model_without_gradients():
 
 def test_generated_spikes_and_protocols_are_the_resolvers(tmp_path):
     graph, binding = bundle().graph, snapshot(tmp_path, *RATES, shuffle=True, target_id="y")
-    poisson = [snn.PoissonInputBinding("x", 20, 5, (100, 600), 1, True)]
+    poisson = [snn.PoissonInputBinding("x", 20, 5, (100, 400), 1, True)]
     for route, resolved in [
         (dict(dataset_binding=binding), snn.resolve_dataset_snapshot_binding(graph, binding)[0]),
         (dict(poisson_bindings=poisson), snn.resolve_poisson_input_bindings(graph, bindings=poisson)),
