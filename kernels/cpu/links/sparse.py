@@ -24,9 +24,11 @@ from snn.kernels.cpu.transposes import rows_to_columns
 from snn.kernels.cpu.workspace import Needed, list_later_rows, open_call
 from snn.kernels.fused.padding import LANES, ceil_div, padded
 from snn.kernels.links import Sparse
+from snn.kernels.native import may_be_repeated
 
-_AHEAD = 4  # events between the prefetch of a source's connections and their use
-_PREFETCHED = 64  # connections of a source; the processor follows a longer row by itself
+_AHEAD = 512  # connections between a prefetch and its use
+_BATCH = 512  # delayed connections whose places in the ring buffer are fetched together
+_MANY_ROWS = 256  # a call with fewer would not repay a scan of the weights
 _MOST_COLUMN_BYTES = 64 << 20
 
 
@@ -64,85 +66,136 @@ def _connections(call: Any, csr: Any, source: int) -> tuple[int, int]:
 
 
 @inlined
-def _prefetch(call: Any, csr: Any, source: int) -> None:
-    first, end = _connections(call, csr, source)
-    end = min(end, first + _PREFETCHED)
-    for array, size in (call.weight, 4), (csr.targets, csr.target_bytes), (csr.delays, csr.delay_bytes):
-        for line in range((array + size * first) & -VECTOR, array + size * end, VECTOR):
-            simd.prefetch(line)
-
-
-@inlined
 def _list_events(call: Any, lists: Any, csr: Any, r: int) -> int:
-    """Lists the events of row `r`, and returns their number. They lie anywhere in memory, so it starts to fetch."""
+    """Lists the events of row `r`, and the later rows that they reach. Returns the number of events."""
     lists.spare[0] = lists.sources[r]
     find_events(lists, lists.spare, np.int64(1), call.sources, call.element, call.sources)
     events = lists.ends[0]
     for e in range(events):
         simd.prefetch(csr.starts + 8 * (lists.index[e] * csr.strips + call.strip))
-    for e in range(min(events, _AHEAD)):
-        _prefetch(call, csr, lists.index[e])
     if csr.spread and events:
         list_later_rows(call, r, lists.targets[r] - 4 * call.first_cell, csr.spread, lists.spare)
     return events
 
 
 @inlined
-def _deliver(call: Any, csr: Any, source: int, value: float, row: int, later: int, size: int, delay_size: int) -> None:
-    """Adds a source's weights to their cells: in `row`, or with delays in the rows that are listed at `later`."""
-    weights, targets, delays = call.weight, csr.targets, csr.delays
-    first, end = _connections(call, csr, source)
-    for c in range(first, end):
-        out = simd.read_word(later + 8 * _index(delays, delay_size, c)) if delay_size else row
-        out += 4 * _index(targets, size, c)
-        simd.write_float(out, simd.fma_float(value, simd.read_float(weights + 4 * c), simd.read_float(out)))
+def _fetch_ahead(call: Any, lists: Any, csr: Any, fetched: int, ahead: int, weight_bytes: int) -> tuple[int, int]:
+    """Prefetches the connections of the next events, which lie anywhere in memory.
+
+    `fetched` counts the events that have been asked for, and `ahead` their connections that are not yet used.
+    """
+    while ahead < _AHEAD and fetched < lists.ends[0]:
+        first, end = _connections(call, csr, lists.index[fetched])
+        fetched, ahead, end = fetched + 1, ahead + end - first, min(end, first + 2 * _AHEAD)
+        for array, size in (call.weight, weight_bytes), (csr.targets, csr.target_bytes), (csr.delays, csr.delay_bytes):
+            for line in range((array + size * first) & -VECTOR, array + size * end if size else 0, VECTOR):
+                simd.prefetch(line)
+    return fetched, ahead
+
+
+@inlined
+def _add(out: int, value: float, weight: float) -> None:
+    simd.write_float(out, simd.fma_float(value, weight, simd.read_float(out)))
+
+
+@inlined
+def _deliver(row: int, first: int, end: int, value: float, weights: int, step: int, targets: int, size: int) -> None:
+    """Adds connections without delays to their cells. Their weights lie `step` bytes apart."""
+    same, rest = simd.read_float(weights), end - (end - first) % 4
+    for c in range(first, rest, 4):  # loads come before stores, which they would otherwise wait for
+        i, j, k, m = (
+            _index(targets, size, c),
+            _index(targets, size, c + 1),
+            _index(targets, size, c + 2),
+            _index(targets, size, c + 3),
+        )
+        for n, cell in (0, i), (1, j), (2, k), (3, m):
+            _add(row + 4 * cell, value, simd.read_float(weights + step * (c + n)) if step else same)
+    for c in range(rest, end):
+        _add(row + 4 * _index(targets, size, c), value, simd.read_float(weights + step * c))
+
+
+@inlined
+def _locate(lists: Any, csr: Any, first: int, count: int, size: int, delay_size: int) -> None:
+    """Lists, in `lists.terms`, where delayed connections arrive, and fetches those places all at once.
+
+    A ring buffer is seldom in the nearest caches, and one addition after another would wait for each place in turn.
+    """
+    later, places, targets, delays = lists.spare, lists.terms, csr.targets, csr.delays
+    for n in range(count):
+        place = later[np.uint64(_index(delays, delay_size, first + n))] + 4 * _index(targets, size, first + n)
+        places[np.uint64(n)] = place
+        simd.prefetch(place)
+
+
+@inlined
+def _locate_any(lists: Any, csr: Any, first: int, count: int) -> None:
+    if csr.target_bytes == 2 and csr.delay_bytes == 1:
+        _locate(lists, csr, first, count, np.int64(2), np.int64(1))
+    else:
+        _locate(lists, csr, first, count, csr.target_bytes, csr.delay_bytes)
+
+
+@inlined
+def _deliver_later(lists: Any, csr: Any, first: int, end: int, value: float, weights: int, step: int) -> None:
+    """Adds connections with delays to the ring buffer."""
+    for start in range(first, end, _BATCH):
+        count, places, weight = min(_BATCH, end - start), np.int64(lists.terms.ctypes.data), weights + step * start
+        _locate_any(lists, csr, start, count)
+        for n in range(0, count - 3, 4):
+            at = places + 8 * n
+            i, j, k, m = simd.read_word(at), simd.read_word(at + 8), simd.read_word(at + 16), simd.read_word(at + 24)
+            for offset, place in (0, i), (1, j), (2, k), (3, m):
+                _add(place, value, simd.read_float(weight + step * (n + offset)))
+        for n in range(count - count % 4, count):
+            _add(simd.read_word(places + 8 * n), value, simd.read_float(weight + step * n))
 
 
 def _product(address: int) -> None:
     call, lists = open_call(address)
-    csr, later = carray(simd.pointer(call.structure), 1, STRUCTURE)[0], np.int64(lists.spare.ctypes.data)
-    size, delay_size = csr.target_bytes, csr.delay_bytes
+    csr = carray(simd.pointer(call.structure), 1, STRUCTURE)[0]
+    weights, step, targets, size = call.weight, call.weight_stride, csr.targets, csr.target_bytes
     for r in range(call.rows):
         if not call.add:
             clear_row(lists.targets[r], call.cells)
-        row, events = lists.targets[r] - 4 * call.first_cell, _list_events(call, lists, csr, r)
-        for e in range(events):
-            if e + _AHEAD < events:
-                _prefetch(call, csr, lists.index[e + _AHEAD])
-            source, value = lists.index[e], np.float32(1) if call.element == BOOLEANS else lists.value[e]
-            # The usual sizes are written out, so that each gets a loop without branches.
-            if size == 2 and delay_size == 0:
-                _deliver(call, csr, source, value, row, later, np.int64(2), np.int64(0))
-            elif size == 2 and delay_size == 1:
-                _deliver(call, csr, source, value, row, later, np.int64(2), np.int64(1))
-            elif delay_size == 0:
-                _deliver(call, csr, source, value, row, later, np.int64(4), np.int64(0))
+        row, fetched, ahead = lists.targets[r] - 4 * call.first_cell, r * 0, r * 0
+        for e in range(_list_events(call, lists, csr, r) if csr.connections else 0):
+            first, end = _connections(call, csr, lists.index[e])
+            fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), step)
+            value = np.float32(1) if call.element == BOOLEANS else lists.value[e]
+            # The usual cases are written out, so that each gets a loop without branches.
+            if csr.spread:
+                _deliver_later(lists, csr, first, end, value, weights, step)
+            elif size == 2 and step:
+                _deliver(row, first, end, value, weights, np.int64(4), targets, np.int64(2))
+            elif size == 2:
+                _deliver(row, first, end, value, weights, np.int64(0), targets, np.int64(2))
             else:
-                _deliver(call, csr, source, value, row, later, size, delay_size)
+                _deliver(row, first, end, value, weights, step, targets, np.int64(4))
 
 
 def _weight_gradient(address: int) -> None:
     """Each event adds, to each of its connections, the gradient of the drive where and when that connection arrives."""
     call, lists = open_call(address)
     csr = carray(simd.pointer(call.structure), 1, STRUCTURE)[0]
-    sums, targets, size, delays, delay_size = call.weight, csr.targets, csr.target_bytes, csr.delays, csr.delay_bytes
+    sums, targets, size = call.weight, csr.targets, csr.target_bytes
     if not call.add:
         clear_row(sums, csr.connections)
     for r in range(call.rows):
-        row, events = lists.targets[r], _list_events(call, lists, csr, r)
-        for e in range(events):
-            if e + _AHEAD < events:
-                _prefetch(call, csr, lists.index[e + _AHEAD])
-            value = np.float32(1) if call.element == BOOLEANS else lists.value[e]
+        row, fetched, ahead = lists.targets[r], r * 0, r * 0
+        for e in range(_list_events(call, lists, csr, r)):
             first, end = _connections(call, csr, lists.index[e])
-            for c in range(first, end):
-                if delay_size:
-                    delay = _index(delays, delay_size, c)
-                    if delay < -call.step:  # it arrived before the run began
-                        continue
-                    row = lists.spare[np.uint64(delay)]
-                d_drive = simd.read_float(row + 4 * _index(targets, size, c))
-                simd.write_float(sums + 4 * c, simd.fma_float(value, d_drive, simd.read_float(sums + 4 * c)))
+            fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), np.int64(4))
+            value = np.float32(1) if call.element == BOOLEANS else lists.value[e]
+            if not csr.spread:
+                for c in range(first, end):
+                    _add(sums + 4 * c, value, simd.read_float(row + 4 * _index(targets, size, c)))
+                continue
+            for start in range(first, end, _BATCH):
+                _locate_any(lists, csr, start, min(_BATCH, end - start))
+                for c in range(start, min(start + _BATCH, end)):
+                    if call.step >= 0 or _index(csr.delays, csr.delay_bytes, c) >= -call.step:  # within the run
+                        _add(sums + 4 * c, value, simd.read_float(lists.terms[c - start]))
 
 
 def _transpose_by_row(address: int) -> None:
@@ -227,7 +280,7 @@ def _transpose_by_column(address: int) -> None:
 
 
 def _event_needs(spread: int, rows: int, sources: int, cells: int) -> Needed:
-    return Needed(spread + 1, 2 * sources + 64)
+    return Needed(spread + 1, max(2 * sources + 64, _BATCH))
 
 
 def _column_needs(spread: int, rows: int, sources: int, cells: int) -> Needed:
@@ -267,6 +320,15 @@ class CpuSparse(CpuLink):
             record = Structure(starts.ctypes.data, strips, *targets, *delays, kind.spread, kind.count)
             known[strips] = torch.tensor(record, device="cpu"), starts
         return known[strips][0]
+
+    def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
+        """Where all weights are equal, as in many circuits, the product reads only one, and a third of the bytes."""
+        packed = super().packed_weight(routine, weight, rows)
+        if routine is self._product and rows >= _MANY_ROWS and len(packed) and not may_be_repeated():
+            values = packed.numpy()
+            if values[0] == values[-1] and values.min() == values.max():
+                return packed[:1].expand(len(packed))
+        return packed
 
     def gradient_sums(self, slices: int) -> Tensor:
         return memory.empty(slices, padded(self.kind.count + 1))
