@@ -105,8 +105,8 @@ def _memory(scan: FusedScan, needs: Needs) -> Iterator[str]:
         return f"{size / 1e6:,.2f} MB" if size >= 1e5 else f"{size / 1e3:,.1f} kB"
 
     def signals(length: int) -> int:
-        sizes = {s: scan.engine.spike_dtype.itemsize if s in schedule.binary else 4 for s in program.owners}
-        return sum((program.lags[s] + length) * padded(program.widths[s]) * size for s, size in sizes.items())
+        rows = {s: scan.engine.signal_row(s, s in schedule.binary) for s in program.owners}
+        return sum((program.lags[s] + length) * width * dtype.itemsize for s, (width, dtype) in rows.items())
 
     def chunks(length: int) -> str:
         return "in one chunk" if length >= steps else f"in chunks of {length:,} steps"

@@ -60,6 +60,7 @@ class Assembly:
     """The records of one job's stages.
 
     Args:
+        cell_bits: How many a cell takes, in the buffers that do not hold floats.
         own: The scratch buffers that no other job uses, with their leads. A drive that has a lead is a ring buffer.
         strips: Into how many each group's cells are cut.
         prologue: Keep only what a link with a spread does with the steps before a chunk. A forward pass fills its
@@ -71,12 +72,13 @@ class Assembly:
         work: Pass,
         stages: tuple[Stage, ...],
         routines: Mapping[LinkOperation, Routine | None],
+        cell_bits: Mapping[Buffer, int],
         own: Mapping[Buffer, int],
         strips: int = 1,
         *,
         prologue: bool = False,
     ) -> None:
-        self._work, self._routines, self.own, self.strips = work, routines, own, strips
+        self._work, self._routines, self._cell_bits, self.own, self.strips = work, routines, cell_bits, own, strips
         self.buffers: dict[Buffer, int] = {}
         """The place of each in the job's table of buffers."""
         self.weight_routines: dict[Buffer, Routine] = {}
@@ -142,7 +144,7 @@ class Assembly:
             self._operations[strip].append(own)
             for i, view in enumerate(views):
                 place = self.buffers.setdefault(view.buffer, len(self.buffers))
-                offset = first * (1 if view.buffer in self._work.binary else 4) if i < by_cell else 0
+                offset = first * self._cell_bits.get(view.buffer, 32) // 8 if i < by_cell else 0
                 self._views[strip].append(ViewRecord(place, view.shift, view.plane, offset))
 
     def _call(self, work: Work, operation: LinkOperation, views: tuple[View, View, View], add: bool) -> Routine:
@@ -189,7 +191,7 @@ class Assembly:
             *(View(Buffer(Holds.TABLE, group), plane=i) for i in range(len(rule.rows))),
             *update.emits,
         )
-        function = compile_update(update_source(update, self._work.binary))
+        function = compile_update(update_source(update, self._cell_bits))
         cells = self._work.widths[Buffer(Holds.CARRY, group)]
         self._add(Operation(Work.UPDATE, 0, function.address, 0, cells, False), views, len(views))
 

@@ -39,7 +39,7 @@ def strips_for(work: Pass, routines: Routines, batch: int, threads: int) -> int:
     return strips if strips > batch else 1
 
 
-def divide(work: Pass, routines: Routines, strips: int) -> Division:
+def divide(work: Pass, routines: Routines, cell_bits: Mapping[Buffer, int], strips: int) -> Division:
     """For one choice of routines."""
     products = [] if work.backward else [op for op in work.link_operations if isinstance(op, Product)]
     # PyTorch writes only the present step of a drive, so no other link can use that drive as a ring buffer.
@@ -55,9 +55,9 @@ def divide(work: Pass, routines: Routines, strips: int) -> Division:
     for job in jobs:
         used = {buffer for stage in job.stages for buffer in stage.buffers()}
         assemblies[id(job)] = Assembly(
-            work, job.stages, routines, {b: n for b, n in leads.items() if b in used}, strips
+            work, job.stages, routines, cell_bits, {b: n for b, n in leads.items() if b in used}, strips
         )
     stages = tuple(stage for job in jobs for stage in job.stages)
-    prologue = Assembly(work, stages, routines, leads, strips, prologue=True)
+    prologue = Assembly(work, stages, routines, cell_bits, leads, strips, prologue=True)
     shared_scratch = [buffer for buffer in work.scratch if buffer in shared]
     return Division(segments, assemblies, shared_scratch, prologue if len(prologue.phases) else None)

@@ -1,5 +1,6 @@
 """Writes and compiles the Numba function for one update: one step of one group, for a tile of samples."""
 
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from snn.kernels.cache import c_function, generated_module
 from snn.kernels.fused.passes import Buffer, Update
 from snn.kernels.tracing.expression import spell
 
+_STORES = {32: "simd.store(p{} + j, {})", 8: "simd.store_spikes(p{} + k, {})", 1: "simd.store_bits(p{} + (k >> 3), {})"}
 
-def update_source(update: Update, binary: frozenset[Buffer]) -> str:
-    """The function's views are the carry, the feeds, the table rows and the emits. Binary emits are stored as bytes."""
-    rule, spikes = update.rule, [view.buffer in binary for view in update.emits]
+
+def update_source(update: Update, cell_bits: Mapping[Buffer, int]) -> str:
+    """Its views are the carry, the feeds, the table rows and the emits. Those not in `cell_bits` hold floats."""
+    rule = update.rule
     reads = (*rule.carry, *rule.feeds, *rule.rows)
     views = range(len(reads) + len(rule.emits))
     # A constant that all cells share is loaded once, so a large group never reads the rest of its row.
@@ -23,8 +26,8 @@ def update_source(update: Update, binary: frozenset[Buffer]) -> str:
     lines += [
         f"simd.store(p{i} + j, {names[new]})" for i, new in enumerate(rule.next_carry) if new is not rule.carry[i]
     ]
-    for i, (node, spike) in enumerate(zip(rule.emits, spikes, strict=True), len(reads)):
-        lines.append(f"simd.store_spikes(p{i} + k, {names[node]})" if spike else f"simd.store(p{i} + j, {names[node]})")
+    for i, (node, view) in enumerate(zip(rule.emits, update.emits, strict=True), len(reads)):
+        lines.append(_STORES[cell_bits.get(view.buffer, 32)].format(i, names[node]))
     return "\n".join(
         [
             "from snn.kernels.cpu import simd",

@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.kernels.cpu import memory
+from snn.kernels.cpu import memory, spikes
 from snn.kernels.cpu.assemble import Assembly, CpuHolds
 from snn.kernels.cpu.division import Division, divide, strips_for
 from snn.kernels.cpu.emit import update_source
-from snn.kernels.cpu.events import spike_events
 from snn.kernels.cpu.links import FAST_FORMS
 from snn.kernels.cpu.links.base import CpuLink, Routine
 from snn.kernels.cpu.machine import STRIP_BYTES
-from snn.kernels.cpu.records import BOOLEANS, PACKED, BufferRecord, Job
+from snn.kernels.cpu.records import BITS, BOOLEANS, PACKED, BufferRecord, Job
 from snn.kernels.cpu.segments import Compiled, Segment, Stepwise
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import launcher, sharing_functions
@@ -33,6 +32,7 @@ _SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third o
 
 
 _fast_links: WeakKeyDictionary[Program, dict[Name, CpuLink]] = WeakKeyDictionary()
+_bit_signals: WeakKeyDictionary[Program, frozenset[Name] | None] = WeakKeyDictionary()
 _divisions: WeakKeyDictionary[Pass, dict[tuple[object, ...], Division]] = WeakKeyDictionary()
 
 
@@ -60,11 +60,38 @@ class CpuEngine(Engine):
 
     def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
         """Only signals and copied inputs last a whole chunk, unless PyTorch runs a link."""
-        if not all(type(link.kind) in FAST_FORMS for link in self.program.links.values()):
+        if self._bits is None:
             return self.program.step_bytes
-        groups = self.program.groups.values()
-        signals = (padded(group.size) * (1 if s in binary else 4) for group in groups for s in group.signals)
-        return max(_SIGNALS_SHARE * sum(signals) + copied, 1)
+        rows = (self.signal_row(signal, signal in binary) for signal in self.program.owners)
+        return max(_SIGNALS_SHARE * sum(length * dtype.itemsize for length, dtype in rows) + copied, 1)
+
+    @property
+    def _bits(self) -> frozenset[Name] | None:
+        """The signals that are stored as bits if they are binary, or None if PyTorch runs a link."""
+        if self.program not in _bit_signals:
+            is_compiled = all(type(link.kind) in FAST_FORMS for link in self.program.links.values())
+            _bit_signals[self.program] = spikes.read_as_events(self.program) if is_compiled else None
+        return _bit_signals[self.program]
+
+    def _cell_bits(self, work: Pass) -> dict[Buffer, int]:
+        return {buffer: 1 if buffer.name in (self._bits or ()) else 8 for buffer in work.binary}
+
+    def signal_row(self, signal: Name, binary: bool) -> tuple[int, torch.dtype]:
+        if binary and signal in (self._bits or ()):
+            return spikes.words_in(self.program.widths[signal]), spikes.WORDS
+        return super().signal_row(signal, binary)
+
+    def write_signal(self, rows: Tensor, values: Tensor | None) -> None:
+        if rows.dtype == spikes.WORDS and values is not None:
+            return spikes.pack(rows, values)
+        return super().write_signal(rows, values)
+
+    def read_signal(self, rows: Tensor, width: int) -> Tensor:
+        return spikes.unpack(rows, width) if rows.dtype == spikes.WORDS else super().read_signal(rows, width)
+
+    def events(self, rows: Tensor, width: int, first_step: int) -> Tensor:
+        list_events = super().events if rows.is_floating_point() else spikes.spike_events
+        return list_events(rows, width, first_step)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return memory.empty(*shape, dtype=dtype)
@@ -79,7 +106,7 @@ class CpuEngine(Engine):
         return routine.description if routine else PYTORCH_FORM
 
     def sources(self, work: Pass, stage: Stage) -> list[str]:
-        return [update_source(update, work.binary) for update in stage.updates]
+        return [update_source(update, self._cell_bits(work)) for update in stage.updates]
 
     def run(self, work: Pass, buffers: Buffers, start: int, stop: int) -> None:
         division = self._divide(work)
@@ -91,9 +118,6 @@ class CpuEngine(Engine):
             self._run_prologue(work, division.prologue, buffers, start)
         self._rings_ready_for = None if work.backward else stop
         self.keep_first_steps(work, buffers)
-
-    def events(self, rows: Tensor, first_step: int) -> Tensor:
-        return spike_events(rows, first_step) if rows.dtype == torch.bool else super().events(rows, first_step)
 
     def _run_prologue(self, work: Pass, prologue: Assembly, buffers: Buffers, start: int) -> None:
         self._run_job(work, prologue, buffers, start, start - int(prologue.operations["spread"].max()), start)
@@ -146,7 +170,8 @@ class CpuEngine(Engine):
         known, key = _divisions.setdefault(work, {}), (*choice, self._most_strips, min(self.batch, self._most_strips))
         if key not in known:
             routines = dict(zip(work.link_operations, choice, strict=True))
-            known[key] = divide(work, routines, strips_for(work, routines, self.batch, self._most_strips))
+            strips = strips_for(work, routines, self.batch, self._most_strips)
+            known[key] = divide(work, routines, self._cell_bits(work), strips)
         return known[key]
 
     def _run_job(
@@ -262,7 +287,7 @@ def _record_of(buffer: Buffer, x: Tensor) -> BufferRecord:
         return BufferRecord(
             address, plane_stride=first, time_stride=PACKED, row_stride=row, sample_stride=x.shape[1] * row
         )
-    element = BOOLEANS if x.dtype == torch.bool else size
+    element = BOOLEANS if x.dtype == torch.bool else BITS if x.dtype == spikes.WORDS else size
     return BufferRecord(address, element, time_stride=first, row_stride=second, sample_stride=second)
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-BOOLEANS, BYTES, FLOATS = 0, 1, 4
-"""What the elements of a buffer are. Bytes hold counts. A boolean is true for any byte but 0."""
+BITS, BOOLEANS, BYTES, FLOATS = -1, 0, 1, 4
+"""What the elements of a buffer are. Bytes hold counts. A boolean is true for any byte but 0. Only the routines of
+sparse links ever get bits."""
 PACKED = -1
 """As a time stride: each tile of samples has its own stretch of memory, in which its steps follow without a gap."""
 

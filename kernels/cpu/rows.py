@@ -7,7 +7,7 @@ from numba import uint64
 
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
-from snn.kernels.cpu.records import BOOLEANS, FLOATS
+from snn.kernels.cpu.records import BITS, BOOLEANS, FLOATS
 from snn.kernels.cpu.simd import load, splat, store
 
 
@@ -23,6 +23,8 @@ def read_element(row: int, k: int, element: int) -> Any:
 @inlined
 def nonzero_bits(row: int, k: int, sources: int, element: int) -> int:
     """Which of sources `[k, k + 64)` are not zero, as bits. Overlapping loads keep it from reading past the row."""
+    if element == BITS:
+        return simd.read_word(row + (k >> 3)) & simd.high_bits(-1, max(k + 64 - sources, 0))
     if sources >= 64:
         at = min(k, sources - 64)
         return simd.high_bits(simd.floats64(row + 4 * at) if element == FLOATS else simd.bytes64(row + at), k - at)
@@ -43,8 +45,8 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
 
     Row `r` has the events before `lists.ends[r]`.
 
-    Booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first
-    keeps the nonzero words of bits, and the second takes one bit from them at each turn.
+    Bits and booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one:
+    the first keeps the nonzero words of bits, and the second takes one bit from them at each turn.
     """
     index, value, ends, words, firsts = lists.index, lists.value, lists.ends, lists.terms, lists.firsts
     total, n = 0, uint64(0)
@@ -64,7 +66,7 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
         bits &= bits - 1
         n += uint64(bits == 0)
         bits = simd.or_else(bits, following)
-    if element != BOOLEANS:
+    if element > BOOLEANS:
         for r in range(count):
             for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):
                 value[e] = read_element(rows[r], index[e], element)

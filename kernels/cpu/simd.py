@@ -73,6 +73,10 @@ def _store_spikes(builder: Any, address: Any, x: Any) -> None:
     write.store(builder, address, builder.zext(builder.fcmp_ordered("<", constant(0.0), x), ir.VectorType(I8, LANES)))
 
 
+def _store_bits(builder: Any, address: Any, x: Any) -> None:
+    write.store(builder, address, builder.bitcast(builder.fcmp_ordered("<", constant(0.0), x), ir.IntType(LANES)))
+
+
 def _nonzero(element: Any, count: int) -> Any:
     """Which of `count` elements at an address are not zero, as the bits of an integer."""
 
@@ -150,6 +154,7 @@ splat = define(FLOAT_VECTOR, (types.float32,), write.splat)
 load = define(FLOAT_VECTOR, (_ADDRESS,), write.load)
 store = define(types.void, (_ADDRESS, FLOAT_VECTOR), write.store)
 store_spikes = define(types.void, (_ADDRESS, FLOAT_VECTOR), _store_spikes)
+store_bits = define(types.void, (_ADDRESS, FLOAT_VECTOR), _store_bits)
 load_bytes = define(
     FLOAT_VECTOR, (_ADDRESS,), lambda b, at: b.uitofp(write.load(b, at, ir.VectorType(I8, LANES)), FLOAT_LANES)
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.events import events_in
-from snn.kernels.fused.padding import padded
+from snn.kernels.fused.padding import fill, padded, unpadded
 from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Stage, View, WeightGradient
 from snn.kernels.links.base import Weight
 from snn.kernels.program import Name, Program, Tensors, fitted
@@ -62,9 +62,21 @@ class Engine(ABC):
         """A buffer of that shape, whose rows are aligned and in the order that suits the engine."""
         return self.empty(steps, batch, width, dtype=dtype)
 
-    def events(self, rows: Tensor, first_step: int) -> Tensor:
-        """`events_in` for the rows of a signal's buffer."""
-        return events_in(rows, first_step)
+    def signal_row(self, signal: Name, binary: bool) -> tuple[int, torch.dtype]:
+        """The length and the type of a row of a signal's buffer."""
+        return padded(self.program.widths[signal]), self.spike_dtype if binary else torch.float32
+
+    def write_signal(self, rows: Tensor, values: Tensor | None) -> None:
+        """Fills rows of a signal's buffer. None is silence."""
+        fill(rows, values)
+
+    def read_signal(self, rows: Tensor, width: int) -> Tensor:
+        """Rows of a signal's buffer as (time, batch, width), perhaps in the same memory."""
+        return unpadded(rows, width)
+
+    def events(self, rows: Tensor, width: int, first_step: int) -> Tensor:
+        """`events_in` for rows of a signal's buffer."""
+        return events_in(self.read_signal(rows, width), first_step)
 
     def first_steps(self, d_drive: Buffer, count: int) -> Tensor:
         """Steps `[0, count)` of a drive's gradient after the backward pass, zero past the end of the run."""

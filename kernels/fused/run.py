@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from snn.kernels.fused.engine import Buffers, Engine, with_taps
-from snn.kernels.fused.padding import padded
+from snn.kernels.fused.padding import fill, padded, unpadded
 from snn.kernels.fused.passes import Buffer, Holds
 from snn.kernels.fused.schedule import Needs, Schedule
 from snn.kernels.private.pytorch import retains_graph
@@ -39,7 +39,7 @@ class FusedScan:
         weights = {name: x for (role, name), x in arguments.items() if role is Role.WEIGHT}
         device = arguments[Role.STATE, next(iter(self.program.groups))].device
         self.engine = engine(self.program, weights, self.steps, batch, device)
-        self.budget = engine.memory_budget if budget is None else budget
+        self.budget = budget
         self.wanted: tuple[Key, ...] = ()
         self.needs = Needs()
         self.spare = schedule.spare if self.engine.keeps_tape else None
@@ -80,11 +80,12 @@ class FusedScan:
                 n for name, n in inputs.items() if lags.get(name) or not _readable(self.arguments[Role.INPUT, name])
             )
             fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied, self.schedule.binary))
-            return max(min(fitting, self.budget // step), 1)
-        if step * self.steps <= self.budget:
+            return max(fitting if self.budget is None else min(fitting, self.budget // step), 1)
+        budget = engine.memory_budget if self.budget is None else self.budget
+        if step * self.steps <= budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
-        return max(min(engine.recompute_bytes, self.budget) // step, int(self.steps**0.5))
+        return max(min(engine.recompute_bytes, budget) // step, int(self.steps**0.5))
 
     def _learned(self, group: Name) -> Tensors:
         return {name: self.arguments[Role.LEARNED, name] for name in self.program.groups[group].learned}
@@ -115,7 +116,7 @@ class FusedScan:
         buffers = dict(self.tables)
         for name, group in program.groups.items():
             buffers[Buffer(Holds.CARRY, name)] = carry = self._carry(len(group.states), group.size)
-            _fill(carry, chunk.state[name])
+            fill(carry, chunk.state[name])
             if name in needs.groups and (planes := self.schedule.rules[name].tape):
                 allocate(Buffer(Holds.TAPE, name), planes, steps, engine.batch, padded(group.size))
         for signal, lag in program.lags.items():
@@ -125,12 +126,10 @@ class FusedScan:
                 if lag:
                     rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
             else:
-                dtype = engine.spike_dtype if signal in self.schedule.binary else torch.float32
-                rows = allocate(
-                    Buffer(Holds.SIGNAL, signal), lag + steps, engine.batch, padded(program.widths[signal]), dtype=dtype
-                )
+                length, dtype = engine.signal_row(signal, signal in self.schedule.binary)
+                rows = allocate(Buffer(Holds.SIGNAL, signal), lag + steps, engine.batch, length, dtype=dtype)
                 if lag:
-                    _fill(rows[:lag], past)
+                    engine.write_signal(rows[:lag], past)
             buffers[Buffer(Holds.SIGNAL, signal)] = rows
         engine.run(self.schedule.forward(needs), buffers, chunk.start, chunk.stop)
         return buffers
@@ -150,21 +149,26 @@ class FusedScan:
             last = chunk.stop == self.steps
             buffers = self._advance(chunk, self.needs if last else Needs(), buffers)
             for signal, values in zip(program.recorded, recorded, strict=True):
-                rows = _cut(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
+                rows = engine.read_signal(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
                 # PyTorch converts bytes several times as fast as booleans.
                 values[start : chunk.stop] = rows.view(torch.uint8) if rows.dtype == torch.bool else rows
             for signal, events in self.events.items():
-                rows = _cut(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
-                events.append(engine.events(rows, start))
+                events.append(
+                    engine.events(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal], start)
+                )
             state = {name: buffers.pop(Buffer(Holds.CARRY, name)) for name in program.groups}
-            history = {s: _cut(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed}
+            history = {
+                s: engine.read_signal(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed
+            }
             history = {s: _copy(x, torch.float32 if last else x.dtype) for s, x in history.items()}
             if keep:
                 chunk.buffers = buffers if last else None
                 self.chunks.append(chunk)
             if self.progress:
                 self.progress(chunk.stop)
-        final = (_cut(x, group.size).clone() for name, group in program.groups.items() for x in state[name].unbind())
+        final = (
+            unpadded(x, group.size).clone() for name, group in program.groups.items() for x in state[name].unbind()
+        )
         return [*recorded, *final, *history.values()]
 
     def _d_result(self, cotangents: Mapping[Key, Tensor], signal: Name, start: int, stop: int) -> Tensor:
@@ -191,7 +195,7 @@ class FusedScan:
             carry[name] = self._carry(len(self.schedule.rules[name].backward.carry), program.groups[name].size).zero_()
         for (role, name), cotangent in cotangents.items():
             if role is Role.STATE and name[0] in carry:
-                _cut(carry[name[0]][name[1]], cotangent.shape[1]).copy_(cotangent)
+                unpadded(carry[name[0]][name[1]], cotangent.shape[1]).copy_(cotangent)
         d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
         buffers: Buffers = {}
         for chunk in reversed(self.chunks):
@@ -210,15 +214,15 @@ class FusedScan:
         for name, sums in carry.items():
             group = program.groups[name]
             if (Role.STATE, name) in self.wanted:
-                d_state = _cut(sums[: len(group.states)], group.size)
+                d_state = unpadded(sums[: len(group.states)], group.size)
                 found[Role.STATE, name] = d_state.sum_to_size(self.arguments[Role.STATE, name].shape)
             if len(sums) > len(group.states) and any((Role.LEARNED, k) in self.wanted for k in group.learned):
-                d_rows = _cut(sums[len(group.states) :], group.size).sum(1)
+                d_rows = unpadded(sums[len(group.states) :], group.size).sum(1)
                 gradients = self.schedule.tables[name].gradients(self._learned(name), d_rows)
                 found |= {(Role.LEARNED, k): gradient for k, gradient in gradients.items()}
         for role, name in self.wanted:
             if role is Role.INPUT and Buffer(Holds.D_INPUT, name) in work.widths:
-                found[role, name] = _cut(d_inputs[name], program.widths[name])
+                found[role, name] = unpadded(d_inputs[name], program.widths[name])
             elif role is Role.HISTORY:
                 found[role, name] = self._history_gradient(cotangents, name)
         found |= {(Role.WEIGHT, link): gradient for link, gradient in engine.weight_gradients().items()}
@@ -229,7 +233,7 @@ class FusedScan:
         for name, link in self.program.links.items():
             if link.source == signal and (lag := link.longest_delay):
                 size, spread = self.program.groups[link.target].size, link.kind.spread
-                d_drive = _cut(self.engine.first_steps(self.schedule.d_drives[name], lag), size)
+                d_drive = unpadded(self.engine.first_steps(self.schedule.d_drives[name], lag), size)
                 if spread:  # what a quicker connection delivered before the run began has no gradient here
                     d_drive = torch.cat([d_drive.new_zeros(spread, *d_drive.shape[1:]), d_drive])
                 d_drive = with_taps(d_drive, spread, later=True)
@@ -244,21 +248,8 @@ def _readable(x: Tensor | Stream) -> bool:
     return isinstance(x, Tensor) and x.dtype in _READ_TYPES and x.stride(2) == 1
 
 
-def _cut(x: Tensor, width: int) -> Tensor:
-    """`x` without its padding."""
-    return x if x.shape[-1] == width else x[..., :width]
-
-
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def _fill(target: Tensor, values: Tensor | None) -> None:
-    """Copy `values`, with zeros for what they lack."""
-    if values is None or values.shape[-1] < target.shape[-1]:
-        target.zero_()
-    if values is not None:
-        _cut(target, values.shape[-1]).copy_(values)
 
 
 class _Node(torch.autograd.Function):

@@ -8,7 +8,7 @@ from torch import Tensor
 from snn.kernels.cpu import memory
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.workspace import Needed
-from snn.kernels.fused.padding import ceil_div
+from snn.kernels.fused.padding import padded
 
 
 def _nothing(rows: int, sources: int, cells: int) -> Needed:
@@ -33,8 +33,13 @@ class Routine(NamedTuple):
 
 
 def strip_edges(cells: int, strips: int) -> list[int]:
-    """Where each strip of a group starts, and where the last ends. A strip's spikes fill whole cache lines."""
-    return [min(ceil_div(cells, VECTOR) * strip // strips * VECTOR, cells) for strip in range(strips + 1)]
+    """Where each strip of a group starts, and where the last ends.
+
+    A strip's spikes fill whole cache lines as bytes, and in a large group as bits too.
+    """
+    unit = VECTOR * (8 if padded(cells) >= 16 * VECTOR * strips else 1)
+    last = (cells - 1) // unit
+    return [min(round(padded(cells) * strip / strips / unit), last) * unit for strip in range(strips)] + [cells]
 
 
 class CpuLink:

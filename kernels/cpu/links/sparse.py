@@ -27,6 +27,7 @@ from snn.kernels.links import Sparse
 from snn.kernels.native import may_be_repeated
 
 _AHEAD = 512  # connections between a prefetch and its use
+_CACHED = 1 << 18  # a link with no more connections stays in the cache, and needs no prefetch
 _BATCH = 512  # delayed connections whose places in the ring buffer are fetched together
 _MANY_ROWS = 256  # a call with fewer would not repay a scan of the weights
 _MOST_COLUMN_BYTES = 64 << 20
@@ -71,7 +72,7 @@ def _list_events(call: Any, lists: Any, csr: Any, r: int) -> int:
     lists.spare[0] = lists.sources[r]
     find_events(lists, lists.spare, np.int64(1), call.sources, call.element, call.sources)
     events = lists.ends[0]
-    for e in range(events):
+    for e in range(events if csr.connections > _CACHED else 0):
         simd.prefetch(csr.starts + 8 * (lists.index[e] * csr.strips + call.strip))
     if csr.spread and events:
         list_later_rows(call, r, lists.targets[r] - 4 * call.first_cell, csr.spread, lists.spare)
@@ -84,7 +85,7 @@ def _fetch_ahead(call: Any, lists: Any, csr: Any, fetched: int, ahead: int, weig
 
     `fetched` counts the events that have been asked for, and `ahead` their connections that are not yet used.
     """
-    while ahead < _AHEAD and fetched < lists.ends[0]:
+    while csr.connections > _CACHED and ahead < _AHEAD and fetched < lists.ends[0]:
         first, end = _connections(call, csr, lists.index[fetched])
         fetched, ahead, end = fetched + 1, ahead + end - first, min(end, first + 2 * _AHEAD)
         for array, size in (call.weight, weight_bytes), (csr.targets, csr.target_bytes), (csr.delays, csr.delay_bytes):
@@ -162,7 +163,7 @@ def _product(address: int) -> None:
         for e in range(_list_events(call, lists, csr, r) if csr.connections else 0):
             first, end = _connections(call, csr, lists.index[e])
             fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), step)
-            value = np.float32(1) if call.element == BOOLEANS else lists.value[e]
+            value = np.float32(1) if call.element <= BOOLEANS else lists.value[e]
             # The usual cases are written out, so that each gets a loop without branches.
             if csr.spread:
                 _deliver_later(lists, csr, first, end, value, weights, step)
@@ -186,7 +187,7 @@ def _weight_gradient(address: int) -> None:
         for e in range(_list_events(call, lists, csr, r)):
             first, end = _connections(call, csr, lists.index[e])
             fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), np.int64(4))
-            value = np.float32(1) if call.element == BOOLEANS else lists.value[e]
+            value = np.float32(1) if call.element <= BOOLEANS else lists.value[e]
             if not csr.spread:
                 for c in range(first, end):
                     _add(sums + 4 * c, value, simd.read_float(row + 4 * _index(targets, size, c)))
