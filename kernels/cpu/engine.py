@@ -48,6 +48,8 @@ class CpuEngine(Engine):
         self._links = _fast_links.setdefault(program, {})
         self._lasting: dict[Buffer, tuple[Tensor, BufferRecord]] = {}
         """The engine's own buffers that last from chunk to chunk."""
+        self._arena: Tensor | None = None
+        """The threads' own memory, which each job reuses."""
         self._rings_ready_for: int | None = None
         """The step whose delayed input the drives' ring buffers hold."""
         # Each slice of the batch costs a thread's start and a copy of the gradients, so it must have more work than
@@ -117,6 +119,8 @@ class CpuEngine(Engine):
         if division.prologue and work.backward and start == 0:
             self._run_prologue(work, division.prologue, buffers, start)
         self._rings_ready_for = None if work.backward else stop
+        if (start == 0) if work.backward else (stop == self.steps):
+            self._arena = None
         self.keep_first_steps(work, buffers)
 
     def _run_prologue(self, work: Pass, prologue: Assembly, buffers: Buffers, start: int) -> None:
@@ -180,7 +184,9 @@ class CpuEngine(Engine):
         strips = assembly.strips
         slices = self._slices if strips == 1 else 1
         layout = assembly.layout(self.steps, self.batch, slices)
-        arena = self.empty(slices * strips * layout.part_bytes, dtype=torch.uint8)
+        if self._arena is None or len(self._arena) < slices * strips * layout.part_bytes:
+            self._arena = self.empty(slices * strips * layout.part_bytes, dtype=torch.uint8)
+        arena = self._arena
         records, inputs = [], {}
         for place, buffer in enumerate(assembly.buffers):
             if buffer in buffers:
@@ -198,7 +204,7 @@ class CpuEngine(Engine):
         offers = np.zeros(slices * strips * OFFER_BYTES, np.uint8)
         rounds = np.zeros(strips * STRIP_BYTES, np.uint8) if strips > 1 else None
         words = np.empty(len(Job._fields), np.int64)
-        multiply, give_way = sharing_functions()
+        multiply, give_way, sleep = sharing_functions()
         words[:] = Job(
             slices_taken=0,
             slices_finished=0,
@@ -214,6 +220,7 @@ class CpuEngine(Engine):
             strips=strips,
             rounds=0 if rounds is None else rounds.ctypes.data,
             longest_wait=_longest_wait(layout.block * self.batch * self.program.step_bytes // strips),
+            sleep=sleep,
             tile=layout.tile,
             block=layout.block,
             buffers=table.ctypes.data,
@@ -246,7 +253,8 @@ class CpuEngine(Engine):
                     past_the_end.zero_()
             return rows, _record_of(buffer, rows)._replace(ring=ring)
         if buffer.holds is Holds.DRIVE:  # a ring of the present step, and of the later steps that delays add to
-            rows = self.sequence(1 + assembly.own[buffer], self.batch, memory.odd_pitch(work.widths[buffer]))
+            rows = memory.scattered(self.batch, 1 + assembly.own[buffer], memory.odd_pitch(work.widths[buffer]))
+            rows = rows.transpose(0, 1)
             return rows, _record_of(buffer, rows)._replace(ring=len(rows))
         if buffer.holds is CpuHolds.STRUCTURE:
             structure = self._links[buffer.name].structure(assembly.strips)

@@ -13,7 +13,7 @@ import numpy as np
 from numba import carray
 
 from snn.kernels.cpu import sharing, simd
-from snn.kernels.cpu.lowlevel import with_arrays
+from snn.kernels.cpu.lowlevel import inlined, with_arrays
 from snn.kernels.cpu.records import BUFFER, CALL, JOB, OPERATION, PACKED, PHASE, SLICES_FINISHED, VIEW, When, Work
 from snn.kernels.cpu.workspace import lists_at
 
@@ -21,6 +21,7 @@ STRIP_BYTES = 256
 """Each strip counts the rounds that have been taken and finished, on cache lines of their own."""
 _TAKEN, _FINISHED = 0, 128
 _PATIENCE = 200  # turns, or a few microseconds, before a thread takes over a strip that nobody has started
+_NAP_MICROSECONDS, _MOST_NAPS = 100, 512
 
 
 def work(address: int) -> None:
@@ -57,10 +58,10 @@ def _run_strips(job: Any) -> None:
 
     It takes over a strip whose thread is late, so the job ends even if some threads never come. If a strip
     that has been taken is very late, its thread has lost its core to other work, and every round could be as slow.
-    This thread then leaves the rest of the job to the others.
+    This thread then sleeps, for longer each time, and leaves its strip to the others.
     """
     phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
-    own, rounds, helped = simd.fetch_add(job.address, 1), 0, False
+    own, rounds, helped, naps = simd.fetch_add(job.address, 1), 0, False, 1
     for done in range(0, job.stop - job.start, job.block):
         first = done * 0  # not a literal, for which Numba would compile `_run_block` again
         for end in range(1, job.phase_count + 1):
@@ -79,8 +80,17 @@ def _run_strips(job: Any) -> None:
                         turns += 1
                         simd.pause(turns)
                         if turns > _PATIENCE + job.longest_wait:
-                            return
+                            _stay_away(job, naps)
+                            turns, naps = 0, min(4 * naps, _MOST_NAPS)
             first, rounds = end, rounds + 1
+    simd.publish(job.address + SLICES_FINISHED, 1)
+
+
+@inlined
+def _stay_away(job: Any, naps: int) -> None:
+    for _ in range(naps if job.sleep else 0):
+        if not simd.watch(job.address + SLICES_FINISHED):
+            simd.call(job.sleep, _NAP_MICROSECONDS, 0, 0, 0)
 
 
 @with_arrays

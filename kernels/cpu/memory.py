@@ -9,6 +9,7 @@ from torch import Tensor
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.fused.padding import LANES, ceil_div
 
+_HUGE_PAGE = 2 << 20
 _HUGE_PAGES = 4 << 20  # NumPy asks for huge pages from this size on, which makes first touches far cheaper
 
 
@@ -20,6 +21,16 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     raw = np.empty(size + VECTOR, np.uint8)
     skip = -raw.ctypes.data % VECTOR
     return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
+
+
+def scattered(*shape: int) -> Tensor:
+    """Floats that will be visited in no order. Unless they are few, they get huge pages, which spare the TLB."""
+    size = 4 * math.prod(shape)
+    if size < _HUGE_PAGE // 8:
+        return empty(*shape)
+    raw = empty(max(size, _HUGE_PAGE) + 2 * _HUGE_PAGE, dtype=torch.uint8)
+    skip = -raw.data_ptr() % _HUGE_PAGE
+    return raw[skip : skip + size].view(torch.float32).view(shape)
 
 
 def odd_pitch(cells: int) -> int:

@@ -108,7 +108,9 @@ class Job(NamedTuple):
     rounds: int
     """The counts through which the strips' threads meet."""
     longest_wait: int
-    """The turns after which a thread that waits for a strip leaves the job."""
+    """The turns after which a thread that waits for a strip goes to sleep."""
+    sleep: int
+    """The function that sleeps for some microseconds, if there is one."""
     tile: int
     """How many samples of a slice run together."""
     block: int

@@ -21,10 +21,8 @@ def read_element(row: int, k: int, element: int) -> Any:
 
 
 @inlined
-def nonzero_bits(row: int, k: int, sources: int, element: int) -> int:
+def _nonzero(row: int, k: int, sources: int, element: int) -> int:
     """Which of sources `[k, k + 64)` are not zero, as bits. Overlapping loads keep it from reading past the row."""
-    if element == BITS:
-        return simd.read_word(row + (k >> 3)) & simd.high_bits(-1, max(k + 64 - sources, 0))
     if sources >= 64:
         at = min(k, sources - 64)
         return simd.high_bits(simd.floats64(row + 4 * at) if element == FLOATS else simd.bytes64(row + at), k - at)
@@ -45,14 +43,14 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
 
     Row `r` has the events before `lists.ends[r]`.
 
-    Bits and booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one:
-    the first keeps the nonzero words of bits, and the second takes one bit from them at each turn.
+    Booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first
+    keeps the nonzero words of bits, and the second takes one bit from them at each turn.
     """
     index, value, ends, words, firsts = lists.index, lists.value, lists.ends, lists.terms, lists.firsts
     total, n = 0, uint64(0)
     for r in range(count):
         for k in range(0, sources, 64):
-            bits = nonzero_bits(rows[r], k, sources, element)
+            bits = _nonzero(rows[r], k, sources, element)
             words[n], firsts[n] = bits, k
             n += uint64(bits != 0)
             total += simd.count_bits(bits)
@@ -66,11 +64,34 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
         bits &= bits - 1
         n += uint64(bits == 0)
         bits = simd.or_else(bits, following)
-    if element > BOOLEANS:
+    if element != BOOLEANS:
         for r in range(count):
             for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):
                 value[e] = read_element(rows[r], index[e], element)
     return True
+
+
+@internal
+def list_spikes(index: Any, row: int, sources: int, element: int) -> int:
+    """Lists the spikes in one row of bits or booleans, and returns their number. `index` needs 512 entries to spare.
+
+    It looks at 64 words of bits at a time, and visits only those that are not zero.
+    """
+    count, words = uint64(0), (sources + 63) // 64
+    for first in range(0, words, 64):
+        found = 0
+        for k in range(first, min(first + 64, words), 8 if element == BITS else 1):
+            seen = simd.words8(row + 8 * k) if element == BITS else _nonzero(row, 64 * k, sources, element) != 0
+            found |= seen << (k - first)
+        while found:
+            k, found = first + simd.lowest_bit(found), found & (found - 1)
+            bits = simd.read_word(row + 8 * k) if element == BITS else _nonzero(row, 64 * k, sources, element)
+            while bits:
+                index[count] = 64 * k + simd.lowest_bit(bits)
+                count, bits = count + uint64(1), bits & (bits - 1)
+    while count and index[count - uint64(1)] >= sources:  # a row's padding can hold anything
+        count -= uint64(1)
+    return numba.int64(count)
 
 
 @internal

@@ -180,6 +180,7 @@ watch = define(types.int64, (_ADDRESS,), lambda b, at: b.load_atomic(_word(b, at
 pause = define(types.void, (types.int64,), lambda b, _: _X86 and llvm(b, "x86.sse2.pause", ir.VoidType()))
 
 bytes16, bytes64, floats16, floats64 = (_nonzero(element, count) for element in (I8, I32) for count in (16, 64))
+words8 = _nonzero(I64, 8)
 or_else = define(types.int64, (types.int64,) * 2, _or_else)
 count_bits = define(types.int64, (types.int64,), lambda builder, x: builder.ctpop(x))
 lowest_bit = define(types.int64, (types.int64,), lambda builder, x: builder.cttz(x, ir.IntType(1)(0)))

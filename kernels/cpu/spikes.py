@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from snn.kernels.cache import jit
-from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.records import BITS, BOOLEANS
-from snn.kernels.cpu.rows import nonzero_bits
+from snn.kernels.cpu.rows import list_spikes
+from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.kernels.fused.padding import ceil_div
 from snn.kernels.links import Sparse
 from snn.kernels.program import Name, Program
+
+_BYTES_A_THREAD = 1 << 20
 
 WORDS = torch.int64
 """The type of a buffer that holds bits."""
@@ -47,36 +49,27 @@ def unpack(rows: Tensor, width: int) -> Tensor:
 def spike_events(rows: Tensor, width: int, first_step: int) -> Tensor:
     """`kernels.events.events_in` for rows of booleans or of bits, several times as fast."""
     element, strides = BITS if rows.dtype == WORDS else BOOLEANS, tuple(rows.itemsize * n for n in rows.stride()[:2])
-    return torch.from_numpy(_list(rows.data_ptr(), element, (*rows.shape[:2], width), strides, first_step))
+
+    def list_steps(steps: tuple[int, int]) -> np.ndarray:
+        first, end = steps
+        return _list(rows[first].data_ptr(), element, (end - first, rows.shape[1], width), strides, first_step + first)
+
+    parts = parallel_map(list_steps, thread_shares(len(rows), 1 + rows.nbytes // _BYTES_A_THREAD))
+    return torch.from_numpy(np.concatenate(parts)).T
 
 
 @jit
 def _list(
     address: int, element: int, shape: tuple[int, int, int], strides: tuple[int, int], first_step: int
 ) -> np.ndarray:
-    """It counts first. Spikes are random, so neither pass over a row's words branches on them."""
-    (steps, batch, width), count = shape, 0
+    steps, batch, width = shape
+    cells, events, count = np.empty(width + 512, np.int32), np.empty((1024, 3), np.int32), 0
     for step in range(steps):
         for sample in range(batch):
-            for first in range(0, width, 64):
-                row = address + step * strides[0] + sample * strides[1]
-                count += simd.count_bits(nonzero_bits(row, first, width, element))
-    events, words, firsts = (
-        np.empty((3, count), np.int32),
-        np.empty(width // 64 + 2, np.int64),
-        np.empty(width // 64 + 2, np.int64),
-    )
-    count = 0
-    for step in range(steps):
-        for sample in range(batch):
-            row, found = address + step * strides[0] + sample * strides[1], np.uint64(0)
-            for first in range(0, width, 64):
-                words[found], firsts[found] = nonzero_bits(row, first, width, element), first
-                found += np.uint64(words[found] != 0)
-            for i in range(found):
-                bits = words[i]
-                while bits:
-                    events[0, count], events[1, count] = first_step + step, sample
-                    events[2, count] = firsts[i] + simd.lowest_bit(bits)
-                    count, bits = count + 1, bits & (bits - 1)
-    return events
+            found = list_spikes(cells, address + step * strides[0] + sample * strides[1], width, element)
+            while count + found > len(events):
+                events = np.concatenate((events, np.empty_like(events)))
+            for e in range(found):
+                events[count + e, 0], events[count + e, 1], events[count + e, 2] = first_step + step, sample, cells[e]
+            count += found
+    return events[:count]

@@ -30,10 +30,13 @@ def compiled(function: Any, arguments: int) -> Any:
 
 
 @cache
-def sharing_functions() -> tuple[int, int]:
-    """A job's `multiply` and `give_way`."""
-    give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if openmp_parallel() else None
-    return compiled(products.multiply, 3).address, give_way or 0
+def sharing_functions() -> tuple[int, int, int]:
+    """A job's `multiply`, `give_way` and `sleep`."""
+
+    def of_system(name: str) -> int:
+        return (openmp_parallel() and ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value) or 0
+
+    return compiled(products.multiply, 3).address, of_system("sched_yield"), of_system("usleep")
 
 
 def _on_pool(function: Any, argument: int, threads: int) -> None:

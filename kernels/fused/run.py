@@ -115,8 +115,10 @@ class FusedScan:
         program, engine, steps = self.program, self.engine, chunk.stop - chunk.start
         buffers = dict(self.tables)
         for name, group in program.groups.items():
-            buffers[Buffer(Holds.CARRY, name)] = carry = self._carry(len(group.states), group.size)
-            fill(carry, chunk.state[name])
+            if (carry := chunk.state[name]) is not spare.get(Buffer(Holds.CARRY, name)):
+                carry = self._carry(len(group.states), group.size)
+                fill(carry, chunk.state[name])
+            buffers[Buffer(Holds.CARRY, name)] = carry
             if name in needs.groups and (planes := self.schedule.rules[name].tape):
                 allocate(Buffer(Holds.TAPE, name), planes, steps, engine.batch, padded(group.size))
         for signal, lag in program.lags.items():
@@ -156,7 +158,11 @@ class FusedScan:
                 events.append(
                     engine.events(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal], start)
                 )
-            state = {name: buffers.pop(Buffer(Holds.CARRY, name)) for name in program.groups}
+            # A state that no backward pass will start from stays among the spare buffers, and advances in place.
+            state = {
+                name: (buffers.pop if keep else buffers.__getitem__)(Buffer(Holds.CARRY, name))
+                for name in program.groups
+            }
             history = {
                 s: engine.read_signal(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed
             }

@@ -88,7 +88,7 @@ def test_gradients_follow_a_forward_pass_in_strips(seed, strips, threads):
     assert strips == {1, 3} or (seed % 2 and strips == {1})  # two samples with a tape go in slices
 
 
-@pytest.mark.parametrize("trouble", ["one thread comes", "threads leave at once"])
+@pytest.mark.parametrize("trouble", ["one thread comes", "threads nap at once"])
 def test_a_job_ends_without_some_of_its_threads(trouble, strips, threads, monkeypatch):
     case = rounding(circuit(0))
     threads(1)

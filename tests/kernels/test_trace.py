@@ -117,7 +117,10 @@ def test_generated_source_holds_no_name_from_the_program():
     name = 'marker"); import os #'
     work = Schedule(program_of({name: lambda x, c: x * c}, 2)).forward(Needs())
     (stage,) = work.stages
-    for source in (update_source(stage.updates[0], dict.fromkeys(work.binary, 8)), Sweep(work, stage, torch.device("cpu")).source.text):
+    for source in (
+        update_source(stage.updates[0], dict.fromkeys(work.binary, 8)),
+        Sweep(work, stage, torch.device("cpu")).source.text,
+    ):
         assert "store" in source and "marker" not in source
 
 

@@ -19,7 +19,7 @@ from snn.kernels.cpu import memory, simd
 from snn.kernels.cpu.links.base import CpuLink, Routine, strip_edges
 from snn.kernels.cpu.lowlevel import VECTOR, inlined
 from snn.kernels.cpu.records import BOOLEANS, record_type
-from snn.kernels.cpu.rows import clear_row, find_events
+from snn.kernels.cpu.rows import clear_row, find_events, list_spikes
 from snn.kernels.cpu.transposes import rows_to_columns
 from snn.kernels.cpu.workspace import Needed, list_later_rows, open_call
 from snn.kernels.fused.padding import LANES, ceil_div, padded
@@ -69,8 +69,11 @@ def _connections(call: Any, csr: Any, source: int) -> tuple[int, int]:
 @inlined
 def _list_events(call: Any, lists: Any, csr: Any, r: int) -> int:
     """Lists the events of row `r`, and the later rows that they reach. Returns the number of events."""
-    lists.spare[0] = lists.sources[r]
-    find_events(lists, lists.spare, np.int64(1), call.sources, call.element, call.sources)
+    if call.element <= BOOLEANS:
+        lists.ends[0] = list_spikes(lists.index, lists.sources[r], call.sources, call.element)
+    else:
+        lists.spare[0] = lists.sources[r]
+        find_events(lists, lists.spare, np.int64(1), call.sources, call.element, call.sources)
     events = lists.ends[0]
     for e in range(events if csr.connections > _CACHED else 0):
         simd.prefetch(csr.starts + 8 * (lists.index[e] * csr.strips + call.strip))
@@ -281,7 +284,7 @@ def _transpose_by_column(address: int) -> None:
 
 
 def _event_needs(spread: int, rows: int, sources: int, cells: int) -> Needed:
-    return Needed(spread + 1, max(2 * sources + 64, _BATCH))
+    return Needed(spread + 1, 2 * sources + max(512, _BATCH))
 
 
 def _column_needs(spread: int, rows: int, sources: int, cells: int) -> Needed:
