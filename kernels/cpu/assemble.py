@@ -23,6 +23,7 @@ _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that th
 _FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 128, 512, 4 << 20
 _MOST_BLOCK_BYTES = 32 << 20  # rows that are so wide are out of the cache anyway, and longer blocks only take memory
 
+_STRIP_BLOCK = 16  # steps, whose addresses stay in the L1 cache
 _GAP = 4096  # bytes between the memory of two threads, which is further than a prefetcher looks
 
 
@@ -49,6 +50,7 @@ class Layout:
 
     tile: int
     block: int
+    window: int
     needed: Needed
     private: Mapping[Buffer, BufferRecord]
     """The buffers that each slice or strip has to itself, with their offset in place of an address."""
@@ -87,7 +89,7 @@ class Assembly:
         self._operations: list[list[Operation]] = [[] for _ in range(strips)]
         self._phases: list[Phase] = []
         self._products: list[tuple[Routine, int, int]] = []
-        self._longest_block = min(work.shortest_delay or _FEWEST_ROWS, _FEWEST_ROWS) if strips > 1 else _MOST_ROWS
+        self._longest_window = min(work.shortest_delay or _FEWEST_ROWS, _FEWEST_ROWS) if strips > 1 else _MOST_ROWS
         self._meets = False
         """Whether the phase that is being written must wait for the other strips."""
         self._planes: dict[object, int] = {}
@@ -114,7 +116,7 @@ class Assembly:
                 for product in update.products:
                     self._product(product)
                 self._update(update)
-                if self.strips > 1:  # a block is within the shortest delay, so each group can run through it alone
+                if self.strips > 1:  # a window is within the shortest delay, so each group can run through it alone
                     self._end_phase(When.EACH_STEP)
             self._end_phase(When.EACH_STEP)
             for gradient in stage.after:
@@ -177,7 +179,7 @@ class Assembly:
         weight = Buffer(CpuHolds.TRANSPOSED_WEIGHT if self._work.backward else CpuHolds.WEIGHT, product.name)
         views = View(product.target), product.source, View(weight)
         self.weight_routines[weight] = self._call(Work.PRODUCT, product, views, product.add or lead > 0)
-        self._meets |= product.source.buffer in self._work.emitted and product.link.delay < self._longest_block
+        self._meets |= product.source.buffer in self._work.emitted and product.link.delay < self._longest_window
 
     def _weight_gradient(self, gradient: WeightGradient) -> None:
         views = View(gradient.d_drive), gradient.source, View(Buffer(CpuHolds.GRADIENT_SUMS, gradient.name))
@@ -196,7 +198,7 @@ class Assembly:
         self._add(Operation(Work.UPDATE, 0, function.address, 0, cells, False), views, len(views))
 
     def layout(self, steps: int, batch: int, slices: int) -> Layout:
-        key = min(power_of_two(steps), self._longest_block), batch, slices
+        key = min(power_of_two(steps), _MOST_ROWS), batch, slices
         if key not in self._layouts:
             self._layouts[key] = self._lay_out(*key)
         return self._layouts[key]
@@ -207,6 +209,9 @@ class Assembly:
         row_bytes = sum(4 * odd_pitch(widths[buffer]) for buffer in self.own if buffer not in self._one_step) or 1
         rows = min(max(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS, _MOST_BLOCK_BYTES // row_bytes)
         block = min(max(rows // tile, 1), longest)
+        window = min(block, self._longest_window)
+        if self.strips > 1:
+            block = max(min(block, _STRIP_BLOCK) // window, 1) * window
         needs = [routine.needs(block * tile, sources, cells) for routine, sources, cells in self._products]
         needed = Needed(*map(max, zip(Needed(rows=block * tile), *needs, strict=True)))
 
@@ -223,4 +228,4 @@ class Assembly:
             size += planes * tile * pitch
         size += _GAP
         private = {buffer: record._replace(thread_stride=size) for buffer, record in private.items()}
-        return Layout(tile, block, needed, private, size)
+        return Layout(tile, block, window, needed, private, size)

@@ -13,8 +13,8 @@ import numpy as np
 from numba import carray
 
 from snn.kernels.cpu import sharing, simd
-from snn.kernels.cpu.lowlevel import inlined, with_arrays
-from snn.kernels.cpu.records import BUFFER, CALL, JOB, OPERATION, PACKED, PHASE, SLICES_FINISHED, VIEW, When, Work
+from snn.kernels.cpu.lowlevel import VECTOR, inlined, with_arrays
+from snn.kernels.cpu.records import BITS, BUFFER, CALL, JOB, OPERATION, PACKED, PHASE, SLICES_FINISHED, VIEW, When, Work
 from snn.kernels.cpu.workspace import lists_at
 
 STRIP_BYTES = 256
@@ -22,6 +22,7 @@ STRIP_BYTES = 256
 _TAKEN, _FINISHED = 0, 128
 _PATIENCE = 200  # turns, or a few microseconds, before a thread takes over a strip that nobody has started
 _NAP_MICROSECONDS, _MOST_NAPS = 100, 512
+_FETCHED_BITS = 8192
 
 
 def work(address: int) -> None:
@@ -46,7 +47,7 @@ def _run_slices(job: Any) -> None:
         for sample in range(first, end, job.tile):
             for done in range(0, job.stop - job.start, job.block):
                 fresh = job.first_gradients != 0 and sample == first and done == 0
-                _run_block(job, part, sample, min(job.tile, end - sample), done, np.int64(0), job.phase_count, fresh)
+                _run_window(job, part, sample, min(job.tile, end - sample), done, np.int64(0), job.phase_count, fresh)
         simd.fetch_add(job.address + SLICES_FINISHED, 1)
     if job.give_way:
         sharing.help_others(job)
@@ -62,8 +63,8 @@ def _run_strips(job: Any) -> None:
     """
     phases = carray(simd.pointer(job.phases), job.phase_count, PHASE)
     own, rounds, helped, naps = simd.fetch_add(job.address, 1), 0, False, 1
-    for done in range(0, job.stop - job.start, job.block):
-        first = done * 0  # not a literal, for which Numba would compile `_run_block` again
+    for done in range(0, job.stop - job.start, job.window):
+        first = done * 0  # not a literal, for which Numba would compile `_run_window` again
         for end in range(1, job.phase_count + 1):
             if end < job.phase_count and not phases[end].meets:
                 continue
@@ -73,7 +74,7 @@ def _run_strips(job: Any) -> None:
                 counts, turns = job.rounds + strip * STRIP_BYTES, 0
                 while simd.watch(counts + _FINISHED) <= rounds:
                     if (k == 0 or turns == patience) and simd.swap_if(counts + _TAKEN, rounds, rounds + 1):
-                        _run_block(job, strip, np.int64(0), job.batch, done, first, end, np.bool_(False))
+                        _run_window(job, strip, np.int64(0), job.batch, done, first, end, np.bool_(False))
                         simd.publish(counts + _FINISHED, rounds + 1)
                         helped = k > 0
                     else:
@@ -94,8 +95,8 @@ def _stay_away(job: Any, naps: int) -> None:
 
 
 @with_arrays
-def _run_block(job: Any, part: int, sample: int, samples: int, done: int, first: int, end: int, fresh: bool) -> None:
-    """Runs phases `[first, end)` of the block that follows `done` steps, for one tile of a slice or a strip.
+def _run_window(job: Any, part: int, sample: int, samples: int, done: int, first: int, end: int, fresh: bool) -> None:
+    """Runs phases `[first, end)` of the window that follows `done` steps, for one tile of a slice or a strip.
 
     `fresh` says that this part's sums of weight gradients hold nothing yet.
     """
@@ -111,9 +112,10 @@ def _run_block(job: Any, part: int, sample: int, samples: int, done: int, first:
     call, lists = carray(simd.pointer(call_address), 1, CALL)[0], lists_at(call_address, job)
     call.job, call.offer, call.samples = job.address, job.offers + part * sharing.OFFER_BYTES, samples
 
-    steps = min(job.block, job.stop - job.start - done)
-    t = job.stop - done - steps if job.backward else job.start + done
-    for v in range(job.view_count if first == 0 else 0):
+    skipped = done % job.block  # of the block's steps, by earlier windows
+    steps = min(job.block, job.stop - job.start - done + skipped)
+    t = job.stop - done - steps if job.backward else job.start + done - skipped
+    for v in range(job.view_count if first == 0 and skipped == 0 else 0):
         view = views[v]
         buffer = buffers[view.buffer]
         origin = buffer.address + view.plane * buffer.plane_stride + view.offset
@@ -125,13 +127,20 @@ def _run_block(job: Any, part: int, sample: int, samples: int, done: int, first:
             row = 0 if row + 1 == buffer.ring else row + 1
         at[job.block, v] = buffer.row_stride
 
+    steps = min(job.window, steps - skipped)
+    for p in range(first if job.strips > 1 else end, end):  # what other cores wrote is far away, so ask for all of it
+        for o in range(phases[p].first, phases[p].end):
+            source = operations[o].first_view + 1
+            if operations[o].work == Work.PRODUCT and buffers[views[source].buffer].element == BITS:
+                for line in range(0, min(operations[o].sources, _FETCHED_BITS) // 8, VECTOR):
+                    simd.prefetch(at[skipped, source] + line)
     for p in range(first, end):
         phase = phases[p]
         span, last = steps if phase.when == When.EACH_BLOCK else 1, steps
         if phase.when >= When.FIRST:
             last = int(done == 0 if phase.when == When.FIRST else done + steps == job.stop - job.start)
         for i in range(0, last, span):
-            now = steps - span - i if job.backward else i
+            now = steps - span - i if job.backward else skipped + i
             for o in range(phase.first, phase.end):
                 op = operations[o]
                 v = op.first_view

@@ -114,7 +114,9 @@ class Job(NamedTuple):
     tile: int
     """How many samples of a slice run together."""
     block: int
-    """How many steps a tile runs before the next stage takes over."""
+    """How many steps have their addresses worked out together."""
+    window: int
+    """How many steps a tile runs before the next stage takes over: a block, or with strips a whole part of one."""
     buffers: int
     views: int
     """Each strip has its own, as it has its own operations."""
