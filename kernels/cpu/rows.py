@@ -91,7 +91,7 @@ def list_spikes(index: Any, row: int, sources: int, element: int) -> int:
                 count, bits = count + uint64(1), bits & (bits - 1)
     while count and index[count - uint64(1)] >= sources:  # a row's padding can hold anything
         count -= uint64(1)
-    return numba.int64(count)
+    return int(numba.int64(count))
 
 
 @internal

@@ -21,7 +21,7 @@ def helped(monkeypatch):
     """An event that is set once a thread has done a part of another's product."""
     if not openmp_parallel():
         pytest.skip("threads help each other only under OpenMP")
-    address, give_way = launching.sharing_functions()
+    address, *others = launching.sharing_functions()
     real, event, owners = MULTIPLY(address), threading.Event(), {}
 
     @MULTIPLY
@@ -34,7 +34,7 @@ def helped(monkeypatch):
             event.set()
         real(task, part, parts)
 
-    monkeypatch.setattr(engine, "sharing_functions", lambda: (ctypes.cast(watched, ctypes.c_void_p).value, give_way))
+    monkeypatch.setattr(engine, "sharing_functions", lambda: (ctypes.cast(watched, ctypes.c_void_p).value, *others))
     return event
 
 
