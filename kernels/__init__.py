@@ -1,7 +1,7 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
 from snn.kernels.backends import BACKENDS, choose_backend
-from snn.kernels.links import Dense, Identity, LinkKind, Masked, Poisson, Sparse
+from snn.kernels.links import Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Sparse
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
@@ -10,6 +10,7 @@ __all__ = [
     "Dense",
     "Group",
     "Identity",
+    "Interpolated",
     "KernelError",
     "Link",
     "LinkKind",

@@ -20,11 +20,11 @@ from snn.kernels.cpu.records import BITS, BOOLEANS, PACKED, BufferRecord, Job
 from snn.kernels.cpu.segments import Compiled, Segment, Stepwise
 from snn.kernels.cpu.sharing import OFFER_BYTES
 from snn.kernels.cpu.threads import launcher, sharing_functions
-from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
+from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine, rows_of, source_rows
 from snn.kernels.fused.padding import ceil_div, padded
-from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Stage, WeightGradient, windows
+from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Stage, View, WeightGradient, windows
 from snn.kernels.native import MOVABLE_BYTES, may_be_repeated, run_native
-from snn.kernels.program import Name, Program, Tensors
+from snn.kernels.program import Link, Name, Program, Tensors
 
 _THREAD_START = 1 << 18  # as bytes of state that a thread could advance in that time
 _WORTH_HELPERS = 1 << 22  # multiply-adds, if the sources are dense
@@ -69,9 +69,10 @@ class CpuEngine(Engine):
 
     @property
     def _bits(self) -> frozenset[Name] | None:
-        """The signals that are stored as bits if they are binary, or None if PyTorch runs a link."""
+        """The signals that are stored as bits if they are binary, or None if a link runs outside the machine."""
         if self.program not in _bit_signals:
-            is_compiled = all(type(link.kind) in FAST_FORMS for link in self.program.links.values())
+            links = self.program.links.items()
+            is_compiled = all(type(link.kind) in FAST_FORMS and not self._on_chunks(name, link) for name, link in links)
             _bit_signals[self.program] = spikes.read_as_events(self.program) if is_compiled else None
         return _bit_signals[self.program]
 
@@ -105,7 +106,7 @@ class CpuEngine(Engine):
 
     def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
         routine = self._routine(work, operation)
-        return routine.description if routine else PYTORCH_FORM
+        return routine.description if routine else self._on_chunks(operation.name, operation.link) or PYTORCH_FORM
 
     def sources(self, work: Pass, stage: Stage) -> list[str]:
         return [update_source(update, self._cell_bits(work)) for update in stage.updates]
@@ -143,8 +144,20 @@ class CpuEngine(Engine):
             elif isinstance(segment, Stepwise):
                 for window in windows(rows[1], segment.window, work.backward):
                     self._run_segments(work, division, segment.segments, buffers, chunk_start, window)
+            elif self._on_chunks(segment.name, segment.link):
+                self._run_on_chunk(work, segment, buffers, *rows)
             else:
                 self.run_in_pytorch(work, segment, buffers, *rows)
+
+    def _run_on_chunk(self, work: Pass, operation: LinkOperation, buffers: Buffers, start: int, stop: int) -> None:
+        name, x = operation.name, source_rows(work, buffers, operation, start, stop)
+        fast, prepared = self._links[name], self.prepared_weight(name)
+        if isinstance(operation, WeightGradient):
+            d_drive = rows_of(work, buffers, View(operation.d_drive), start, stop)
+            self.add_gradient(name, fast.chunk_gradient(x, d_drive, prepared, self.weights[name]))
+        else:
+            out = rows_of(work, buffers, View(operation.target), start, stop)
+            fast.chunk_product(x, prepared, out, work.backward, operation.add)
 
     def first_steps(self, d_drive: Buffer, count: int) -> Tensor:
         return self._lasting[d_drive][0][:count] if d_drive in self._lasting else super().first_steps(d_drive, count)
@@ -152,16 +165,22 @@ class CpuEngine(Engine):
     def weight_gradients(self) -> Tensors:
         lasting, self._lasting = self._lasting, {}
         sums = {buffer.name: x for buffer, (x, _) in lasting.items() if buffer.holds is CpuHolds.GRADIENT_SUMS}
-        return super().weight_gradients() | {name: self._links[name].gradient(x) for name, x in sums.items()}
+        found = {name: self._links[name].gradient(x, self.weights[name]) for name, x in sums.items()}
+        return super().weight_gradients() | found
+
+    def _on_chunks(self, name: Name, link: Link) -> str | None:
+        """What `CpuLink.on_chunks` says of a link, whose fast form this makes if need be."""
+        program = self.program
+        if name not in self._links:
+            sources = program.widths[link.source]
+            cells = program.groups[link.target].size if name in program.links else sources
+            self._links[name] = FAST_FORMS.get(type(link.kind), CpuLink)(link.kind, sources, cells)
+        return self._links[name].on_chunks(name in program.recurrent)
 
     def _routine(self, work: Pass, operation: LinkOperation) -> Routine | None:
         """The compiled routine for an operation, if its kind of link has one."""
-        name, kind = operation.name, operation.link.kind
-        if name not in self._links:
-            program, link = self.program, operation.link
-            sources = program.widths[link.source]
-            cells = program.groups[link.target].size if name in program.links else sources
-            self._links[name] = FAST_FORMS.get(type(kind), CpuLink)(kind, sources, cells)
+        if self._on_chunks(name := operation.name, operation.link):
+            return None
         if isinstance(operation, WeightGradient):
             return self._links[name].weight_gradient()
         if not work.backward:
@@ -258,7 +277,7 @@ class CpuEngine(Engine):
             rows = rows.transpose(0, 1)
             return rows, _record_of(buffer, rows)._replace(ring=len(rows))
         if buffer.holds is CpuHolds.STRUCTURE:
-            structure = self._links[buffer.name].structure(assembly.strips)
+            structure = self._links[buffer.name].structure(assembly.strips, self.weights.get(buffer.name))
             return (
                 (_zeros(1), BufferRecord(0)) if structure is None else (structure, BufferRecord(structure.data_ptr()))
             )

@@ -16,7 +16,7 @@ from snn.kernels.private.numba import cgutils
 _AHEAD_ROWS, _AHEAD_EVENTS = 16, 8  # how long before its use a weight is fetched
 
 
-class _Sums:
+class Sums:
     """The vectors at some addresses, starting from zero unless `add`."""
 
     def __init__(self, builder: Any, addresses: Sequence[Any], add: Any) -> None:
@@ -54,7 +54,7 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
     strips = [_least(builder, _at(builder, strip, v, 1), last_strip) for v in range(vectors)]
     outs, lefts = ([write.load(builder, _at(builder, x, line, 8), write.I64) for line in lines] for x in (targets, a))
     rights = [_at(builder, b, s, b_strip) for s in strips]
-    sums = _Sums(builder, [_at(builder, out, s, VECTOR) for out in outs for s in strips], add)
+    sums = Sums(builder, [_at(builder, out, s, VECTOR) for out in outs for s in strips], add)
     # To the last byte of a vector, which is the one in a new cache line if it straddles two.
     laters = [_at(builder, _at(builder, right, _AHEAD_ROWS, b_row), VECTOR - 1, 1) for right in rights]
     rights, laters = ([write.opaque(builder, address) for address in part] for part in (rights, laters))
@@ -77,7 +77,7 @@ def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None
     columns = [_at(builder, origin, v, VECTOR) for v in range(vectors)]
     for v in range(vectors):
         write.prefetch(builder, _at(builder, later_target, v, VECTOR))
-    sums = _Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
+    sums = Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
     with cgutils.for_range(builder, end, first) as loop:
         term = _at(builder, terms, loop.index, 8)
         row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
@@ -88,7 +88,7 @@ def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None
     sums.store()
 
 
-def _one_of(cases: dict[int, Callable[..., None]], arguments: int) -> Any:
+def one_of(cases: dict[int, Callable[..., None]], arguments: int) -> Any:
     """A Numba function of a case's number and a tuple of its arguments."""
 
     def build(builder: Any, number: Any, values: Any) -> None:
@@ -104,9 +104,9 @@ def _one_of(cases: dict[int, Callable[..., None]], arguments: int) -> Any:
     return write.define(types.void, (types.int64, types.UniTuple(types.int64, arguments)), build)
 
 
-dense = _one_of({rows: partial(_dense, rows, 6 // rows) for rows in (2, 3, 5, 6)}, 12)
+dense = one_of({rows: partial(_dense, rows, 6 // rows) for rows in (2, 3, 5, 6)}, 12)
 """2, 3, 5 or 6 rows of a GEMM, by `6 // rows` vectors. That fills 10 or 12 of AVX2's 16 registers; with fewer sums,
 each would wait for its last addition."""
 
-sparse = _one_of({2 * v + w: partial(_sparse, v, bool(w)) for v in range(1, 5) for w in range(2)}, 8)
+sparse = one_of({2 * v + w: partial(_sparse, v, bool(w)) for v in range(1, 5) for w in range(2)}, 8)
 """One to four vectors of a sum of rows. The case is twice their number, plus one if the rows have factors."""

@@ -7,7 +7,7 @@ from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
 
 
 @inlined
-def _spaced(at: int, pitch: int) -> Any:
+def spaced(at: int, pitch: int) -> Any:
     half = at + 4 * pitch
     return at, at + pitch, at + 2 * pitch, at + 3 * pitch, half, half + pitch, half + 2 * pitch, half + 3 * pitch
 
@@ -19,8 +19,8 @@ def transpose(target: int, pitch: int, source: int, rows: int, columns: int) -> 
             r = min(top, rows - 8)
             for k in range(left, min(left + 64, columns), 8):
                 c = min(k, columns - 8)
-                into = _spaced(target + c * pitch + 4 * r, pitch)
-                simd.transpose(into, _spaced(source + 4 * (r * columns + c), 4 * columns))
+                into = spaced(target + c * pitch + 4 * r, pitch)
+                simd.transpose(into, spaced(source + 4 * (r * columns + c), 4 * columns))
 
 
 @internal
@@ -35,7 +35,7 @@ def rows_to_columns(rows: Any, first: int, end: int, width: int, columns: int, b
         e, f, g, h = rows[min(r + 4, last)], rows[min(r + 5, last)], rows[min(r + 6, last)], rows[min(r + 7, last)]
         for j in range(0, 4 * width, 32):
             across = a + j, b + j, c + j, d + j, e + j, f + j, g + j, h + j
-            down = _spaced(columns + j // 4 * VECTOR + 4 * (r - first), VECTOR)
+            down = spaced(columns + j // 4 * VECTOR + 4 * (r - first), VECTOR)
             if back:
                 simd.transpose(across, down)
             else:

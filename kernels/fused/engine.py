@@ -113,9 +113,9 @@ class Engine(ABC):
     def run_in_pytorch(self, work: Pass, operation: LinkOperation, buffers: Buffers, start: int, stop: int) -> None:
         """Does an operation with its kind's own methods, for rows `[start, stop)` of the chunk."""
         name, kind = operation.name, operation.link.kind
-        later = work.backward and not isinstance(operation, WeightGradient)
-        first, end = (start, stop + kind.spread) if later else (start - kind.spread, stop)
-        x = with_taps(rows_of(work, buffers, operation.source, first, end).float(), kind.spread, later=later)
+        x = with_taps(
+            source_rows(work, buffers, operation, start, stop).float(), kind.spread, later=_reads_later(work, operation)
+        )
         if isinstance(operation, WeightGradient):
             d_drive = rows_of(work, buffers, View(operation.d_drive), start, stop).flatten(0, 1)
             gradient = kind.weight_gradient(x, d_drive, self.weights[name])
@@ -131,6 +131,19 @@ class Engine(ABC):
 def rows_of(work: Pass, buffers: Mapping[Buffer, Tensor], view: View, start: int, stop: int) -> Tensor:
     """What a view covers in steps `[start, stop)` of a chunk, as (time, batch, width) without padding."""
     return buffers[view.buffer][start + view.shift : stop + view.shift, :, : work.widths[view.buffer]]
+
+
+def _reads_later(work: Pass, operation: LinkOperation) -> bool:
+    return work.backward and not isinstance(operation, WeightGradient)
+
+
+def source_rows(
+    work: Pass, buffers: Mapping[Buffer, Tensor], operation: LinkOperation, start: int, stop: int
+) -> Tensor:
+    """All that an operation reads of its source for steps `[start, stop)`, which includes its link's spread."""
+    spread = operation.link.kind.spread
+    first, end = (start, stop + spread) if _reads_later(work, operation) else (start - spread, stop)
+    return rows_of(work, buffers, operation.source, first, end)
 
 
 def with_taps(steps: Tensor, spread: int, *, later: bool) -> Tensor:

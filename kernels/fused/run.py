@@ -74,18 +74,23 @@ class FusedScan:
     def chunk_steps(self, keep: bool) -> int:
         """How many steps run at a time. `keep` means that a backward pass may follow."""
         engine, step = self.engine, self.engine.batch * self.program.step_bytes
+        # Each chunk works through a link's spread again, and keeps a history that long. Shorter chunks would save
+        # little memory, and their time would grow with the longest delay.
+        least = 1 + 4 * max((link.kind.spread for link in self.program.links.values()), default=0) * (
+            self.budget is None
+        )
         if not keep:
             inputs, lags = self.program.inputs, self.program.lags
             copied = sum(
                 n for name, n in inputs.items() if lags.get(name) or not _readable(self.arguments[Role.INPUT, name])
             )
             fitting = engine.chunk_bytes // (engine.batch * engine.untaped_bytes(copied, self.schedule.binary))
-            return max(fitting if self.budget is None else min(fitting, self.budget // step), 1)
+            return max(fitting if self.budget is None else min(fitting, self.budget // step), least)
         budget = engine.memory_budget if self.budget is None else self.budget
         if step * self.steps <= budget:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
-        return max(min(engine.recompute_bytes, budget) // step, int(self.steps**0.5))
+        return max(min(engine.recompute_bytes, budget) // step, int(self.steps**0.5), least)
 
     def _learned(self, group: Name) -> Tensors:
         return {name: self.arguments[Role.LEARNED, name] for name in self.program.groups[group].learned}

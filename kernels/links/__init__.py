@@ -3,8 +3,9 @@
 from snn.kernels.links.base import LinkKind
 from snn.kernels.links.dense import Dense
 from snn.kernels.links.identity import Identity
+from snn.kernels.links.interpolated import Interpolated
 from snn.kernels.links.masked import Masked
 from snn.kernels.links.poisson import Poisson
 from snn.kernels.links.sparse import Sparse
 
-__all__ = ["Dense", "Identity", "LinkKind", "Masked", "Poisson", "Sparse"]
+__all__ = ["Dense", "Identity", "Interpolated", "LinkKind", "Masked", "Poisson", "Sparse"]

@@ -85,22 +85,19 @@ class Sparse(LinkKind):
         return values.view(self.shape)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        sources, targets, delays = self._indices_on(x.device)
-        return _sum_terms(x.flatten(1), delays * self.sources + sources, weight, targets, self.cells)
+        sources, targets, delays = self.indices_on(x.device)
+        return sum_terms(x.flatten(1), delays * self.sources + sources, weight, targets, self.cells)
 
     def transpose(self, d_drive: Tensor, weight: Tensor) -> Tensor:
-        sources, targets, delays = self._indices_on(d_drive.device)
-        return _sum_terms(d_drive.flatten(1), delays * self.cells + targets, weight, sources, self.sources)
+        sources, targets, delays = self.indices_on(d_drive.device)
+        return sum_terms(d_drive.flatten(1), delays * self.cells + targets, weight, sources, self.sources)
 
     def weight_gradient(self, x: Tensor, d_drive: Tensor, weight: Tensor) -> Tensor:
-        sources, targets, delays = self._indices_on(x.device)
-        read, total = delays * self.sources + sources, d_drive.new_zeros(self.count)
-        for rows in _blocks(len(x), self.count):
-            total += (x[rows].flatten(1).index_select(1, read) * d_drive[rows].index_select(1, targets)).sum(0)
-        return self.unprepare(total)
+        sources, targets, delays = self.indices_on(x.device)
+        return self.unprepare(correlate(x.flatten(1), delays * self.sources + sources, d_drive, targets))
 
     @torch.inference_mode(False)
-    def _indices_on(self, device: torch.device) -> _Indices:
+    def indices_on(self, device: torch.device) -> _Indices:
         if device not in self._indices:
             sources = np.repeat(np.arange(self.sources), np.diff(self.starts))
             self._indices[device] = _Indices(
@@ -137,7 +134,15 @@ def _blocks(rows: int, connections: int) -> Iterator[slice]:
     return (slice(first, first + length) for first in range(0, rows, length))
 
 
-def _sum_terms(values: Tensor, read: Tensor, weight: Tensor, write: Tensor, width: int) -> Tensor:
+def sum_terms(values: Tensor, read: Tensor, weight: Tensor, write: Tensor, width: int) -> Tensor:
     """For each row and connection `c`, adds `values[read[c]] * weight[c]` to column `write[c]`."""
     blocks = (values[rows] for rows in _blocks(len(values), len(weight)))
     return torch.cat([x.new_zeros(len(x), width).index_add(1, write, x.index_select(1, read) * weight) for x in blocks])
+
+
+def correlate(x: Tensor, read: Tensor, d_drive: Tensor, targets: Tensor) -> Tensor:
+    """For each connection `c`, `x[read[c]] * d_drive[targets[c]]`, summed over the rows."""
+    total = d_drive.new_zeros(len(read))
+    for rows in _blocks(len(x), len(read)):
+        total += (x[rows].index_select(1, read) * d_drive[rows].index_select(1, targets)).sum(0)
+    return total

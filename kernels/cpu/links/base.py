@@ -9,6 +9,7 @@ from snn.kernels.cpu import memory
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.workspace import Needed
 from snn.kernels.fused.padding import padded
+from snn.kernels.links.base import Weight
 
 
 def _nothing(rows: int, sources: int, cells: int) -> Needed:
@@ -59,7 +60,7 @@ class CpuLink:
     def weight_gradient(self) -> Routine | None:
         return None
 
-    def structure(self, strips: int) -> Tensor | None:
+    def structure(self, strips: int, weight: Weight) -> Tensor | None:
         """What the routines read besides the weight, such as indices. They get its address as `call.structure`."""
         return None
 
@@ -79,8 +80,23 @@ class CpuLink:
         """
         return memory.empty(slices, *self.kind.weight_shape(self.sources, self.cells))
 
-    def gradient(self, sums: Tensor) -> Tensor:
+    def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
         """The weight's gradient, from what the routine left in `gradient_sums`."""
         if len(sums) > 2:
             return sums.sum(0)
         return sums[0] + sums[1] if len(sums) == 2 else sums[0].contiguous()  # `sum` is slow for so few
+
+    def on_chunks(self, recurrent: bool) -> str | None:
+        """How the two methods below do all of the link's work, in place of routines; or None if they do not.
+
+        They run between the machine's jobs, with any threads that they like, on (time, batch, width) views.
+        """
+        return None
+
+    def chunk_product(self, x: Tensor, weight: Weight, out: Tensor, backward: bool, add: bool) -> None:
+        """Sets or adds to `out`, from the prepared weight. `x` has `spread` more steps: earlier, or backward later."""
+        raise NotImplementedError
+
+    def chunk_gradient(self, x: Tensor, d_drive: Tensor, prepared: Weight, weight: Tensor) -> Tensor:
+        """The weight's gradient, in new memory. `x` starts `spread` steps before `d_drive`."""
+        raise NotImplementedError

@@ -135,8 +135,8 @@ class CpuDense(CpuLink):
     def gradient_sums(self, slices: int) -> Tensor:
         return memory.empty(slices, self.sources, padded(self.cells))
 
-    def gradient(self, sums: Tensor) -> Tensor:
-        return super().gradient(sums[:, :, : self.cells])
+    def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
+        return super().gradient(sums[:, :, : self.cells], weight)
 
 
 def aligned_copy(weight: Tensor, *, transposed: bool) -> Tensor:

@@ -50,8 +50,8 @@ class CpuMasked(CpuDense):
     def weight_gradient(self) -> Routine:
         return self._sparse.weight_gradient() if self._few else super().weight_gradient()
 
-    def structure(self, strips: int) -> Tensor | None:
-        return self._sparse.structure(strips) if self._is_listed else None
+    def structure(self, strips: int, weight: Tensor) -> Tensor | None:
+        return self._sparse.structure(strips, weight) if self._is_listed else None
 
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
         if routine is PRODUCT:
@@ -63,8 +63,8 @@ class CpuMasked(CpuDense):
     def gradient_sums(self, slices: int) -> Tensor:
         return self._sparse.gradient_sums(slices) if self._few else super().gradient_sums(slices)
 
-    def gradient(self, sums: Tensor) -> Tensor:
-        return self._sparse.gradient(sums) if self._few else self._clear_(super().gradient(sums))
+    def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
+        return self._sparse.gradient(sums, weight) if self._few else self._clear_(super().gradient(sums, weight))
 
     @cached_property
     @torch.inference_mode(False)

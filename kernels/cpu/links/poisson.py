@@ -126,7 +126,7 @@ class CpuPoisson(CpuLink):
     def product(self) -> Routine:
         return PRODUCT
 
-    def structure(self, strips: int) -> Tensor:
+    def structure(self, strips: int, weight: Tensor) -> Tensor:
         return self._distribution
 
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:

@@ -312,7 +312,7 @@ class CpuSparse(CpuLink):
     def weight_gradient(self) -> Routine:
         return self._gradient
 
-    def structure(self, strips: int) -> Tensor:
+    def structure(self, strips: int, weight: Tensor) -> Tensor:
         known, kind = _structures.setdefault(self.kind, {}), self.kind
         if strips not in known:
             starts = kind.starts
@@ -337,8 +337,8 @@ class CpuSparse(CpuLink):
     def gradient_sums(self, slices: int) -> Tensor:
         return memory.empty(slices, padded(self.kind.count + 1))
 
-    def gradient(self, sums: Tensor) -> Tensor:
-        return self.kind.unprepare(super().gradient(sums[:, : self.kind.count]))
+    def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
+        return self.kind.unprepare(super().gradient(sums[:, : self.kind.count], weight))
 
 
 def _located(array: np.ndarray | None) -> tuple[int, int]:
