@@ -17,6 +17,7 @@ from snn.dynamics.synapses import (
     Impulse,
     Synapse,
 )
+from snn.dynamics.unitless import IF, Leaky
 
 __all__ = [
     "ALIF",
@@ -24,6 +25,7 @@ __all__ = [
     "COBA_LIF",
     "CUBA_LIF",
     "GABA",
+    "IF",
     "LIF",
     "NMDA",
     "AdEx",
@@ -39,6 +41,7 @@ __all__ = [
     "FastSigmoid",
     "Impulse",
     "Izhikevich",
+    "Leaky",
     "LeakyIntegrator",
     "Learnable",
     "Neuron",

@@ -1,5 +1,6 @@
 """What neurons, synapses and surrogates share: checked keywords, a registered name, and a form as plain data."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.dynamics.constants import ConstantRule, Drawn, Learnable, plain
+from snn.dynamics.constants import ConstantRule, Drawn, Learnable, aligned, plain
 from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
 from snn.laws import Law
@@ -68,8 +69,10 @@ class Dynamics(_Frozen):
 
     def __new__(cls, *args: Any, **keywords: Any) -> Self:
         known = [f.name for f in fields(cls)]
-        if args:
-            raise SnnError(f"{cls.__name__} takes keywords only: {', '.join(known) or 'it has none'}")
+        positional = [f.name for f in fields(cls) if not f.kw_only]
+        if len(args) > len(positional):
+            but = f", but for {' and '.join(positional)}" if positional else ""
+            raise SnnError(f"{cls.__name__} takes keywords only{but}: {', '.join(known) or 'it has none'}")
         refuse_unknown(keywords, known, cls.__name__)
         return super().__new__(cls)
 
@@ -88,7 +91,10 @@ class Dynamics(_Frozen):
         def shown(value: Any) -> str:
             return describe(value) if isinstance(value, float | tuple) else repr(value)
 
-        changed = [f for f in fields(self) if f.default is MISSING or getattr(self, f.name) != f.default]
+        changed = [
+            f for f in fields(self) if f.default is MISSING or not f.kw_only or getattr(self, f.name) != f.default
+        ]
+        changed.sort(key=lambda f: f.kw_only)
         return f"{type(self).__name__}({', '.join(f'{f.name}={shown(getattr(self, f.name))}' for f in changed)})"
 
     @property
@@ -122,8 +128,24 @@ class Dynamics(_Frozen):
         except SnnError as error:
             raise SnnError(f"{what}, as drawn: {error}") from None
 
+    def with_numbers(self, numbers: Mapping[str, np.ndarray]) -> Self:
+        """This model with other values, or starting values, for some constants. They are in the declared units."""
+        changes: Any = {k: self.rules[k].with_numbers(getattr(self, k), x, k) for k, x in numbers.items()}
+        return replace(self, **changes) if changes else self
+
+    def flattened_for(self, shape: tuple[int, ...], what: str) -> Self:
+        """This model for cells of this shape, with each array of constants spread out to a value for each cell."""
+        arrays = {name: x for name in self.rules if name not in self.drawn and (x := self.value(name)).ndim}
+        return self.with_numbers(
+            {
+                name: np.broadcast_to(x.reshape(aligned(x.shape, shape, f"{what}: {name}")), shape).ravel()
+                for name, x in arrays.items()
+                if x.ndim > 1 or len(shape) > 1
+            }
+        )
+
     def value(self, name: str) -> np.ndarray:
-        """A constant in its declared unit, shaped () or (size,). For a learnable one, its starting value."""
+        """A constant in its declared unit, as one number or an array. For a learnable one, its starting value."""
         return plain(getattr(self, name))
 
     def typical(self, name: str, otherwise: float) -> float:

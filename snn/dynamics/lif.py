@@ -46,7 +46,7 @@ class Membrane(Neuron):
         name = type(self).__name__
         if self.reset not in ("hard", "subtract"):
             raise SnnError(f"{name}(reset=): expected 'hard' or 'subtract', got {self.reset!r}; see also reset_mv")
-        reset, threshold = self.value("reset_mv"), self.value("threshold_mv")
+        reset, threshold = self.value("reset_mv").ravel(), self.value("threshold_mv").ravel()
         if (reset.size == threshold.size or 1 in (reset.size, threshold.size)) and (reset >= threshold).any():
             raise SnnError(f"{name}: reset_mv ({reset.max():g}) must lie below threshold_mv ({threshold.min():g})")
 

@@ -79,6 +79,10 @@ class Neuron(Dynamics):
             span = rest + span - self.typical("reset_mv", rest + span - 1)
         return Scale(rest, span, tau, self.typical("capacitance_nf", tau))
 
+    def scale_at(self, dt_ms: float) -> Scale:
+        """`scale`, at this time step. Only a cell whose constants count steps depends on it."""
+        return self.scale()
+
 
 class _DampedSum(torch.autograd.Function):
     @staticmethod

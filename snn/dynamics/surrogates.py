@@ -10,6 +10,7 @@ from torch import Tensor
 from snn.dynamics.base import Dynamics, Values
 from snn.dynamics.constants import Value, constant
 from snn.dynamics.neuron import Neuron
+from snn.dynamics.unitless import Unitless
 from snn.errors import SnnError
 
 
@@ -87,8 +88,12 @@ def default_surrogate(neuron: Neuron, dt_ms: float) -> Surrogate:
 
     Its height makes the gradient of a spike count about that of the true firing rate, whatever `dt` is. A higher
     one would multiply the gradient on each pass round a recurrent loop.
+
+    A cell without units gets snnTorch's default instead, so that a model from there trains as it did.
     """
-    cell = neuron.scale()
+    if isinstance(neuron, Unitless):
+        return ArcTan()
+    cell = neuron.scale_at(dt_ms)
     width = cell.span_mv / 5 + cell.upswing_mv
     height = min(1.0, 10 * dt_ms / cell.tau_ms / (1 + cell.upswing_mv / cell.span_mv)) / cell.span_mv
     return FastSigmoid(slope=1 / width, gain=height * width)

@@ -80,6 +80,8 @@ MODEL_KEYWORDS: dict[str, dict[str, tuple[str, ...]]] = {
         "adlif": (*_LIF, *_ADAPTATION_CURRENT),
         "adex": (*_CONDUCTANCE_LIF, *_ADAPTATION_CURRENT, "onset_mv", "sharpness_mv"),
         "izhikevich": ("a", "b", "c", "d", "threshold_mv", "initial_voltage_mv", "bias_na", "noise", *_REVERSALS),
+        "leaky": ("threshold", "reset", "beta"),
+        "if": ("threshold", "reset"),
     },
     "synapse": {
         "exponential_current": ("tau",),
