@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 # Each area's `__all__` is exported from here. They are searched in this order, lightest first.
 _AREAS = ("errors", "units", "dynamics", "graph", "model", "inputs", "execution")
-_MODULES = ("components", "kernels", "nir", "nlb", "ops", "plot", "readouts", "recipes", "training")
+_MODULES = ("components", "kernels", "nir", "nlb", "nn", "ops", "plot", "readouts", "recipes", "training")
 
 if TYPE_CHECKING:
     from snn.dynamics import *  # noqa: F403
