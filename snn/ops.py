@@ -1,16 +1,17 @@
-"""Operations on signals: linear maps, and reductions over time."""
+"""Operations on signals: linear maps, pooling, and reductions over time."""
 
 from typing import Any
 
 from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
 from snn.graph.connectivity import AllToAll
+from snn.graph.convolution import Pooling
 from snn.graph.elements import Operation, Signal, SignalLike
 from snn.graph.network import Network, as_signal
 from snn.graph.weights import Bounds
 from snn.settings import flag, whole_number
 
-__all__ = ["cumulative_sum", "linear", "reduce", "select_final"]
+__all__ = ["cumulative_sum", "linear", "pool", "reduce", "select_final"]
 
 
 def locate(source: Any, name: str, role: str, *, over_time: bool = True) -> tuple[Network, Signal, str]:
@@ -44,13 +45,34 @@ def linear(
     weight: Any = None,
     constraint: Bounds | None = None,
 ) -> Signal:
-    """`source @ W`, with parameter `<name>.weight`. `weight` is as in `connect`, but is not divided by the fan-in."""
+    """`source @ W`, with parameter `<name>.weight`. `weight` is as in `connect`, but is not divided by the fan-in.
+
+    A source with several axes is flattened in C order.
+    """
     net, signal, what = locate(source, name, "linear map", over_time=False)
     size = whole_number(size, f"the size of {what}")
     trainable = flag(trainable, f"trainable of {what}")
     connectivity = AllToAll(signal.width, size)
     weight_id = net.add_weight(name, connectivity, "1", weight, constraint, what, "direct", trainable=trainable)
-    return add(net, name, "linear", signal, (*signal.shape[:-1], size), weight=weight_id)
+    return add(net, name, "linear", signal, (*_leading_axes(signal), size), weight=weight_id)
+
+
+@strict_keywords
+def pool(source: SignalLike, *, size: Any, operation: str, name: str, stride: Any = None) -> Signal:
+    """The "max", "sum" or "mean" of each window of a (channels, height, width) signal, channel by channel.
+
+    `size` and `stride` are numbers, or (height, width). By default the windows lie side by side. As in PyTorch, rows
+    and columns that fill no window are dropped.
+    """
+    net, signal, what = locate(source, name, "pool", over_time=False)
+    pooling = Pooling.checked(operation, size, stride, what)
+    shape = *_leading_axes(signal), *pooling.out_shape(signal.cell_shape, what)
+    signal_type = "spikes" if operation == "max" and signal.signal_type == "spikes" else "continuous"
+    return add(net, name, "pool", signal, shape, pooling=pooling, signal_type=signal_type)
+
+
+def _leading_axes(signal: Signal) -> tuple[str, ...]:
+    return ("time", "batch") if signal.is_sequence else ("batch",)
 
 
 @strict_keywords

@@ -18,6 +18,7 @@ _HOMES = {
         "AdamW",
         "CosineSchedule",
         "CrossEntropy",
+        "DelaySmoothing",
         "MeanSquaredError",
         "ParameterGroup",
         "PoissonLikelihood",

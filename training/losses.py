@@ -80,7 +80,8 @@ def check_target(objective: Objective, graph: Graph, targets: Mapping[str, Targe
             raise SnnError(f"{what} must hold integer labels; got {values.dtype} of shape {values.shape}")
         if values.min() < 0 or values.max() >= output.width:
             raise SnnError(f"{what} must lie in 0 to {output.width - 1}; got labels {values.min()} to {values.max()}")
-    elif (trailing or (1,)) != (output.width,):
-        raise SnnError(f"{what} must be {output.width} wide, like the output; got shape {values.shape}")
+    elif (trailing or (1,)) != output.cell_shape:
+        size = f"{output.width} wide" if len(output.cell_shape) == 1 else f"shaped {output.cell_shape}"
+        raise SnnError(f"{what} must be {size}, like the output; got shape {values.shape}")
     elif isinstance(objective, PoissonLikelihood) and values.min() < 0:
         raise SnnError(f"{what} must hold counts; got {values.min()}")

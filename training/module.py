@@ -3,6 +3,8 @@
 import math
 import warnings
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any, Self, cast
@@ -29,7 +31,8 @@ from snn.training.guard import check_and_clip
 from snn.training.metrics import SampleMeans, activity_problems
 from snn.training.optimizer import build_optimizer, seek_schedule, with_schedule
 from snn.training.private import QuickHooksModule, batches_per_epoch
-from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint, stored_parameters
+from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint
+from snn.units import ms
 
 _LARGEST_CONFUSION = 100  # classes
 
@@ -113,7 +116,7 @@ class SpikingModule(QuickHooksModule):
     def on_train_start(self) -> None:
         self._updated: dict[str, nn.Parameter] = {}
         for name in self._trained:
-            self._updated |= stored_parameters(self.model, name)
+            self._updated |= self.model.stored_parameters(name)
         if self._resumed_sums is not None:
             self._means("train_").restore(self._resumed_sums, self.trainer.is_global_zero)
         for config in self.trainer.lr_scheduler_configs:
@@ -139,8 +142,9 @@ class SpikingModule(QuickHooksModule):
     def predict_step(self, share: Share, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The samples' indices in the snapshot, and every output."""
         outputs = self._run(share, "test_", index).outputs
-        own = slice(share.samples)
-        return share.batch.indices[own], {name: value[..., own, :].cpu() for name, value in outputs.items()}
+        axes = {name: int(signal.is_sequence) for name, signal in self.graph.outputs.items()}
+        own = {name: value.narrow(axes[name], 0, share.samples).cpu() for name, value in outputs.items()}
+        return share.batch.indices[: share.samples], own
 
     def _means(self, stage: str) -> SampleMeans:
         return cast(SampleMeans, self.means[stage])
@@ -154,7 +158,21 @@ class SpikingModule(QuickHooksModule):
     def _run(self, share: Share, stage: str, index: int, valid: Tensor | None = None) -> Run:
         epoch = self.current_epoch if stage == "train_" else -1
         noise_seed = zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
-        return self.model(share.batch.inputs, record="none", count=self._spiking, count_mask=valid, seed=noise_seed)
+        with self._smoothing(stage) if self.graph.learned_delays else nullcontext():
+            return self.model(share.batch.inputs, record="none", count=self._spiking, count_mask=valid, seed=noise_seed)
+
+    @contextmanager
+    def _smoothing(self, stage: str) -> Iterator[None]:
+        """Only training smooths delays, so that every score is that of the network which a checkpoint holds."""
+        own = self.model.delay_smoothing
+        if stage != "train_":
+            self.model.delay_smoothing = 0 * ms
+        elif self.recipe.delay_smoothing:
+            self.model.delay_smoothing = self.recipe.delay_smoothing.at(self.global_step, self._updates_per_epoch)
+        try:
+            yield
+        finally:
+            self.model.delay_smoothing = own
 
     def _step(self, share: Share, stage: str, index: int) -> tuple[Tensor, list[Tensor]]:
         """The batch's loss, and each metric's total over its samples."""
@@ -166,6 +184,8 @@ class SpikingModule(QuickHooksModule):
         totals: list[Tensor] = []
         for objective in self.recipe.objectives:
             output, target = run.outputs[objective.prediction], batch.targets[objective.target]
+            if (axes := len(self.graph.outputs[objective.prediction].cell_shape)) > 1:
+                output, target = output.flatten(-axes), target.flatten(-axes)
             mask = batch.mask if objective.mask is None else cast(Tensor, batch.inputs[objective.mask])
             term = losses.objective_loss(objective, output, target, mask)
             terms.append(term if objective.weight == 1 else objective.weight * term)
@@ -175,12 +195,12 @@ class SpikingModule(QuickHooksModule):
                     self.confusion.update(predicted[: share.samples], target[: share.samples])
                 totals.append(losses.correct_samples(predicted, target, mask))
         for penalty in self.recipe.regularizers:
-            counts = [run.counts[self.graph.signals[signal].owner] for signal in penalty.signals]
+            counts = [run.counts[self.graph.signals[signal].owner].flatten(1) for signal in penalty.signals]
             stated = self.recipe.presentation_ms
             terms.append(losses.budget_penalty(penalty, counts, stated / 1000 if stated else seconds))
         loss = sum(terms[1:], terms[0])
         for name in self._spiking:
-            spikes, size = run.counts[name].detach(), self.graph.populations[name].size
+            spikes, size = run.counts[name].detach().flatten(1), self.graph.populations[name].size
             totals.append(spikes.sum() / (size * seconds) if valid is None else (spikes.mean(1) / seconds).sum())
         return loss, [loss.detach() * share.samples, *totals]
 
@@ -216,10 +236,11 @@ class SpikingModule(QuickHooksModule):
         recipe, trainer = self.recipe, self.trainer
         # With float16 loss scaling, a fused optimiser would show its gradients to the clipping still scaled.
         optimizer = build_optimizer(self.model, recipe.optimizer, recipe.parameter_groups, fused=not self._scaled)
+        if recipe.schedule or recipe.delay_smoothing:
+            self._updates_per_epoch = max(1, math.ceil(batches_per_epoch(trainer) / trainer.accumulate_grad_batches))
         if (schedule := recipe.schedule) is None:
             return optimizer
-        per_epoch = max(1, math.ceil(batches_per_epoch(trainer) / trainer.accumulate_grad_batches))
-        return with_schedule(optimizer, lambda update: schedule.factor(update, per_epoch))
+        return with_schedule(optimizer, lambda update: schedule.factor(update, self._updates_per_epoch))
 
     @property
     def _scaled(self) -> bool:

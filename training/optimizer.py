@@ -9,14 +9,14 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from snn.graph.recipe import AdamW, ParameterGroup
+from snn.graph.recipe_checks import with_delay_group
 from snn.model import Model
-from snn.training.pruning import stored_parameters
 
 
 class ParameterSet(NamedTuple):
     """Parameters that share a learning rate.
 
-    The constants get no weight decay, which would pull a threshold to 0 mV and a time constant to 1 ms.
+    The constants get no weight decay, which would pull a threshold to 0 mV, a time constant to 1 ms and a delay to 0.
     """
 
     weights: list[nn.Parameter]
@@ -37,14 +37,19 @@ def adamw(sets: Iterable[ParameterSet], settings: AdamW, *, fused: bool = True) 
 def build_optimizer(
     model: Model, settings: AdamW, groups: Sequence[ParameterGroup] = (), *, fused: bool = True
 ) -> torch.optim.AdamW:
-    """Optimise the parameters that require gradients, each at its group's rate. With no groups, at `settings.lr`."""
-    declared = model.bundle.graph.parameters
-    members = [(group.parameters, group.lr) for group in groups] or [(list(declared), settings.lr)]
+    """Optimise the parameters that require gradients, each at its group's rate. With no groups, at `settings.lr`.
+
+    Learned delays that are in no group get their own default rate.
+    """
+    graph = model.bundle.graph
+    declared = graph.parameters
+    members = [] if groups else [(tuple(name for name in declared if name not in graph.learned_delays), settings.lr)]
+    members += [(tuple(group.parameters), group.lr) for group in with_delay_group(groups, graph)]
     sets, seen = [], set()  # Two weights may share a parametrisation, whose own parameters must be listed once.
     for names, lr in members:
         sets.append(chosen := ParameterSet([], [], lr))
         for name in names:
-            for parameter in stored_parameters(model, name).values():
+            for parameter in model.stored_parameters(name).values():
                 if parameter.requires_grad and parameter not in seen:
                     seen.add(parameter)
                     (chosen.constants if declared[name].is_constant else chosen.weights).append(parameter)

@@ -1,6 +1,6 @@
 """Writes what `predict` returns to one file."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -32,10 +32,12 @@ class PredictionWriter(Callback):
         if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             batches = [batch for part in parts for batch in part]
             indices, order = torch.cat([indices for indices, _ in batches]).sort()
-            arrays = {
-                f"output.{name}": torch.cat([outputs[name] for _, outputs in batches], -2).index_select(-2, order)
-                for name in batches[0][1]
-            }
+            arrays = {}
+            for name, signal in cast(Any, pl_module).graph.outputs.items():
+                axis = int(signal.is_sequence)
+                arrays[f"output.{name}"] = torch.cat([part[name] for _, part in batches], axis).index_select(
+                    axis, order
+                )
             with self.folder.writing() as draft:
                 write_arrays(draft / PREDICTIONS, {"snnfuse_format": PREDICTIONS_FORMAT, "indices": indices, **arrays})
             print(f"wrote the outputs for {len(indices):,} samples to {self.folder.path / PREDICTIONS}")

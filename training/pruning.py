@@ -3,31 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelPruning
-from torch import nn
 
 from snn.errors import SnnError
-from snn.model import Model
 from snn.training.private import has_parameters_to_prune, prunes_at_epoch_end
-
-
-@torch.enable_grad()
-def stored_parameters(model: Model, parameter_id: str) -> dict[str, nn.Parameter]:
-    """What an optimiser must update to change one of the graph's parameters.
-
-    That is the parameter itself, under its id. For a computed one, it is the trainable tensors that it is computed
-    from, under their keys in the model's `state_dict`.
-    """
-    value: torch.Tensor = model.parameter(parameter_id)
-    if isinstance(value, nn.Parameter):
-        return {parameter_id: value}
-    if not value.requires_grad:
-        return {}
-    trainable = {key: stored for key, stored in model.named_parameters() if stored.requires_grad}
-    gradients = torch.autograd.grad(value.sum(), list(trainable.values()), allow_unused=True)
-    return {key: trainable[key] for key, gradient in zip(trainable, gradients, strict=True) if gradient is not None}
 
 
 def check_pruning_callbacks(trainer: Any) -> None:

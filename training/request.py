@@ -185,7 +185,7 @@ def _training_data(spec: ExecutionSpec, bundle: Bundle) -> DatasetSnapshotBindin
     targets = {}
     for objective in bundle.training.objectives:
         tensor, output = tensors[objective.target], bundle.graph.outputs[objective.prediction]
-        per_sample = () if isinstance(objective, CrossEntropy) else (output.width,)
+        per_sample = () if isinstance(objective, CrossEntropy) else output.cell_shape
         per_step = tensor.dim() > 1 and tensor.shape != (axes[1], *per_sample) and tensor.shape[1] == axes[1]
         targets[objective.target] = Target(objective.target, tensor.numpy(), int(per_step))
     arrays = {**inputs, **tensors}

@@ -76,9 +76,8 @@ class Windowed:
     value: Tensor
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        steps, batch, width = self.value.shape
-        return steps, batch, width
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
         return self.value[start:stop].to(device)

@@ -89,7 +89,7 @@ def _with_data(spec: ExecutionSpec, graph: Graph, protocol: dict[str, Any], find
     for row in protocol["inputs"]:
         name, kind = row["input_id"], row["representation"]
         if kind == "poisson":
-            steps, batch, _ = row["shape"]
+            steps, batch, *_ = row["shape"]
             categorical = row["protocol"] == "categorical_rate"
             bindings[kind].append(PoissonInputBinding(name, steps, batch, row["rates_hz"], row["seed"], categorical))
         else:

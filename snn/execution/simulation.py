@@ -139,7 +139,7 @@ def _run_batches(
             if valid is not None:
                 # Each sample counts for the whole duration, at the rate of its valid steps.
                 for count in run.counts.values():
-                    count *= feed.steps / valid.sum(0).clamp(min=1)[:, None]
+                    count *= feed.steps / valid.sum(0).clamp(min=1).view(-1, *[1] * (count.dim() - 1))
             reached(feed.steps)
             if len(samples) == feed.samples:
                 return run

@@ -2,6 +2,7 @@
 
 from snn.graph.bundle import Bundle, load_bundle
 from snn.graph.compiler import compile
+from snn.graph.convolution import Conv2d
 from snn.graph.elements import (
     Connections,
     Graph,
@@ -22,6 +23,7 @@ __all__ = [
     "Bundle",
     "Connections",
     "Constant",
+    "Conv2d",
     "Edges",
     "FixedIndegree",
     "FixedProbability",

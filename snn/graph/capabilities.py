@@ -4,14 +4,16 @@ from typing import Any
 
 from snn.dynamics.base import REGISTRY, Dynamics
 from snn.errors import SnnError
+from snn.graph.convolution import Convolution
 from snn.graph.elements import Graph, Projection
 from snn.graph.sparse import Sparse
 
 SCHEMA = "snnfuse.capabilities/v1"
-_OPERATIONS = ("linear", "reduce_sum", "reduce_mean", "select_final", "cumulative_sum", "duration_normalise")
+_OPERATIONS = ("linear", "reduce_sum", "reduce_mean", "select_final", "cumulative_sum", "duration_normalise", "pool")
 _FIXED = {
     *("connection:feedforward", "connection:recurrent", "delay:none", "delay:explicit"),
     *("connectivity:sparse", "delay:per_connection", "source:poisson", "constant:drawn"),
+    *("connectivity:conv2d", "delay:learned", "projection:bias", "shape:axes"),
     *(f"operation:{kind}" for kind in _OPERATIONS),
 }
 
@@ -19,7 +21,8 @@ _FIXED = {
 def required_capabilities(graph: Graph) -> dict[str, Any]:
     """The features of each element, sorted by element."""
     needs = [
-        *((p.id, _of_model(p.neuron)) for p in graph.populations.values()),
+        *((x.id, ["shape:axes"]) for x in graph.inputs.values() if len(x.signal.cell_shape) > 1),
+        *((p.id, _of_model(p.neuron) + ["shape:axes"] * bool(p.shape)) for p in graph.populations.values()),
         *((k.id, _of_projection(graph, k)) for k in graph.projections.values()),
         *((op.id, [f"operation:{op.kind}"]) for op in graph.operations.values()),
         *((name, [f"recording:{signal.variable}"]) for name, signal in graph.observables.items()),
@@ -33,9 +36,14 @@ def _of_model(model: Dynamics) -> list[str]:
 
 def _of_projection(graph: Graph, projection: Projection) -> list[str]:
     delay = "per_connection" if projection.delays else "explicit" if projection.delay_steps else "none"
+    delay = "learned" if projection.learned_delay else delay
     features = [*_of_model(projection.synapse), f"connection:{projection.connection}", f"delay:{delay}"]
     if isinstance(graph.connectivity(projection.weight), Sparse):
         features.append("connectivity:sparse")
+    if isinstance(graph.connectivity(projection.weight), Convolution):
+        features.append("connectivity:conv2d")
+    if projection.bias:
+        features.append("projection:bias")
     return features if projection.source else [*features, "source:poisson"]
 
 

@@ -10,6 +10,7 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.defaults import default_initializers
 from snn.graph.elements import Graph
+from snn.graph.learned_delays import from_one_step
 from snn.graph.network import Network
 from snn.graph.recipe import TrainSpec
 from snn.kernels.cycles import components, find_cycle
@@ -48,7 +49,7 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
     component = {name: i for i, names in enumerate(components(list(wiring), wiring.edges)) for name in names}
     # The element behind each (source, target) edge that acts within one step.
     instant = {(graph.origin(op.source), op.id): op.id for op in graph.operations.values()}
-    projections = {}
+    projections, parameters = {}, dict(graph.parameters)
     for name, projection in graph.projections.items():
         if projection.source is None:
             projections[name] = replace(projection, connection="feedforward")
@@ -66,6 +67,9 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
             delay_steps=max(int(least), int(nearest_steps(projection.delay_ms or 0.0, graph.dt_ms))),
             delays=projection.delays and replace(projection.delays, least_steps=int(least)),
         )
+        if projection.learned_delay and least:
+            parameters[projection.learned_delay] = from_one_step(parameters[projection.learned_delay], graph.dt_ms)
+            graph = replace(graph, parameters=dict(parameters))
         steps, longest = graph.delay_limits(projection)
         check_size(f"the delay of projection {name!r}", 4 * max(longest * width, (longest - steps) * projection.size))
         projections[name] = replace(projection, delay_steps=steps)

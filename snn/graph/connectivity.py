@@ -31,6 +31,8 @@ class Connectivity(Stored, ABC):
     """Whether a projection with these connections can use a weight that was declared elsewhere."""
     shares_synapse: ClassVar[bool] = False
     """Whether projections with these connections, and equal linear synapses, may share one synapse in each cell."""
+    weight_axes: ClassVar[str | None] = None
+    """How errors describe the axes of a weight that is neither a matrix nor a row."""
 
     def check(self, what: str) -> None:
         """Refuses connections that cannot be made, before any is drawn. `what` names their projection."""
@@ -52,7 +54,7 @@ class Connectivity(Stored, ABC):
     @property
     @abstractmethod
     def count(self) -> int:
-        """The number of connections."""
+        """The number of connections. Those that share a weight, as in a convolution, count once."""
 
     @property
     def mean_fan_in(self) -> float:
@@ -87,6 +89,10 @@ class Connectivity(Stored, ABC):
     def link_kind(self) -> kernels.LinkKind:
         """The kind of link that computes with this weight in the kernels."""
 
+    def link_weight(self, weight: Tensor) -> Tensor:
+        """The weight as that link takes it. Most kinds ignore absent connections themselves."""
+        return weight
+
     def rows(self) -> Rows:
         """The connections, listed by source. A delay for each connection needs this."""
         raise SnnError(f"a {type(self).__name__} does not list its connections")
@@ -96,7 +102,7 @@ class Connectivity(Stored, ABC):
         rows = self.rows()
         return rows.sources(), rows.targets.astype(np.int64)
 
-    def sparse_kind(self, rows: Rows, delays: np.ndarray | None) -> kernels.LinkKind:
+    def sparse_kind(self, rows: Rows, delays: np.ndarray | None) -> kernels.Sparse:
         """The link that goes through `rows`, where each connection takes `delays` steps more than the link itself."""
         shape = self.weight_shape if len(self.weight_shape) > 1 else None
         return kernels.Sparse(rows.starts, rows.targets, self.targets, delays=delays, places=rows.places, shape=shape)

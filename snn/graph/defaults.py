@@ -69,10 +69,22 @@ def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initiali
 
 def _size(graph: Graph, signal: Signal) -> float:
     """The typical size of a signal that is not spikes."""
+    if (operation := graph.operations.get(signal.owner)) and (pooling := operation.pooling):
+        return _size(graph, graph.signals[operation.source]) * (pooling.area if pooling.operation == "sum" else 1)
     if signal.signal_type == "voltage":
         scale = graph.populations[signal.owner].neuron.scale()
         return max(abs(scale.rest_mv), scale.span_mv)
     return 1.0
+
+
+def _spike_train(graph: Graph, signal: Signal) -> tuple[float, float]:
+    """The events per ms expected of one channel of spikes, and the size of each event."""
+    if (operation := graph.operations.get(signal.owner)) and (pooling := operation.pooling):
+        rate, size = _spike_train(graph, graph.signals[operation.source])
+        if pooling.operation == "max":  # neighbours often fire in the same step, and then count once
+            return rate * math.sqrt(pooling.area), size
+        return rate * pooling.area, size / (pooling.area if pooling.operation == "mean" else 1)
+    return _POPULATION_RATE if signal.owner in graph.populations else NOMINAL_RATE, 1.0
 
 
 def _for_linear(graph: Graph, operation: Operation) -> Initializer:
@@ -93,7 +105,8 @@ def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: in
     # The mean depolarisation per unit of summed weight, and its spread per unit of root summed square weight, in spans.
     if source is None or source.signal_type == "spikes" or source.unit == "spike":
         filtered = cell.tau_ms + synapse.typical("tau", synapse.typical("tau_decay", 0.0))
-        rate = _POPULATION_RATE if source and source.owner in graph.populations else NOMINAL_RATE
+        rate, size = _spike_train(graph, source) if source else (NOMINAL_RATE, 1.0)
+        kick *= size
         if isinstance(connectivity, Background) and connectivity.mean:
             rate = connectivity.rate_hz / 1000
         mean = kick * cell.tau_ms * rate / cell.span_mv

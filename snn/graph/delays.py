@@ -1,5 +1,6 @@
 """Delays that differ between the connections of a projection."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,12 @@ class Delays(Stored, stored_as="Delays"):
         least, most = int(extra.min()), int(extra.max())
         extra -= least
         return base + least, extra.astype(delay_type(most - least), copy=False) if most > least else None
+
+
+def steps_around(low_ms: float, high_ms: float, dt_ms: float) -> tuple[int, int]:
+    """The nearest whole steps, at least one apart, that enclose a range of times. A learned delay reads these."""
+    shortest = math.floor(low_ms / dt_ms + 1e-9)
+    return shortest, max(shortest + 1, math.ceil(high_ms / dt_ms - 1e-9))
 
 
 def delays_from_keyword(

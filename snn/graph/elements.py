@@ -14,16 +14,20 @@ from snn.dynamics import Neuron, Synapse
 from snn.errors import SnnError
 from snn.graph.codec import NOT_STORED, Stored, digest, encode
 from snn.graph.connectivity import Connectivity, from_parameter_entries
-from snn.graph.delays import Delays
+from snn.graph.convolution import Convolution, Pooling
+from snn.graph.delays import Delays, steps_around
+from snn.graph.shapes import CellShape
 from snn.graph.sparse import Background, Sparse
 from snn.graph.weights import Bounds, Initializer
-from snn.kernels import LinkKind
+from snn.kernels import Interpolated, LinkKind
 from snn.storage import check_size
 
 Shape = tuple[str | int, ...]
-"""("time", "batch", width), ("batch", width), or ("time", "batch") for a mask."""
+"""("time", "batch", *cells), ("batch", *cells), or ("time", "batch") for a mask."""
 
 SYNAPSE_UNITS = {"current": "nA", "conductance": "uS", "jump": "mV"}
+LEARNED_DELAY_BYTES = 12
+"""For each connection: the parameter, and a call's copy of it beside the weight."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +58,14 @@ class Signal(Element, stored_as="Signal", keys={"variable": "port"}):
         return self
 
     @property
+    def cell_shape(self) -> CellShape:
+        """Its axes after time and batch."""
+        return tuple(axis for axis in self.shape if not isinstance(axis, str))
+
+    @property
     def width(self) -> int:
-        return 1 if self.signal_type == "mask" else int(self.shape[-1])
+        """The number of values in one step of one sample."""
+        return math.prod(self.cell_shape)
 
     @property
     def is_sequence(self) -> bool:
@@ -99,6 +109,12 @@ class Population(Element, stored_as="Population", keys={"signal_names": "ports"}
     size: int
     neuron: Neuron
     signal_names: tuple[str, ...]
+    shape: CellShape | None = None
+    """None if the cells form one row."""
+
+    @property
+    def cell_shape(self) -> CellShape:
+        return self.shape or (self.size,)
 
     def __getattr__(self, name: str) -> Signal:
         if name not in vars(self).get("signal_names", ()):
@@ -113,7 +129,7 @@ class Population(Element, stored_as="Population", keys={"signal_names": "ports"}
             unit, signal_type = "spike", "spikes"
         elif name.endswith("voltage"):
             unit, signal_type = "mV", "voltage"
-        return Signal(self.id, name, ("time", "batch", self.size), unit, signal_type, network=self.network)
+        return Signal(self.id, name, ("time", "batch", *self.cell_shape), unit, signal_type, network=self.network)
 
     @property
     def signals(self) -> tuple[Signal, ...]:
@@ -170,17 +186,28 @@ class Projection(Element, stored_as="Projection"):
     """As run. With `delays`, no connection's is shorter. The compiler sets it."""
     delays: Delays | None = None
     """A time for each connection, in place of `delay_ms`."""
+    shape: CellShape | None = None
+    """The target's."""
+    bias: str | None = None
+    """A parameter id."""
+    learned_delay: str | None = None
+    """A parameter id, in place of `delay_ms`."""
+
+    @property
+    def constant_ids(self) -> tuple[str, ...]:
+        """Its synapse's learnable constants, and its bias."""
+        return *(f"{self.id}.{name}" for name in self.synapse.learnable), *([self.bias] if self.bias else [])
 
     @property
     def parameter_ids(self) -> tuple[str, ...]:
-        """Its weight, then its synapse's learnable constants."""
-        return self.weight, *(f"{self.id}.{name}" for name in self.synapse.learnable)
+        """Its weight, then its `constant_ids`. A learned delay is left out, since it needs a learning rate in ms."""
+        return self.weight, *self.constant_ids
 
     @property
     def signal(self) -> Signal:
         """The synapse's output."""
         output = self.synapse.output
-        shape = ("time", "batch", self.size)
+        shape = ("time", "batch", *(self.shape or (self.size,)))
         return Signal(self.id, output, shape, SYNAPSE_UNITS[output], "continuous", network=self.network)
 
     def __getattr__(self, name: str) -> Signal:
@@ -191,7 +218,7 @@ class Projection(Element, stored_as="Projection"):
 
 @dataclass(frozen=True)
 class Operation(Element, stored_as="Operation"):
-    """A map of one signal: linear, reduce_sum, reduce_mean, select_final, cumulative_sum or duration_normalise."""
+    """A map of a signal: linear, pool, reduce_sum, reduce_mean, select_final, cumulative_sum or duration_normalise."""
 
     id: str
     kind: str
@@ -204,19 +231,26 @@ class Operation(Element, stored_as="Operation"):
     mask: str | None = None
     """The signal id of a valid-time mask."""
     duration_s: float | None = None
+    pooling: Pooling | None = None
+    signal_type: str = "continuous"
+    """The maximum of spikes is "spikes" too."""
 
     @property
     def signal(self) -> Signal:
-        return Signal(self.id, "value", self.shape, self.unit, "continuous", network=self.network)
+        return Signal(self.id, "value", self.shape, self.unit, self.signal_type, network=self.network)
 
     @property
     def parameter_ids(self) -> tuple[str, ...]:
         return (self.weight,) if self.weight else ()
 
+    def describe(self) -> str:
+        """Its kind, with the window of a pool."""
+        return self.pooling.describe() if self.pooling else self.kind
+
 
 @dataclass(frozen=True, eq=False)
 class Parameter(Element, stored_as="Parameter"):
-    """A weight, laid out as its connectivity says, or a learnable constant with one value per neuron."""
+    """A weight, laid out as its connectivity says, or else a learnable constant, a bias or a learned delay."""
 
     id: str
     shape: tuple[int, ...]
@@ -228,7 +262,7 @@ class Parameter(Element, stored_as="Parameter"):
     """The connections of a weight. A constant has none."""
     trainable: bool = True
     is_constant: bool = False
-    """A neuron's or synapse's constant, which weight decay should spare."""
+    """Anything but a weight. Weight decay should spare it."""
     logarithmic: bool = False
     """Stored as its logarithm, so that it stays positive. The initialiser and constraint describe what is stored."""
 
@@ -262,7 +296,7 @@ class Connections:
     sources: Tensor
     targets: Tensor
     delays_ms: Tensor
-    """As they run: in whole steps."""
+    """As they run: in whole steps, unless they are learned."""
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -297,7 +331,7 @@ class Graph(Stored, stored_as="Graph"):
     def is_stepwise(self, signal: str) -> bool:
         """Whether a signal exists at each step, inside the time loop, and so can feed a projection."""
         operation = self.operations.get(self.signals[signal].owner)
-        return operation is None or (operation.kind == "linear" and self.is_stepwise(operation.source))
+        return operation is None or (operation.kind in ("linear", "pool") and self.is_stepwise(operation.source))
 
     def connectivity(self, weight: str) -> Connectivity:
         """The connections of the weight that has this parameter id."""
@@ -310,11 +344,15 @@ class Graph(Stored, stored_as="Graph"):
         """A projection's shortest delay in steps, and its kind of link. The first call draws them, for all models."""
         if projection_id not in self._links:
             projection = self.projections[projection_id]
-            connectivity, steps, kind = self.connectivity(projection.weight), projection.delay_steps, None
+            connectivity, steps = self.connectivity(projection.weight), projection.delay_steps
+            kind: LinkKind | None = None
             if projection.delays:
                 rows = connectivity.rows()
                 steps, beyond = projection.delays.steps(rows, self.dt_ms)
                 kind = None if beyond is None else connectivity.sparse_kind(rows, beyond)
+            elif projection.learned_delay:
+                spread = self.delay_limits(projection)[1] - steps
+                kind = Interpolated(connectivity.sparse_kind(connectivity.rows(), None), spread)
             self._links.setdefault(projection_id, (steps, kind or connectivity.link_kind()))
         return self._links[projection_id]
 
@@ -326,16 +364,27 @@ class Graph(Stored, stored_as="Graph"):
         """A copy or a pickle makes its links again."""
         return {name: value for name, value in vars(self).items() if name != "_links"}
 
-    def connections(self, projection_id: str | Projection) -> Connections:
-        """Lists a projection's connections, as new tensors on the CPU."""
+    def projection_from_cells(self, projection_id: str | Projection) -> Projection:
+        """The projection that a user named, which must not be a Poisson background."""
         name = getattr(projection_id, "id", projection_id)
         if not isinstance(name, str) or name not in self.projections:
             raise SnnError(f"expected one of the projections {list(self.projections)}, got {name!r}")
-        projection = self.projections[name]
-        if projection.source is None:
+        if self.projections[name].source is None:
             raise SnnError(f"{name!r} is a Poisson background, which has no cells as its sources")
-        connectivity = self.connectivity(projection.weight)
+        return self.projections[name]
+
+    def connections(self, projection_id: str | Projection, learned_ms: np.ndarray | None = None) -> Connections:
+        """Lists a projection's connections, as new tensors on the CPU. `learned_ms` is its parameter of delays."""
+        projection = self.projection_from_cells(projection_id)
+        name, connectivity = projection.id, self.connectivity(projection.weight)
         check_size(f"a list of the connections of projection {name!r}", 24 * connectivity.count)
+        if projection.learned_delay:
+            if learned_ms is None:
+                raise SnnError(f"the delays of {name!r} are learned, so only a model has them; use Model.connections")
+            ends = connectivity.ends()
+            if learned_ms.ndim == 2:
+                learned_ms = np.broadcast_to(learned_ms, (connectivity.sources, connectivity.targets))[ends]
+            return Connections(*map(torch.from_numpy, (*ends, learned_ms.astype(np.float64))))
         steps = np.full(connectivity.count, float(projection.delay_steps))
         if projection.delays:
             rows = connectivity.rows()
@@ -348,7 +397,18 @@ class Graph(Stored, stored_as="Graph"):
 
     def delay_limits(self, projection: Projection) -> tuple[int, int]:
         """The range of steps that a projection's delays lie in. This draws nothing."""
+        if projection.learned_delay:
+            return steps_around(*self.delay_bounds(projection.learned_delay), self.dt_ms)
         return projection.delays.limits(self.dt_ms) if projection.delays else (projection.delay_steps,) * 2
+
+    def delay_bounds(self, parameter_id: str) -> tuple[float, float]:
+        """The range, in ms, that a learned delay stays in."""
+        return (self.parameters[parameter_id].constraint or Bounds()).limits
+
+    @cached_property
+    def learned_delays(self) -> tuple[str, ...]:
+        """The ids of the parameters that are delays."""
+        return tuple(k.learned_delay for k in self.projections.values() if k.learned_delay)
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
@@ -366,11 +426,39 @@ class Graph(Stored, stored_as="Graph"):
                 raise SnnError(f"projection {k.id!r} must have either a source or a Poisson background")
             if k.delays:
                 k.delays.check(graph.connectivity(k.weight), graph.dt_ms, f"the delay of projection {k.id!r}")
+        graph._check_shapes()
         # A few bytes of a file can ask for any number of connections that are drawn from a rule.
         if any(isinstance(w.connectivity, Sparse) for w in graph.parameters.values()):
             size = weights_size(graph.parameters, graph.projections, graph.dt_ms)
             check_size(f"the connections of network {graph.name!r}", size)
         return graph
+
+    def _check_shapes(self) -> None:
+        """Refuses a stored graph whose shapes, windows or learned delays contradict each other."""
+
+        def require(holds: bool, name: str) -> None:
+            if not holds:
+                raise SnnError(f"the shapes or bounds that are stored for {name!r} do not fit together")
+
+        for population in self.populations.values():
+            require(
+                math.prod(population.cell_shape) == population.size and min(population.cell_shape) > 0, population.id
+            )
+        for op in self.operations.values():
+            require((op.kind == "pool") == bool(op.pooling), op.id)
+            if op.pooling:
+                pooling = Pooling.checked(op.pooling.operation, op.pooling.size, op.pooling.stride, repr(op.id))
+                source = self.signals[op.source].cell_shape
+                require(pooling.out_shape(source, repr(op.id)) == op.signal.cell_shape, op.id)
+        for k in self.projections.values():
+            joined, cells = self.connectivity(k.weight), self.populations[k.target].cell_shape
+            require(k.signal.cell_shape == cells, k.id)
+            require(not k.bias or self.parameters[k.bias].shape in (cells, cells[:1]), k.id)
+            if k.learned_delay:
+                low, high = self.delay_bounds(k.learned_delay)
+                require(0 <= low < high < math.inf and k.delay_steps == self.delay_limits(k)[0], k.id)
+                require(self.parameters[k.learned_delay].shape in (joined.weight_shape, (joined.sources, 1)), k.id)
+                require(not isinstance(joined, Convolution | Background), k.id)
 
     @cached_property
     def digest(self) -> str:
@@ -399,4 +487,5 @@ class Graph(Stored, stored_as="Graph"):
 def weights_size(parameters: Mapping[str, Parameter], projections: Mapping[str, Projection], dt_ms: float) -> int:
     """About how many bytes a network's weights, connections and delays take, once they are drawn."""
     delays = {k.weight: k.delays.itemsize(dt_ms) for k in projections.values() if k.delays}
+    delays |= {k.weight: LEARNED_DELAY_BYTES for k in projections.values() if k.learned_delay}
     return sum(w.connectivity.size(delays.get(w.id, 0)) for w in parameters.values() if w.connectivity)

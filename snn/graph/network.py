@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-from snn.dynamics import Neuron, Synapse
+from snn.dynamics import Learnable, Neuron, Synapse
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.connectivity import AllToAll, Connectivity, from_keywords
-from snn.graph.delays import Delays, delays_from_keyword
+from snn.graph.convolution import Conv2d, Convolution
+from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
+    LEARNED_DELAY_BYTES,
     SYNAPSE_UNITS,
     Graph,
     Input,
@@ -25,10 +27,19 @@ from snn.graph.elements import (
     SignalLike,
     weights_size,
 )
+from snn.graph.learned_delays import delay_parameter
 from snn.graph.matrices import edges_and_values
-from snn.graph.parameters import as_initializer, check_shared, default_constraint, learnable_constants, new_weight
+from snn.graph.parameters import (
+    as_initializer,
+    bias_parameter,
+    check_shared,
+    default_constraint,
+    learnable_constants,
+    new_weight,
+)
 from snn.graph.report import summary
 from snn.graph.rules import Rule
+from snn.graph.shapes import population_shape
 from snn.graph.sparse import Background, Sparse
 from snn.graph.weights import Bounds, with_scaling
 from snn.settings import checked_seed, derive_seed, flag, whole_number
@@ -62,13 +73,17 @@ class Network:
 
     @strict_keywords
     def input(self, name: str, *, shape: Sequence[str | int], signal_type: str, unit: str = "1") -> Signal:
-        """Declares "spikes" or "continuous" data shaped ("time", "batch", width), or a ("time", "batch") "mask"."""
+        """Declares "spikes" or "continuous" data, or a ("time", "batch") "mask".
+
+        Data are shaped ("time", "batch", width), or have more axes, as ("time", "batch", channels, height, width).
+        """
         what = self.new(name, "input")
         if signal_type not in ("spikes", "continuous", "mask"):
             raise SnnError(f"{what}: signal_type must be 'spikes', 'continuous' or 'mask', got {signal_type!r}")
         axes = tuple(shape) if isinstance(shape, Sequence) else ()
-        if axes[:2] != ("time", "batch") or len(axes) != (2 if signal_type == "mask" else 3):
-            expected = "('time', 'batch')" if signal_type == "mask" else "('time', 'batch', width)"
+        if axes[:2] != ("time", "batch") or (len(axes) == 2) != (signal_type == "mask"):
+            data = "('time', 'batch', width) or ('time', 'batch', channels, height, width)"
+            expected = "('time', 'batch')" if signal_type == "mask" else data
             raise SnnError(f"{what}: a {signal_type} input has shape {expected}, got {shape!r}")
         if not isinstance(unit, str):
             raise SnnError(f"{what}: unit must be text, such as 'nA', got {unit!r}")
@@ -77,22 +92,33 @@ class Network:
         return self.inputs[name].signal
 
     @strict_keywords
-    def population(self, name: str, *, size: int, neuron: Neuron, spiking: bool = True, seed: int = 0) -> Population:
-        """Adds `size` cells. With `spiking=False` they never fire or reset.
+    def population(
+        self,
+        name: str,
+        *,
+        size: int | None = None,
+        shape: Sequence[int] | None = None,
+        neuron: Neuron,
+        spiking: bool = True,
+        seed: int = 0,
+    ) -> Population:
+        """Adds `size` cells, or cells in a `shape` such as (channels, height, width), which their signals keep.
 
-        A constant that is given as a distribution is drawn for each cell, from `seed` and `name`.
+        With `spiking=False` they never fire or reset. A constant has one value, one for each channel or one for each
+        cell. One that is given as a distribution is drawn for each cell, from `seed` and `name`.
         """
         what = self.new(name, "population")
-        size = whole_number(size, f"the size of {what}")
+        cells = population_shape(size, shape, what)
+        size = math.prod(cells)
         check_size(f"the voltages of {what}", 4 * size)
         spiking = flag(spiking, f"spiking of {what}")
         if not isinstance(neuron, Neuron):
             raise SnnError(f"{what}: expected a neuron, such as snn.CUBA_LIF(), got {neuron!r}")
         neuron = neuron.drawn_for(size, derive_seed(checked_seed(seed, f"the seed of {what}"), name), what)
         with self.all_or_nothing():
-            self._add(*learnable_constants(name, neuron, size, what))
+            self._add(*learnable_constants(name, neuron, cells, what))
             signals = tuple(signal for signal in probe(neuron).signals if spiking or signal != "spikes")
-            self.populations[name] = Population(name, size, neuron, signals, network=self)
+            self.populations[name] = Population(name, size, neuron, signals, cells if cells[1:] else None, network=self)
         return self.populations[name]
 
     @strict_keywords
@@ -103,9 +129,11 @@ class Network:
         *,
         name: str,
         synapse: Synapse,
-        connectivity: Rule | None = None,
+        connectivity: Rule | Conv2d | None = None,
         weight: Any = None,
         constraint: Bounds | Literal["auto"] | None = "auto",
+        bias: Any = None,
+        trainable: bool = True,
         delay: Any = None,
         mask: Any = None,
         p: float | None = None,
@@ -117,15 +145,20 @@ class Network:
         """Connects any signal over time to a population's `.excitatory` or `.inhibitory` port.
 
         Args:
-            connectivity: A rule such as `FixedIndegree(100)`. The weight is then (connections,), and otherwise it is
-                a [source, target] matrix.
+            connectivity: A rule such as `FixedIndegree(100)`, whose weight is (connections,), or a `Conv2d`, whose
+                weight is [out, in, height, width]. Otherwise the weight is a [source, target] matrix. All but a
+                convolution number the cells of a shape in C order.
             weight: A number for every connection, an array or an initialiser, each with or without a unit; a sparse
                 [source, target] matrix, which gives the connections too; or a `net.parameter` to share. By default, a
                 random draw that makes the target fire.
             constraint: By default `NonNegative()` for a conductance, and for an inhibitory weight that does not start
                 negative. Other weights are free.
+            bias: True, or starting values, for a learned `<name>.bias` that is added to what arrives at each step. It
+                has a value for each target, or for each channel of a convolution.
+            trainable: If false, the weight and the bias are frozen.
             delay: One time; times shaped like the weight, [source, target] or [source, 1]; or an initialiser with
                 units. Each is rounded to the nearest step. On a cycle that is at least one, except for `0 * ms`.
+                `Learnable(times, low=, high=)` makes them the parameter `<name>.delay`, in ms, which is not rounded.
             mask: A [source, target] array that is true where a connection exists.
             p: Instead of `mask`, the chance that each connection exists, drawn now from `seed` and `name`.
             seed: With `name`, it fixes all that is drawn but the weights: connections, delays and constants.
@@ -136,7 +169,7 @@ class Network:
         what = self.new(name, "projection")
         signal = self.own(source, what)
         if not signal.is_sequence or signal.signal_type == "mask":
-            raise SnnError(f"{what}: the source must be shaped (time, batch, width); {signal.id} is {signal.shape}")
+            raise SnnError(f"{what}: the source must be shaped (time, batch, ...); {signal.id} is {signal.shape}")
         population = self._target(target, synapse, what)
         if connection not in (None, "feedforward", "recurrent", "feedback"):
             raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
@@ -151,16 +184,34 @@ class Network:
         if connectivity is None:
             joined = from_keywords(*shape, mask, p, seed, what)
             joined = joined.without_autapses() if skip_autapses else joined
-        elif not isinstance(connectivity, Rule):
+        elif not isinstance(connectivity, Rule | Conv2d):
             raise SnnError(f"{what}: expected a connectivity, such as snn.FixedProbability(0.1), got {connectivity!r}")
         elif mask is not None or p is not None:
             raise SnnError(f"{what}: give only one of connectivity=, mask= and p=")
+        elif isinstance(connectivity, Conv2d):
+            joined = Convolution(*shape, connectivity, signal.cell_shape, population.cell_shape, skip_autapses)
         else:
             joined = Sparse(*shape, connectivity, seed, skip_autapses)
         joined.check(what)
-        delay_ms, delays = delays_from_keyword(delay, joined, self.dt_ms, seed, what)
-        more = {"delay_ms": delay_ms, "enabled": flag(enabled, f"enabled of {what}"), "connection": connection}
-        return self._project(name, signal.id, target, synapse, joined, weight, constraint, delays, seed, what, **more)
+        convolves, trainable = isinstance(joined, Convolution), flag(trainable, f"trainable of {what}")
+        if convolves and not (delay is None or (isinstance(delay, Quantity) and isinstance(delay.value, float))):
+            raise SnnError(
+                f"the delay of {what}: a convolution takes one fixed time, such as 2 * snn.ms, got {delay!r}"
+            )
+        more: dict[str, Any] = {"enabled": flag(enabled, f"enabled of {what}"), "connection": connection}
+        others = []
+        if offset := bias_parameter(name, bias, population.cell_shape, synapse, what, by_channel=convolves):
+            others.append(replace(offset, trainable=trainable))
+            more["bias"] = offset.id
+        if isinstance(delay, Learnable):
+            others.append(delay_parameter(name, delay, joined, self.dt_ms, what))
+            more["learned_delay"] = others[-1].id
+        else:
+            more["delay_ms"], more["delays"] = delays_from_keyword(delay, joined, self.dt_ms, seed, what)
+        with self.all_or_nothing():
+            self._project(name, signal.id, target, synapse, joined, weight, constraint, trainable, seed, what, **more)
+            self._add(*others)
+        return self.projections[name]
 
     @strict_keywords
     def poisson(
@@ -179,7 +230,7 @@ class Network:
         rate_hz, seed = scalar(rate, "Hz", f"the rate of {what}"), derive_seed(name)
         background = Background(sources, population.size, rate_hz, self.dt_ms, seed)
         background.check(what)
-        return self._project(name, None, target, synapse, background, weight, "auto", None, seed, what)
+        return self._project(name, None, target, synapse, background, weight, "auto", False, seed, what)
 
     def _target(self, target: Any, synapse: Any, what: str) -> Population:
         """The population that has this port, which must take what this synapse gives."""
@@ -200,15 +251,17 @@ class Network:
         connectivity: Connectivity,
         weight: Any,
         constraint: Any,
-        delays: Delays | None,
+        trainable: bool,
         seed: int,
         what: str,
         **more: Any,
     ) -> Projection:
         """Declares a projection and its parameters. `more` holds further fields of the projection."""
         unit, size = SYNAPSE_UNITS[synapse.output], connectivity.targets
-        if delays or not isinstance(weight, Parameter):
-            added = connectivity.size(delays.itemsize(self.dt_ms) if delays else 0)
+        population, delays = self.populations[target.population], more.get("delays")
+        delay_bytes = delays.itemsize(self.dt_ms) if delays else LEARNED_DELAY_BYTES * ("learned_delay" in more)
+        if delay_bytes or not isinstance(weight, Parameter):
+            added = connectivity.size(delay_bytes)
             total = added + weights_size(self.parameters, self.projections, self.dt_ms)
             check_size(f"the connections of network {self.name!r}, with {what},", total)
         weight = as_initializer(weight, connectivity, unit, what)
@@ -216,9 +269,10 @@ class Network:
             constraint = default_constraint(synapse.output, target.name, weight, math.prod(connectivity.weight_shape))
         synapse = synapse.drawn_for(size, seed, what)
         with self.all_or_nothing():
-            learns = source is not None
-            weight_id = self.add_weight(name, connectivity, unit, weight, constraint, what, "fan_in", trainable=learns)
-            self._add(*learnable_constants(name, synapse, size, what))
+            weight_id = self.add_weight(
+                name, connectivity, unit, weight, constraint, what, "fan_in", trainable=trainable
+            )
+            self._add(*learnable_constants(name, synapse, population.cell_shape, what))
             self.projections[name] = Projection(
                 name,
                 source,
@@ -227,7 +281,7 @@ class Network:
                 size,
                 synapse,
                 weight_id,
-                delays=delays,
+                shape=population.shape,
                 network=self,
                 **more,
             )

@@ -11,9 +11,10 @@ from snn.dynamics import Learnable, Neuron, Synapse
 from snn.dynamics.constants import plain
 from snn.errors import SnnError
 from snn.graph.connectivity import Connectivity
-from snn.graph.elements import Parameter
+from snn.graph.elements import SYNAPSE_UNITS, Parameter
+from snn.graph.shapes import CellShape, by_channel_or_cell
 from snn.graph.weights import LARGEST, Bounds, FromArray, FromNumber, Initializer, NonNegative, checked_array
-from snn.units import Quantity, ScaledMatrix, in_unit, scalar
+from snn.units import Quantity, ScaledMatrix, as_regular, in_unit, scalar
 
 
 def as_initializer(weight: Any, connectivity: Connectivity, unit: str, what: str) -> Any:
@@ -30,7 +31,7 @@ def as_initializer(weight: Any, connectivity: Connectivity, unit: str, what: str
     if isinstance(weight, Quantity):
         weight = in_unit(weight, unit, what)
     if not isinstance(weight, Real) and getattr(weight, "ndim", None) != 0:
-        return FromArray(checked_array(weight, connectivity.weight_shape, what))
+        return FromArray(checked_array(weight, connectivity.weight_shape, what, connectivity.weight_axes))
     if abs(value := scalar(weight, "1", what)) > LARGEST:
         raise SnnError(f"{what}: expected a finite float32 value, got {value:g}")
     return FromNumber(value)
@@ -70,7 +71,7 @@ def check_shared(
     weight: Parameter, connectivity: Connectivity, unit: str, constraint: Any, what: str, *, trainable: bool
 ) -> None:
     """Refuses a shared parameter that does not fit this use."""
-    if len(connectivity.weight_shape) == 1:
+    if len(connectivity.weight_shape) != 2:
         raise SnnError(f"{what}: the shared parameter {weight.id!r} is a matrix, which only a dense projection can use")
     if weight.shape != (shape := connectivity.weight_shape):
         raise SnnError(f"{what}: expected a weight of shape {shape}; {weight.id!r} has shape {weight.shape}")
@@ -85,15 +86,35 @@ def check_shared(
         raise SnnError(f"{what} needs {constraint!r}: declare that constraint on parameter {weight.id!r}")
 
 
-def learnable_constants(owner: str, model: Neuron | Synapse, size: int, what: str) -> Iterator[Parameter]:
-    """A parameter for each learnable constant. Every constant must have one value, or one per cell."""
+def bias_parameter(
+    name: str, bias: Any, cells: CellShape, synapse: Synapse, what: str, *, by_channel: bool
+) -> Parameter | None:
+    """The parameter `<name>.bias` that `bias=` asks for, if any. One value is copied to each channel or cell."""
+    what, unit = f"the bias of {what}", SYNAPSE_UNITS[synapse.output]
+    if bias is None or isinstance(bias, bool | np.bool_):
+        if not bias:
+            return None
+        bias = 0.0
+    if "bias" in synapse.rules:
+        raise SnnError(f"{what}: {type(synapse).__name__} has a constant of that name; rename the constant")
+    values = as_regular(in_unit(bias, unit, what) if isinstance(bias, Quantity) else bias, what)
+    if values.dtype.kind not in "iuf" or not (np.abs(values.astype(np.float64)) <= LARGEST).all():
+        raise SnnError(f"{what}: expected True, or a finite number or array, plain or in {unit}; got {bias!r}")
+    values = by_channel_or_cell(values.astype(np.float64), cells[:1] if by_channel and not values.ndim else cells, what)
+    bounds = NonNegative() if synapse.output == "conductance" else None
+    if bounds and values.min() < 0:
+        raise SnnError(f"{what}: a conductance cannot be negative, got {values.min():g} {unit}")
+    return Parameter(f"{name}.bias", values.shape, unit, FromArray(values), bounds, is_constant=True)
+
+
+def learnable_constants(owner: str, model: Neuron | Synapse, cells: CellShape, what: str) -> Iterator[Parameter]:
+    """A parameter for each learnable constant. Every constant must have one value, one a channel or one a cell."""
     for name, rule in model.rules.items():
         values, declared = model.value(name), getattr(model, name)
-        if values.shape not in ((), (size,)):
-            raise SnnError(f"{what}: {name} has {values.size} values for {size} cells")
+        if values.ndim or isinstance(declared, Learnable):
+            values = by_channel_or_cell(values, cells, f"{what}: {name}")
         if not isinstance(declared, Learnable):
             continue
-        values = np.broadcast_to(values, size).copy()
         low, high = (None if bound is None else float(plain(bound)) for bound in (declared.low, declared.high))
         if logarithmic := rule.sign == "positive":
             values = np.log(values)
@@ -101,6 +122,7 @@ def learnable_constants(owner: str, model: Neuron | Synapse, size: int, what: st
         elif rule.sign:
             low = max(low or 0.0, 0.0)
         bounds = None if low is None and high is None else Bounds(low, high)
+        start = FromArray(values)
         yield Parameter(
-            f"{owner}.{name}", (size,), rule.unit, FromArray(values), bounds, is_constant=True, logarithmic=logarithmic
+            f"{owner}.{name}", values.shape, rule.unit, start, bounds, is_constant=True, logarithmic=logarithmic
         )

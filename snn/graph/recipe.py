@@ -8,11 +8,12 @@ from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.codec import encode_model, record_type
 from snn.graph.elements import Graph
-from snn.graph.recipe_checks import check_recipe, default_groups, resolve_objective
+from snn.graph.recipe_checks import check_recipe, default_groups, resolve_objective, with_delay_group
 from snn.graph.recipe_terms import (
     AdamW,
     CosineSchedule,
     CrossEntropy,
+    DelaySmoothing,
     MeanSquaredError,
     Objective,
     ParameterGroup,
@@ -31,6 +32,7 @@ __all__ = [
     "AdamW",
     "CosineSchedule",
     "CrossEntropy",
+    "DelaySmoothing",
     "MeanSquaredError",
     "ParameterGroup",
     "PoissonLikelihood",
@@ -52,9 +54,11 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
 
     Args:
         parameter_groups: Each parameter belongs to exactly one. With none, all train at the optimizer's `lr`.
+            Learned delays that are in none form a group of their own, at a tenth of a step.
         gradient_clip: The largest joint L2 norm of the gradients.
         surrogate: The derivative of a spike. Defaults to the model's.
         presentation_duration: What spike budgets divide counts by. Defaults to the length of the run.
+        delay_smoothing: Lets learned delays feel spikes that are further than a step away, early in training.
     """
 
     objectives: Sequence[Objective]
@@ -67,6 +71,7 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
     surrogate: Surrogate | None = None
     presentation_duration: Quantity | None = None
     schedule: CosineSchedule | StepSchedule | None = None
+    delay_smoothing: DelaySmoothing | None = None
 
     def __post_init__(self) -> None:
         lists: dict[str, tuple[type, ...]] = {
@@ -84,6 +89,7 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
             "optimizer": (AdamW,),
             "surrogate": (Surrogate, type(None)),
             "schedule": (*_SCHEDULES, type(None)),
+            "delay_smoothing": (DelaySmoothing, type(None)),
         }
         for name, kinds in singles.items():
             if not isinstance(getattr(self, name), kinds):
@@ -106,9 +112,11 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
     def resolve(self, graph: Graph) -> "TrainSpec":
         """This recipe, checked against `graph`, with predictions as output names and defaults filled in."""
         objectives = [resolve_objective(objective, graph) for objective in self.objectives]
-        groups = self.parameter_groups or default_groups(graph, self.optimizer.lr)
+        groups = with_delay_group(self.parameter_groups or default_groups(graph, self.optimizer.lr), graph)
         resolved = replace(self, objectives=objectives, parameter_groups=groups)
         check_recipe(resolved, graph)
+        if self.delay_smoothing and not graph.learned_delays:
+            raise SnnError(f"TrainSpec: delay_smoothing needs a learnable delay, and network {graph.name!r} has none")
         duration = self.presentation_ms
         if duration and abs(duration / graph.dt_ms - round(duration / graph.dt_ms)) > 1e-6:
             raise SnnError(f"TrainSpec: presentation_duration {duration:g} ms is not whole steps of {graph.dt_ms:g} ms")
@@ -127,6 +135,7 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
             "surrogate": self.surrogate and encode_model(self.surrogate, fresh=fresh),
             "presentation_ms": self.presentation_ms,
             "schedule": self.schedule and _tagged(self.schedule),
+            **({"delay_smoothing": _plain(self.delay_smoothing)} if self.delay_smoothing else {}),
         }
 
     @classmethod
@@ -144,6 +153,8 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
                 "presentation_ms": data["presentation_ms"] and data["presentation_ms"] * ms,
                 "schedule": data["schedule"] and _untagged(data["schedule"], _SCHEDULES),
             }
+            if smoothing := data.get("delay_smoothing"):
+                terms["delay_smoothing"] = DelaySmoothing.from_record(smoothing)
             return cls.from_record({key: value for key, value in data.items() if key != "format"} | terms)
         except (KeyError, TypeError, AttributeError) as error:
             raise SnnError(f"the training recipe is damaged: {type(error).__name__}: {error}") from error

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Signal
+from snn.graph.learned_delays import LEARNING_RATE_STEPS
 from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup, SpikeBudgetPenalty, StopGradient
 
 
@@ -63,6 +64,8 @@ def resolve_objective(objective: Objective, graph: Graph) -> Objective:
             "Name it with net.output"
         )
     output = graph.outputs[name]
+    if isinstance(objective, CrossEntropy) and len(output.cell_shape) > 1:
+        raise SnnError(f"{what}: expected a row of class scores, but output {name!r} is {output.shape}; add a readout")
     if isinstance(objective, CrossEntropy) and output.width < 2:
         raise SnnError(f"{what}: output {name!r} is 1 wide, and a softmax needs at least 2 classes")
     masks = [i for i in graph.inputs.values() if i.signal_type == "mask"]
@@ -76,11 +79,20 @@ def resolve_objective(objective: Objective, graph: Graph) -> Objective:
 
 
 def default_groups(graph: Graph, lr: float) -> list[ParameterGroup]:
-    """One group of the trainable parameters, at this learning rate, and one of the frozen."""
-    trainable = [name for name, parameter in graph.parameters.items() if parameter.trainable]
+    """One group of the trainable parameters, at this learning rate, and one of the frozen. Delays are in neither."""
+    trainable = [name for name, w in graph.parameters.items() if w.trainable and name not in graph.learned_delays]
     fixed = [name for name, parameter in graph.parameters.items() if not parameter.trainable]
     groups = (("trainable", trainable, lr), ("frozen", fixed, 0.0))
     return [ParameterGroup(members, name, rate, frozen=not rate) for name, members, rate in groups if members]
+
+
+def with_delay_group(groups: Sequence[ParameterGroup], graph: Graph) -> list[ParameterGroup]:
+    """These groups, and one for the learned delays that they leave out. A weight's rate would hardly move a delay."""
+    listed, names = {name for group in groups for name in group.parameters}, {group.name for group in groups}
+    if not (rest := [name for name in graph.learned_delays if name not in listed]):
+        return list(groups)
+    name = "other delays" if "delays" in names else "delays"
+    return [*groups, ParameterGroup(rest, name, LEARNING_RATE_STEPS * graph.dt_ms)]
 
 
 def _check_groups(spec: Terms, graph: Graph) -> None:
@@ -123,7 +135,7 @@ def _reached(spec: Terms, graph: Graph, signals: Iterable[str]) -> set[str]:
             found.update(population.parameter_ids)
             pending += [p.signal.id for p in graph.projections.values() if p.target == owner and p.enabled]
         elif projection := graph.projections.get(owner):
-            found.update(projection.parameter_ids)
+            found.update(projection.parameter_ids, [projection.learned_delay] if projection.learned_delay else [])
             pending.append(f"{projection.target}.voltage")  # a synapse may read the voltage
             pending += [projection.source] if projection.source else []
         elif operation := graph.operations.get(owner):

@@ -1,7 +1,7 @@
 """The vocabulary of a training recipe. Signals are kept by id, so every term is plain data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any, Self, cast
@@ -10,6 +10,7 @@ from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
 from snn.graph.codec import Stored
 from snn.settings import whole_number
+from snn.units import Quantity, ms, scalar
 
 
 class Term(Stored):
@@ -106,7 +107,7 @@ class ParameterGroup(Term, stored_as="parameter_group"):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(Term, stored_as="adamw"):
-    """PyTorch's AdamW. `lr` serves a recipe without parameter groups. Neuron and synapse constants never decay."""
+    """PyTorch's AdamW. `lr` serves a recipe without parameter groups. Constants, biases and delays never decay."""
 
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
@@ -163,6 +164,34 @@ class StepSchedule(Term, stored_as="step"):
     def factor(self, update: int, per_epoch: int) -> float:
         """The multiplier of every learning rate at an update, counted from 0."""
         return self.gamma ** (update // (self.every * per_epoch))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelaySmoothing(Term, stored_as="delay_smoothing", keys={"width": "width_ms"}):
+    """In training, `Model.delay_smoothing` falls in a straight line from `width` to zero at `epochs`, and stays there.
+
+    Like a schedule, it has its own length. Validation and tests run without smoothing, as a stored network does.
+    """
+
+    width: Quantity
+    epochs: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "width", scalar(self.width, "ms", "DelaySmoothing: width") * ms)
+        if self.width.value <= 0:
+            raise SnnError(f"DelaySmoothing: width must be a positive time; got {self.width!r}")
+        check_number(self, "epochs", 0, above=True)
+
+    def at(self, update: int, per_epoch: int) -> Quantity:
+        """The width at an update, counted from 0."""
+        return self.width * max(0.0, 1 - update / (self.epochs * per_epoch))
+
+    def to_record(self) -> dict[str, Any]:
+        return super().to_record() | {"width_ms": self.width.value}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        return super().from_record({**record, "width_ms": record["width_ms"] * ms})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,8 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
             delay = ""
         elif k.delays:
             delay = repr(k.delays)
+        elif k.learned_delay:
+            delay = "learned, {:g} to {:g} ms".format(*net.delay_bounds(k.learned_delay))
         elif compiled:
             delay = f"{k.delay_steps * net.dt_ms:g} ms"
         else:
@@ -42,7 +44,7 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
         ],
         "Populations": [
             ("name", "size", "neuron"),
-            *((p.id, str(p.size), repr(p.neuron)) for p in net.populations.values()),
+            *((p.id, _shape(p.shape) if p.shape else str(p.size), repr(p.neuron)) for p in net.populations.values()),
         ],
         "Projections": [
             ("name", "source", "target", "synapse", "delay", "connections"),
@@ -50,7 +52,7 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
         ],
         "Operations": [
             ("name", "kind", "source", "shape", "unit"),
-            *((o.id, o.kind, o.source, _shape(o.shape), o.unit) for o in net.operations.values()),
+            *((o.id, o.describe(), o.source, _shape(o.shape), o.unit) for o in net.operations.values()),
         ],
         "Parameters": [
             ("name", "shape", "values", "unit", "start", "range"),

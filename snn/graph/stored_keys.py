@@ -42,6 +42,9 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     "Edges": ("sources", "targets"),
     "Background": ("sources", "targets", "rate_hz", "dt_ms", "salt"),
     "Delays": ("times", "seed", "least_steps"),
+    "Conv2d": ("kernel_size", "stride", "padding", "dilation", "groups"),
+    "Convolution": ("sources", "targets", "window", "source_shape", "out_shape", "skip_autapses"),
+    "Pooling": ("operation", "size", "stride"),
     # The records of training.json. Objectives and schedules name their type under "kind".
     "recipe": (
         *("objectives", "parameter_groups", "optimizer", "regularizers", "stop_gradients"),
@@ -55,6 +58,7 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     "spike_budget": ("signals", "ceiling_hz", "strength"),
     "cosine": ("epochs", "warmup_epochs", "floor"),
     "step": ("gamma", "every"),
+    "delay_smoothing": ("width_ms", "epochs"),
     # The interventions in a simulation's metrics.json, by their "kind".
     "drop_spikes": ("population_id", "probability", "seed"),
     "add_poisson_spikes": ("population_id", "rate_hz", "seed"),

@@ -284,15 +284,15 @@ def with_scaling(weight: Any, scaling: Literal["fan_in", "direct"]) -> Any:
     return replace(weight, scaling=scaling)
 
 
-def checked_array(value: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """A private, read-only copy of an array or tensor of finite numbers with this shape."""
+def checked_array(value: Any, shape: tuple[int, ...], what: str, axes: str | None = None) -> np.ndarray:
+    """A private, read-only copy of an array or tensor of finite numbers with this shape, which `axes` explains."""
     if is_sparse(value) and tuple(getattr(value, "shape", ())) == shape:
         value = value.to_dense() if isinstance(value, Tensor) else value.toarray()
     array = value if is_sparse(value) and hasattr(value, "shape") else as_regular(value, what)
     if isinstance(array, np.ndarray) and (array.dtype.kind not in "biuf" or not array.ndim):
         raise SnnError(f"{what}: expected an array of shape {shape}, got {value!r}")
     if array.shape != shape:
-        axes = "as [source, target]" if len(shape) == 2 else "with one value for each connection or cell"
+        axes = axes or ("as [source, target]" if len(shape) == 2 else "with one value for each connection or cell")
         hint = "; transpose it" if array.shape == shape[::-1] else ""
         raise SnnError(f"{what}: expected shape {shape}, {axes}, got {tuple(array.shape)}{hint}")
     if array.size and not -LARGEST <= float(array.min()) <= float(array.max()) <= LARGEST:

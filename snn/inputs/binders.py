@@ -12,7 +12,7 @@ from snn.inputs import checks
 from snn.inputs.bindings import DenseArrayBinding, EventStreamBinding, PoissonInputBinding
 from snn.inputs.draws import RATE_CHOICE, uniforms
 from snn.inputs.protocol import binding_source, input_row
-from snn.inputs.streams import EventStream, PoissonStream, Value
+from snn.inputs.streams import EventStream, PoissonStream, Value, in_shape
 from snn.storage import check_size
 
 _USE_BACKGROUND = "; for true Poisson counts at any rate, give the cells a background with net.poisson"
@@ -36,7 +36,7 @@ def bind_dense(graph: Graph, binding: DenseArrayBinding) -> Bound:
     if array.ndim == len(declared.shape) - 1:
         array = array[:, None]
     if array.ndim != len(declared.shape) or array.shape[2:] != features:
-        misplaced = features and features[0] in shape[:-1]
+        misplaced = len(features) == 1 and features[0] in shape[:-1]
         hint = "; the axes look out of order: put time first and channels last" if misplaced else ""
         raise SnnError(f"{what} must have shape {declared.shape}, got {shape}{hint}")
     if not array.size:
@@ -67,8 +67,8 @@ def bind_events(graph: Graph, binding: EventStreamBinding) -> Bound:
         if at == before:
             raise SnnError(f"{what} has a duplicate event: (step, batch, channel) = {at}, at index {i + 1}")
         raise SnnError(f"{what} must be ordered by step, batch and channel, but {at} at index {i + 1} follows {before}")
-    row = input_row(declared, "event_stream", shape, event_count=len(events), source=source)
-    return Bound(EventStream(events, shape), row)
+    stream = EventStream(events, (steps, batch, *declared.signal.cell_shape))
+    return Bound(stream, input_row(declared, "event_stream", stream.shape, event_count=len(events), source=source))
 
 
 def bind_poisson(graph: Graph, binding: PoissonInputBinding, first_step: int = 0) -> Bound:
@@ -98,7 +98,7 @@ def bind_poisson(graph: Graph, binding: PoissonInputBinding, first_step: int = 0
     row = input_row(
         declared,
         "poisson",
-        (steps, batch, width),
+        (steps, batch, *declared.signal.cell_shape),
         protocol="categorical_rate" if binding.categorical else "fixed_rate",
         rates_hz=rates.tolist(),
         realized_rates_hz=rates[choice].tolist(),
@@ -106,4 +106,6 @@ def bind_poisson(graph: Graph, binding: PoissonInputBinding, first_step: int = 0
         selection="uniform_independent_per_presentation" if binding.categorical else "constant",
         **({"first_step": first_step} if first_step else {}),
     )
-    return Bound(PoissonStream(chance, samples, steps, seed, rank, first_step), row)
+    return Bound(
+        in_shape(PoissonStream(chance, samples, steps, seed, rank, first_step), declared.signal.cell_shape), row
+    )

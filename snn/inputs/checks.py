@@ -140,7 +140,7 @@ def spike_width(declared: Input, route: str) -> int:
             f"input {declared.id!r}: {route} needs signal type 'spikes' and shape (time, batch, channels), "
             f"but the graph declares {declared.signal_type!r} of shape {declared.shape}"
         )
-    return int(declared.shape[2])
+    return declared.signal.width
 
 
 def json_copy(what: str, record: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from snn.inputs.encoders import (
 )
 from snn.inputs.protocol import file_source, input_row, make_protocol
 from snn.inputs.resolve import BoundInputs, check_dense_size
-from snn.inputs.streams import PoissonStream, Value, whole_tensor
+from snn.inputs.streams import PoissonStream, Value, in_shape, whole_tensor
 from snn.inputs.targets import Target, snapshot_targets, target_row
 from snn.settings import flag
 from snn.storage import array_names, check_format, read_arrays, write_arrays
@@ -113,7 +113,7 @@ class Snapshot:
             value = value.draw(0, self.steps)
         mask = None if self.mask is None else torch.from_numpy(self.mask.take(samples, axis=1))
         inputs: dict[str, Value] = {} if mask is None else dict.fromkeys(self.inputs, mask)
-        inputs[self.binding.input_id] = value
+        inputs[self.binding.input_id] = in_shape(value, self.inputs[self.binding.input_id].signal.cell_shape)
         targets = {name: target.take(samples) for name, target in self.targets.items()}
         return Batch(inputs, targets, torch.from_numpy(samples), mask)
 
@@ -168,8 +168,8 @@ def _encoder_type(settings: DatasetEncoder) -> type[Encoder]:
     return kind
 
 
-def _check_graph(graph: Graph, binding: DatasetSnapshotBinding, kind: type[Encoder]) -> int:
-    """The width of the input, having checked that the snapshot covers the whole graph."""
+def _check_graph(graph: Graph, binding: DatasetSnapshotBinding, kind: type[Encoder]) -> tuple[int, ...]:
+    """The shape of the channels of the input, having checked that the snapshot covers the whole graph."""
     masks = [i.id for i in graph.inputs.values() if i.signal_type == "mask" and i.id != binding.input_id]
     if {binding.input_id, *(masks if binding.mask_key else ())} != set(graph.inputs):
         raise SnnError(
@@ -182,7 +182,18 @@ def _check_graph(graph: Graph, binding: DatasetSnapshotBinding, kind: type[Encod
             f"input {declared.id!r}: the {binding.encoder.kind} encoder needs the signal type "
             f"{' or '.join(map(repr, kind.signal_types))}, but the graph declares {declared.signal_type!r}"
         )
-    return int(declared.shape[2])
+    return declared.signal.cell_shape
+
+
+def _as_rows(what: str, features: np.ndarray, channels: tuple[int, ...]) -> np.ndarray:
+    """The features for an input with several axes, which they may have too, with one axis of channels."""
+    axes, width = len(channels), math.prod(channels)
+    if features.ndim > axes and features.shape[-axes:] == channels:
+        return features.reshape(*features.shape[:-axes], width)
+    if features.shape[-1:] != (width,):
+        expected = f"the input's shape {channels}, or in its {width} channels as one axis"
+        raise SnnError(f"the features of {what} must end in {expected}; got shape {features.shape}")
+    return features
 
 
 def _sample_count(what: str, arrays: Mapping[str, np.ndarray], binding: DatasetSnapshotBinding) -> int:
@@ -221,7 +232,7 @@ def open_snapshot(graph: Graph, binding: DatasetSnapshotBinding) -> Snapshot:
     if Path(path).suffix.lower() != ".npz":
         raise SnnError(f"{what} must be an .npz file")
     kind = _encoder_type(binding.encoder)
-    width = _check_graph(graph, binding, kind)
+    channels = _check_graph(graph, binding, kind)
     if _FORMAT_KEY in array_names(path):
         version = checks.whole(f"the format of {what}", read_arrays(path, [_FORMAT_KEY])[_FORMAT_KEY])
         check_format(what, version, SNAPSHOT_FORMAT)
@@ -234,9 +245,11 @@ def open_snapshot(graph: Graph, binding: DatasetSnapshotBinding) -> Snapshot:
         stored = read_arrays(path, (keys | target_keys).values())
         stored = {key: checks.as_array(f"array {key!r} of {what}", array) for key, array in stored.items()}
         arrays = {role: stored[key] for role, key in (keys | target_keys).items()}
+        if "features" in arrays and len(channels) > 1:
+            arrays["features"] = _as_rows(what, arrays["features"], channels)
         total = _sample_count(what, arrays, binding)
         selected = _select(binding, what, total)
-        encoder = kind(Request(binding.encoder, what, graph.dt_ms, width, total, selected), arrays)
+        encoder = kind(Request(binding.encoder, what, graph.dt_ms, math.prod(channels), total, selected), arrays)
 
     mask = arrays.get("mask")
     if mask is not None:

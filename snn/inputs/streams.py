@@ -1,6 +1,7 @@
 """Spikes that stay compact until a window of steps is read."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,8 @@ from snn.kernels.cpu.threads import parallel_map, thread_shares
 
 _CELLS_A_THREAD = 1 << 21  # some 200 microseconds of drawing
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
+"""(time, batch, channels), where the channels may have several axes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +30,11 @@ class EventStream:
         return np.sort(self.events)
 
     def read(self, start: int, stop: int, device: torch.device) -> Tensor:
-        steps, batch, width = self.shape
-        events, row = self.events, batch * width
+        events, steps, row = self.events, self.shape[0], math.prod(self.shape[1:])
         if (start, stop) != (0, steps):
             first, last = np.searchsorted(self._ordered, (start * row, stop * row))
             events = self._ordered[first:last] - start * row
-        shape = (stop - start, batch, width)
+        shape = (stop - start, *self.shape[1:])
         index = torch.from_numpy(events).to(device, non_blocking=True)
         if self.dtype == torch.bool and index.is_cpu:
             out = torch.from_numpy(np.empty(shape, bool)).zero_()  # NumPy asks for huge pages, which are cheaper
@@ -63,15 +64,16 @@ class PoissonStream:
 
     @property
     def shape(self) -> Shape:
-        return self.steps, self.chance.shape[0], self.chance.shape[1]
+        return self.steps, *self.chance.shape
 
     def draw(self, start: int, stop: int) -> EventStream:
         window = self.first_step + start, self.first_step + stop
         shares = thread_shares(len(self.samples), 1 + self.chance.size * (stop - start) // _CELLS_A_THREAD)
         room = int(1.1 * float(self.chance.sum()) * (stop - start) / len(shares))
+        chance = self.chance.reshape(len(self.chance), -1)
 
         def draw(rows: tuple[int, int]) -> np.ndarray:
-            return bernoulli_events(self.chance, self.samples, rows, self.seed, self.epoch, self.dropout, *window, room)
+            return bernoulli_events(chance, self.samples, rows, self.seed, self.epoch, self.dropout, *window, room)
 
         events = np.concatenate(parallel_map(draw, shares)) if len(shares) > 1 else draw(shares[0])
         return EventStream(events, (stop - start, *self.shape[1:]))
@@ -89,6 +91,17 @@ class PoissonStream:
 
 Value = Tensor | EventStream | PoissonStream
 """An input that is ready for `snn.Model`."""
+
+
+def in_shape(value: Value, channels: tuple[int, ...]) -> Value:
+    """A (time, batch, width) input with its last axis cut into `channels`, in C order. Nothing is copied."""
+    if len(channels) == 1:
+        return value
+    if isinstance(value, Tensor):
+        return value.unflatten(2, channels)
+    if isinstance(value, EventStream):
+        return replace(value, shape=(*value.shape[:2], *channels))
+    return replace(value, chance=value.chance.reshape(-1, *channels))
 
 
 def whole_tensor(value: Value, device: torch.device | str) -> Tensor:

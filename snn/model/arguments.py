@@ -10,6 +10,7 @@ from snn.errors import SnnError
 from snn.graph.elements import Graph
 from snn.kernels import Program, Stream
 from snn.model.names import is_internal
+from snn.model.shapes import ResultShapes, as_rows
 from snn.model.state import State
 from snn.settings import whole_number
 
@@ -17,7 +18,7 @@ from snn.settings import whole_number
 def checked_inputs(
     graph: Graph, inputs: Any, like: Tensor, steps: int | None, batch: int | None
 ) -> tuple[dict[Any, Tensor | Stream], int, int]:
-    """The inputs by signal id, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
+    """The inputs by signal id, as rows, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
     if not isinstance(inputs, (dict, Mapping)):  # the first test is far quicker
         raise SnnError(f"expected a dict with the inputs {list(graph.inputs)}, got {type(inputs).__name__}")
     if inputs.keys() != graph.inputs.keys():
@@ -49,7 +50,7 @@ def checked_inputs(
                         "convert it with .float(), or the model with .double()"
                     )
                 x = x.to(like.dtype)
-        checked[f"{name}.value"] = x
+        checked[f"{name}.value"] = x if len(shape) <= 3 else as_rows(x)
     if steps is None:
         raise SnnError(f"network {graph.name!r} has no input to take the length of a run from; pass steps=")
     return checked, steps, batch or 1
@@ -120,14 +121,21 @@ def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str
     return {name: known[name] for name in names}
 
 
-def check_state(state: Any, signature: str, program: Program, batch: int, like: Tensor) -> None:
+def check_state(
+    state: Any, signature: str, program: Program, shapes: ResultShapes | None, batch: int, like: Tensor
+) -> None:
     """Refuses a state that this run cannot continue."""
     if not isinstance(state, State):
         raise SnnError(f"state: expected an earlier run's .state, got {type(state).__name__}")
     if state.signature != signature:
         raise SnnError("the state belongs to another network: its dt, neurons, synapses, sizes or delays differ")
+    values: dict[Any, tuple[int, ...]]
+    history: dict[Any, tuple[int, ...]]
     values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if not is_internal(k)}
     history = {signal: (lag, batch, program.widths[signal]) for signal, lag in program.lags.items() if lag}
+    if shapes:
+        values = {name: (batch, *shapes.variables[name]) for name in values}
+        history = {signal: (*shape[:2], *shapes.history[signal]) for signal, shape in history.items()}
     parts: list[tuple[Any, Any]] = [(values, state.variables), (history, state.history)]
     for expected, found in parts:
         for name, shape in expected.items():

@@ -12,9 +12,10 @@ from snn.graph.elements import Parameter
 from snn.kernels.capture import CapturedCalls, conditions
 from snn.kernels.program import Tensors, read_stream
 from snn.model.constraints import values_to_check
+from snn.model.formulas import Results
 from snn.model.interventions import ScaleProjection
-from snn.model.names import is_internal
-from snn.model.plan import Plan, Results
+from snn.model.names import SMOOTHING, is_internal
+from snn.model.plan import Plan
 
 _CAPTURED = {"cpu": "cpu", "cuda": "triton"}
 """The backend whose calls can be captured, by device."""
@@ -128,11 +129,9 @@ class Evaluation(NamedTuple):
         plan, program = self.plan, self.plan.program
         if not program.groups:
             return kernels.Result({}, {}, {}, {})
-        weights = plan.weights(values)
-        for scale in self.scales:
-            for link in (link for link, owner in plan.owners.items() if owner.id == scale.projection_id):
-                weights[link] = weights[link] * scale.factor
-        learned = {name: values[name] for group in program.groups.values() for name in group.learned}
+        if SMOOTHING in inputs:  # it comes with the inputs, so that a capture reads it anew at each call
+            values = values | {SMOOTHING: inputs[SMOOTHING]}  # type: ignore[dict-item]
+        weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
         start = {}
         for name, group in program.groups.items():
             if not variables or name not in plan.graph.populations:

@@ -22,6 +22,7 @@ class Purpose(StrEnum):
     ROUNDING_ERROR = auto()
     """A state that compensates a tally."""
     DT = auto()
+    SMOOTHING = auto()
     SURROGATE = auto()
     """A constant of the surrogate, by its name."""
 
@@ -43,6 +44,8 @@ KEYS = Internal(Purpose.KEYS)
 """The input that brings Poisson backgrounds a random key for each step and sample."""
 DT = Internal(Purpose.DT)
 """The constant that holds the time step, in ms."""
+SMOOTHING = Internal(Purpose.SMOOTHING)
+"""The constant, supplied by each call, that sets how widely learned delays are smoothed."""
 
 
 def is_internal(name: Hashable) -> bool:

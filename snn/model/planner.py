@@ -12,7 +12,8 @@ from snn.graph.bundle import Bundle
 from snn.model.arguments import recorded_signals
 from snn.model.fingerprint import Fingerprint
 from snn.model.interventions import check_spiking
-from snn.model.plan import Plan, make_plan
+from snn.model.lowering import make_plan
+from snn.model.plan import Plan
 
 
 class Wishes(NamedTuple):

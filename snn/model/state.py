@@ -26,9 +26,9 @@ class State(Mapping[str, Tensor]):
     """
 
     variables: Mapping[str, Tensor]
-    """(batch, size) by name, such as "h.voltage" or "x_h.current"."""
+    """(batch, *cells) by name, such as "h.voltage" or "x_h.current"."""
     history: Mapping[str, Tensor]
-    """(delay, batch, width), oldest first, by the id of each signal that a delayed projection reads."""
+    """(delay, batch, *cells), oldest first, by the id of each signal that a delayed projection reads."""
     completed_steps: int
     signature: str
     """Identifies the dynamics and wiring that the state belongs to."""
@@ -65,12 +65,16 @@ def signature(graph: Graph) -> str:
     Saved states hold this digest. Append to an entry only for networks that use a new feature, so that theirs stays.
     """
     cells = {p.id: [p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
+    for p in graph.populations.values():
+        cells[p.id] += [p.shape] if p.shape else []
     wiring: dict[str, list[object]] = {}
     for k in graph.projections.values():
         width = graph.signals[k.source].width if k.source else None
         wiring[k.id] = [k.source, width, k.target, k.port, k.synapse.kind, k.delay_steps, k.enabled]
         if k.delays:  # with the connections, since they say which delay is whose
             wiring[k.id] += [encode(k.delays)[0], encode(graph.connectivity(k.weight).parameter_entries())[0]]
+        if k.learned_delay:  # their values may differ, as weights may
+            wiring[k.id] += ["learned", graph.delay_limits(k)[1]]
     return digest([graph.dt_ms, cells, wiring])
 
 

@@ -13,7 +13,8 @@ from snn.dynamics.base import Values, is_built_in
 from snn.dynamics.probe import probe
 from snn.graph.elements import Population
 from snn.kernels.program import Name, Tensors
-from snn.model.names import DT, Internal, Purpose
+from snn.model.delays import smoothed
+from snn.model.names import DT, SMOOTHING, Internal, Purpose
 from snn.model.synapses import SynapseUse
 
 
@@ -104,6 +105,11 @@ class Cells:
         for use, part in self.synapses:
             projection = use.first
             arrived = drives[use.name] if projection.enabled else zero
+            if projection.learned_delay:
+                arrived, filters = smoothed(projection, arrived, state, constants[SMOOTHING])
+                new |= filters
+            if projection.bias and projection.enabled:
+                arrived = arrived + constants[projection.bias]
             result = projection.synapse.step(
                 part.read_state(state), arrived, before.voltage, part.read_constants(constants)
             )
@@ -140,7 +146,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class Relay:
-    """Emits its one drive: a linear map of a signal, or an input that is summed over time."""
+    """Emits its one drive: a linear map or a pool of a signal, or an input that is summed over time."""
 
     signal: str
     link: str

@@ -44,7 +44,7 @@ def synapse_uses(graph: Graph, stopped: Collection[str], recorded: Collection[st
     read |= {op.source for op in graph.operations.values()} | {k.source or "" for k in graph.projections.values()}
     sets: dict[object, list[Projection]] = {}
     for k in graph.projections.values():
-        is_plain = is_built_in(type(k.synapse)) and not k.synapse.learnable and not k.synapse.drawn
+        is_plain = is_built_in(type(k.synapse)) and not (k.constant_ids or k.synapse.drawn or k.learned_delay)
         shares = is_plain and k.enabled and graph.connectivity(k.weight).shares_synapse and k.signal.id not in read
         sets.setdefault((k.target, k.port, k.synapse) if shares else k.id, []).append(k)
     uses = [SynapseUse(tuple(members)) for members in sets.values()]

@@ -92,9 +92,9 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
             label, kind = known[name].id, known[name].signal_type
         else:
             label, kind = name, "spikes" if is_spikes(name, value) else "voltage" if name.endswith("voltage") else ""
-        if value.ndim == 3 and kind == "spikes":
+        if value.ndim >= 3 and kind == "spikes":
             spikes[label] = value
-        elif value.ndim == 3 and kind == "voltage":
+        elif value.ndim >= 3 and kind == "voltage":
             voltages[label] = value
     if "spike_times" in metrics.get("simulation", {}):
         # Time counts from the start of this run, as it does for the recordings.

@@ -1,8 +1,9 @@
 """The circuit diagram: inputs on the left, outputs on the right, and the populations of a loop in one column."""
 
+import math
 import textwrap
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -23,6 +24,8 @@ _BOX = np.array([1.5, 0.66])
 _PITCH = np.array([3.2, 1.7])
 _LARGEST = np.array([24, 16])
 _BENDS = [side * size / 10 for size in range(1, 9) for side in (-1, 1)]  # gentlest first
+_MOST_LABELLED_WIRES = 20  # more labels would hide each other, and the wires
+_TIMES = " \N{MULTIPLICATION SIGN} "
 _FILLS = {"input": "#eeeeee", "population": "#dbe9f6", "output": "#e3f1dc"}
 _LINES = {"excitatory": ("#b2182b", "-|>"), "inhibitory": ("#2166ac", "-["), "readout": ("#666666", "->")}
 
@@ -78,7 +81,8 @@ def circuit(source: Any, *, ax: Axes | None = None) -> Axes:
         )
         backing = {"fc": "white", "ec": "none", "pad": 1}
         x, y = _apex(start, end, bend)
-        ax.text(x, y, plain(wire.label), size=7 * zoom, color=colour, ha="center", va="center", bbox=backing)
+        if wire.label:
+            ax.text(x, y, plain(wire.label), size=7 * zoom, color=colour, ha="center", va="center", bbox=backing)
     kinds = [kind for kind in _LINES if any(wire.kind == kind for wire in wires)]
     if kinds:
         legend(ax, [(Line2D([], [], color=_LINES[kind][0]), kind) for kind in kinds])
@@ -112,12 +116,13 @@ def _graph_of(source: Any) -> "Graph":
 
 def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
     """Each box's second line, and the wires. Operations become the label of the wire that passes through them."""
+    from snn.graph.convolution import Convolution
 
     def origin(signal_id: str) -> tuple[Key, list[str]]:
         signal = graph.signals[signal_id]
         steps: list[str] = []
         while signal.owner in graph.operations:
-            steps.insert(0, graph.operations[signal.owner].kind.replace("_", " "))
+            steps.insert(0, graph.operations[signal.owner].describe().replace("_", " "))
             signal = graph.signals[graph.operations[signal.owner].source]
         if signal.owner in graph.inputs:
             return ("input", signal.owner), steps
@@ -125,11 +130,9 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
         shown = [] if signal.variable == "spikes" else [signal.variable.replace("_", " ")]
         return ("population", owner), [*shown, *steps]
 
-    boxes = {
-        ("input", i.id): f"{i.signal.width} \N{MULTIPLICATION SIGN} {i.signal_type}" for i in graph.inputs.values()
-    }
+    boxes = {("input", i.id): _sized(i.signal.cell_shape, i.signal_type) for i in graph.inputs.values()}
     for p in graph.populations.values():
-        boxes["population", p.id] = f"{p.size} \N{MULTIPLICATION SIGN} {type(p.neuron).__name__}"
+        boxes["population", p.id] = _sized(p.cell_shape, type(p.neuron).__name__)
     wires = []
     for link in graph.projections.values():
         if link.source is None:
@@ -138,13 +141,26 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
         delay = [f"delay {link.delay_steps * graph.dt_ms:g} ms"] if link.delay_steps else []
         if link.delays:
             delay = textwrap.wrap(f"delay {link.delays!r}", 24)
+        if link.learned_delay:
+            delay = ["learned delay", "{:g} to {:g} ms".format(*graph.delay_bounds(link.learned_delay))]
+        if isinstance(connectivity := graph.connectivity(link.weight), Convolution):
+            steps += textwrap.wrap(connectivity.describe(), 24)
         label = "\n".join([*steps, type(link.synapse).__name__, *delay])
         wires.append(_Wire(start, ("population", link.target), link.port, label, link.enabled))
     for name, signal in graph.outputs.items():
-        boxes["output", name] = f"{signal.width} {'per step' if signal.is_sequence else 'per sample'}"
+        boxes["output", name] = (
+            f"{_TIMES.join(map(str, signal.cell_shape or (1,)))} {'per step' if signal.is_sequence else 'per sample'}"
+        )
         start, steps = origin(signal.id)
         wires.append(_Wire(start, ("output", name), "readout", "\n".join(textwrap.fill(step, 18) for step in steps)))
+    if len(wires) > _MOST_LABELLED_WIRES:
+        wires = [replace(wire, label="") for wire in wires]
     return boxes, wires
+
+
+def _sized(shape: tuple[int, ...], noun: str) -> str:
+    """Such as "30 x LIF", or "12 x 30 x 30 LIF"."""
+    return f"{_TIMES.join(map(str, shape))} {noun}" if len(shape) > 1 else f"{math.prod(shape)}{_TIMES}{noun}"
 
 
 def _layout(boxes: dict[Key, str], wires: list[_Wire]) -> dict[Key, np.ndarray]:

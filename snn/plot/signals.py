@@ -45,7 +45,10 @@ def _check_sample(name: str, sample: int, batch: int) -> None:
 
 
 def sequences(recordings: Mapping[str, Any], sample: int | None) -> dict[str, np.ndarray]:
-    """Each recording as (time, batch, cells), cut to one sample unless `sample` is None. Skips spike times."""
+    """Each recording as (time, batch, cells), cut to one sample unless `sample` is None. Skips spike times.
+
+    Cells with several axes are numbered in C order.
+    """
     if not isinstance(recordings, Mapping):
         raise SnnError(f"recordings must map names to arrays, as in {{'E': spikes}}; got a {type(recordings).__name__}")
     result = {}
@@ -53,13 +56,13 @@ def sequences(recordings: Mapping[str, Any], sample: int | None) -> dict[str, np
         if _is_spike_times(value):
             continue
         value = value if hasattr(value, "shape") else np.asarray(value)
-        if len(value.shape) not in (2, 3) or 0 in value.shape:
+        if len(value.shape) < 2 or 0 in value.shape:
             raise SnnError(f"{name!r} must be (time, batch, cells) or (time, cells); got shape {tuple(value.shape)}")
         value = value[:, None] if len(value.shape) == 2 else value
         if sample is not None:
             _check_sample(name, sample, value.shape[1])
             value = value[:, sample][:, None]
-        result[name] = as_array(value)
+        result[name] = as_array(value).reshape(*value.shape[:2], -1)
     return result
 
 
