@@ -1,12 +1,13 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
 from snn.kernels.backends import BACKENDS, choose_backend
-from snn.kernels.links import Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Sparse
+from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
 __all__ = [
     "BACKENDS",
+    "Conv2d",
     "Dense",
     "Group",
     "Identity",
@@ -16,6 +17,7 @@ __all__ = [
     "LinkKind",
     "Masked",
     "Poisson",
+    "Pool2d",
     "Program",
     "Result",
     "Sparse",

@@ -123,7 +123,11 @@ class Engine(ABC):
             return
         target = rows_of(work, buffers, View(operation.target), start, stop)
         method = "transpose" if work.backward else "product"
-        result = getattr(kind, method)(x, self.prepared_weight(name))
+        if operation.at:
+            at = rows_of(work, buffers, operation.at, start, stop).float().flatten(0, 1)
+            result = kind.transpose_at(at, x, self.prepared_weight(name))
+        else:
+            result = getattr(kind, method)(x, self.prepared_weight(name))
         result = fitted(name, method, result, (len(x), target.shape[-1])).unflatten(0, target.shape[:2])
         (target.add_ if operation.add else target.copy_)(result)
 

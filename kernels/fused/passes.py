@@ -62,6 +62,8 @@ class Product(NamedTuple):
     target: Buffer
     add: bool = False
     """Add to the target instead."""
+    at: View | None = None
+    """For the transpose of a link that is not linear, the signal that its product read."""
 
 
 class WeightGradient(NamedTuple):
@@ -111,6 +113,7 @@ class Stage(NamedTuple):
         """Those that the stage reads or writes, in order, with repeats."""
         for product in (*self.before, *self.recurrent):
             yield from (product.source.buffer, product.target)
+            yield from [product.at.buffer] if product.at else []
         for update in self.updates:
             yield from (view.buffer for view in (*update.feeds, *update.emits) if view)
             yield from (Buffer(Holds.CARRY, update.group), Buffer(Holds.TABLE, update.group))

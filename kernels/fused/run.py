@@ -248,7 +248,12 @@ class FusedScan:
                 if spread:  # what a quicker connection delivered before the run began has no gradient here
                     d_drive = torch.cat([d_drive.new_zeros(spread, *d_drive.shape[1:]), d_drive])
                 d_drive = with_taps(d_drive, spread, later=True)
-                d_past = link.kind.transpose(d_drive, self.engine.prepared_weight(name))
+                weight = self.engine.prepared_weight(name)
+                if link.kind.linear:
+                    d_past = link.kind.transpose(d_drive, weight)
+                else:
+                    past = self.arguments[Role.HISTORY, signal][-lag:].flatten(0, 1)
+                    d_past = link.kind.transpose_at(past, d_drive, weight)
                 d_past = fitted(name, "transpose", d_past, (len(d_drive), total.shape[-1]))
                 total[-lag:] += d_past.unflatten(0, (lag, -1))
         return total

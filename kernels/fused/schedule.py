@@ -35,12 +35,7 @@ class Schedule:
             name: Rules(trace(name, group, program.drives[name], self.signals[name]))
             for name, group in program.groups.items()
         }
-        self.binary = frozenset(
-            signal
-            for name, rules in self.rules.items()
-            for signal, node in zip(self.signals[name], rules.forward.emits, strict=True)
-            if node.binary
-        )
+        self.binary = self._binary_signals()
         """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
         d_drives = {
             drive: Buffer(Holds.D_DRIVE, name, index)
@@ -54,6 +49,19 @@ class Schedule:
         """The tape of the last backward pass, for the next call to take."""
         self._needs: dict[tuple[Key, ...], Needs] = {}
         self._passes: dict[tuple[Needs, frozenset[Name] | None], Pass] = {}
+
+    def _binary_signals(self) -> frozenset[Name]:
+        program, binary = self.program, set[Name]()
+        for name in (name for stage in program.stages for name in stage):
+            rule, relayed = self.rules[name].forward, set()
+            for drive, node in zip(program.drives[name], rule.feeds, strict=True):
+                first, *others = (program.links[k] for k in program.incoming[name] if program.drive_of(k) == drive)
+                if not others and first.kind.keeps_spikes and first.source in binary:
+                    relayed.add(node)
+            binary |= {
+                s for s, node in zip(self.signals[name], rule.emits, strict=True) if node.binary or node in relayed
+            }
+        return frozenset(binary)
 
     def needs(self, wanted: tuple[Key, ...]) -> Needs:
         """What it takes to get the gradients of these arguments."""
@@ -116,7 +124,8 @@ class Schedule:
             products.append(Product(outside, Link(signal, outside, kind=Identity()), View(outside), target))
         for name in sorted(program.links, key=program.recurrent.__contains__):
             if (link := program.links[name]).source == signal:
-                products.append(Product(name, link, View(self.d_drives[name], link.delay), target, bool(products)))
+                at = None if link.kind.linear else View(Buffer(Holds.SIGNAL, signal), program.lags[signal])
+                products.append(Product(name, link, View(self.d_drives[name], link.delay), target, bool(products), at))
         return tuple(products)
 
     def _backward_stage(self, names: tuple[Name, ...], needs: Needs, results: frozenset[Name]) -> Stage:

@@ -10,7 +10,7 @@ Weight = Any
 
 
 class LinkKind(ABC):
-    """A linear map from the values of a source to the drive of a group's cells.
+    """A map, usually linear, from the values of a source to the drive of a group's cells.
 
     The methods work on rows. A row is one step of one sample, and any number of rows may come at once, in any order.
     They get float tensors on the run's device, which may be strided views, and must not change them.
@@ -26,6 +26,10 @@ class LinkKind(ABC):
     If it is not 0, what a method reads across time has an axis of `spread + 1` taps after its rows. Tap `k` of `x` is
     the source `k` steps earlier. In `transpose`, tap `k` of `d_drive` is that gradient `k` steps later.
     """
+    linear: bool = True
+    """If not, the engines call `transpose_at` in place of `transpose`. Such a kind has no spread."""
+    keeps_spikes: bool = False
+    """Whether the product of zeros and ones is zeros and ones. A group that only relays it then emits spikes."""
 
     @abstractmethod
     def weight_shape(self, sources: int, cells: int) -> tuple[int, ...] | None:
@@ -42,6 +46,10 @@ class LinkKind(ABC):
     @abstractmethod
     def transpose(self, d_drive: Tensor, weight: Weight) -> Tensor:
         """The (rows, sources) gradient of `x`, from the (rows, cells) gradient of the drive."""
+
+    def transpose_at(self, x: Tensor, d_drive: Tensor, weight: Weight) -> Tensor:
+        """`transpose` for a kind that is not `linear`, whose derivative depends on the `x` that the product got."""
+        return self.transpose(d_drive, weight)
 
     @abstractmethod
     def weight_gradient(self, x: Tensor, d_drive: Tensor, weight: Weight) -> Tensor:

@@ -70,7 +70,7 @@ class Case:
         """Every result, and the gradient of a random mixture of them for everything that can have one."""
         case = self.to(device)
         result = run(case, backend, **options)
-        result = result._replace(state={name: torch.stack(x) for name, x in result.state.items()})
+        result = result._replace(state={name: torch.stack(x) for name, x in result.state.items() if x})
         found = {(part, k): x for part, values in result._asdict().items() for k, x in sorted(values.items())}
         generator = torch.Generator().manual_seed(0)
         sum((x * torch.randn(x.shape, generator=generator).to(device)).sum() for x in found.values()).backward()

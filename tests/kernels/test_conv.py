@@ -1,0 +1,138 @@
+"""Convolution and pooling, against `torch.nn.functional` and against the reference backend."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from snn.kernels import Conv2d, Group, Link, Pool2d, Program
+from snn.kernels.scan import schedule_of
+from tests.kernels.programs import assert_agree, fill, lif
+
+
+def relay(name, size):
+    return Group(size, lambda state, drives, _: ({}, {f"{name}.s": sum(drives.values())}), (), (f"{name}.s",))
+
+
+def random_conv(rng):
+    """A kind, and the same map in PyTorch."""
+    groups = rng.choice([1, 1, 1, 2, 3])
+    size, stride, padding, dilation = (
+        (rng.choice(sizes), rng.choice(sizes)) for sizes in ([1, 2, 3, 5], [1, 1, 1, 2, 3], [0, 0, 1, 4], [1, 1, 1, 2])
+    )
+    least = [max(d * (k - 1) + 1 - 2 * p, 1) for k, p, d in zip(size, padding, dilation, strict=True)]
+    shape = (
+        groups * rng.choice([1, 2, 5, 16, 23]),
+        least[0] + rng.choice([0, 3, 9]),
+        least[1] + rng.choice([0, 5, 14, 70]),
+    )
+    kind = Conv2d(shape, groups * rng.choice([1, 3, 16, 20, 40, 150]), size, stride, padding, dilation, groups)
+    return kind, lambda x, weight: F.conv2d(x, weight, None, stride, padding, dilation, groups)
+
+
+def random_pool(rng):
+    size, operation = (rng.choice([1, 2, 2, 3]), rng.choice([1, 2, 2, 3])), rng.choice(["max", "max", "sum", "mean"])
+    stride = rng.choice([None, None, (1, 1), (2, 2), (1, 4)])
+    shape = rng.choice([1, 3]), size[0] + rng.choice([0, 1, 6]), size[1] + rng.choice([0, 3, 30, 67])
+    scale, pool = math.prod(size) if operation == "sum" else 1, F.max_pool2d if operation == "max" else F.avg_pool2d
+    return Pool2d(shape, size, operation, stride), lambda x: scale * pool(x, size, stride)
+
+
+def alone(kind, copies=1):
+    """A program whose only result is the link's product. Copies of the link add to one drive."""
+    links = {f"in{i}": Link("x", "a", kind=kind, drive="in") for i in range(copies)}
+    return Program({"x": math.prod(kind.shape)}, {"a": relay("a", math.prod(kind.out_shape))}, links, ("a.s",))
+
+
+def check_against(function, kind, rng, backend, device):
+    """Each sample has its own density, so that one call takes several algorithms. All sums here are exact."""
+    generator = torch.Generator().manual_seed(rng.randrange(1000))
+    case = fill(alone(kind, rng.choice([1, 2])), 2, 4)
+    active = torch.rand(case.inputs["x"].shape, generator=generator) < torch.tensor([0, 0.03, 0.2, 0.95])[:, None]
+    counts = active * torch.randint(1, 4, active.shape, generator=generator)
+    x = rng.choice([active, counts.to(torch.uint8), counts / 2 - active * 1.25, counts.float()])
+    case = replace(case, inputs={"x": x}).to(device)
+    found = case.run(backend).recorded["a.s"]
+    d_drive = torch.randint(-4, 5, found.shape, generator=generator).float()
+    if found.requires_grad:
+        found.backward(d_drive.to(device))
+
+    images = x.double().view(-1, *kind.shape).requires_grad_()
+    weights = {name: w.detach().cpu().double().requires_grad_() for name, w in case.weights.items()}
+    expected = sum(function(images, *([weights[k]] if weights else [])) for k in case.program.links).view(found.shape)
+    expected.backward(d_drive.double())
+    pairs = [(found, expected), *((case.weights[name].grad, w.grad) for name, w in weights.items())]
+    pairs += [(case.inputs["x"].grad, images.grad.view(x.shape))] if x.is_floating_point() else []
+    for ours, theirs in pairs:
+        torch.testing.assert_close(ours.detach().cpu(), theirs.detach().float(), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [random_conv, random_pool])
+def test_random_shapes_on_the_cpu_match_pytorch(make, threads):
+    for seed in range(120):
+        rng = random.Random(seed)
+        threads(1 + seed % 2)
+        kind, function = make(rng)
+        check_against(function, kind, rng, "cpu", "cpu")
+
+
+@pytest.mark.parametrize("make", [random_conv, random_pool])
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_random_shapes_on_the_other_backends_match_pytorch(make, backend, device):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    rngs = [random.Random(seed) for seed in range(60)]
+    small = [(rng, *pair) for rng in rngs if math.prod((pair := make(rng))[0].out_shape) < 400]
+    assert len(small) >= 8
+    for rng, kind, function in small[:12]:
+        check_against(function, kind, rng, backend, device)
+
+
+def network(operation="max", delay=0, cycle=False):
+    """Convolution, cells, pooling, convolution, cells and a dense layer. A cycle can run through all but the last."""
+    first, pool = Conv2d((2, 8, 9), 3, 3), Pool2d((3, 6, 7), 2, operation)
+    second = Conv2d((3, 3, 3), 4, 2, padding=1)
+    groups = {"a": lif("a", 126), "p": relay("p", 27), "b": lif("b", 64), "c": lif("c", 5)}
+    links = {"xa": Link("x", "a", delay, first), "ap": Link("a.s", "p", delay, pool)}
+    links |= {"pb": Link("p.s", "b", 2 * delay, second), "bc": Link("b.s", "c")}
+    if cycle:
+        links |= {"aa": Link("a.s", "a", 2, Conv2d((3, 6, 7), 3, 3, padding=1)), "ba": Link("b.s", "a", 1)}
+    case = fill(Program({"x": 144}, groups, links, ("a.s", "b.s", "c.v")), 5, 3, density=0.15)
+    return replace(case, weights={name: 4 * w if w.ndim == 4 else w for name, w in case.weights.items()})
+
+
+@pytest.mark.parametrize(
+    ("operation", "delay", "cycle", "budget"),
+    [("max", 0, False, None), ("max", 1, False, 1), ("max", 0, True, 1), ("max", 2, True, None), ("mean", 1, True, 1)],
+)
+def test_a_network_matches_the_reference(operation, delay, cycle, budget, backend, device):
+    case = network(operation, delay, cycle)
+    expected = case.everything("reference")
+    assert expected["recorded", "b.s"].any() and all(expected["d_weights", name].any() for name in case.weights)
+    assert_agree(case.everything(backend, device, memory_budget=budget), expected)
+
+
+def test_only_the_maximum_of_spikes_is_stored_as_spikes():
+    assert "p.s" in schedule_of(network("max").program).binary
+    assert "p.s" not in schedule_of(network("sum").program).binary
+    assert not schedule_of(alone(Pool2d((1, 2, 2), 2, "max"))).binary
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Conv2d((2, 4, 4), 3, 5), r"spans \(5, 5\) does not fit an image of \(4, 4\)"),
+        (lambda: Conv2d((2, 4, 4), 3, 3, groups=2), "cannot be cut into 2 groups"),
+        (lambda: Conv2d((2, 4, 4), 3, 3, stride=0), "stride must be .* at least 1; got 0"),
+        (lambda: Conv2d((4, 4), 3, 3), r"must be \(channels, height, width\); got \(4, 4\)"),
+        (lambda: Pool2d((2, 4, 4), 2, "median"), "one of max, sum, mean; got 'median'"),
+        (lambda: Pool2d((2, 4, 4), 2, "max").weight_shape(32, 9), "cannot join 32 sources to 9 cells"),
+        (lambda: Conv2d((2, 4, 4), 3, 3).weight_shape(31, 12), "cannot join 31 sources to 12 cells"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
