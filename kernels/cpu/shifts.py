@@ -7,6 +7,7 @@ sums its inputs in ascending order, so its bits depend on neither the tile nor t
 Addresses, strides and pitches are in bytes.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -55,17 +56,26 @@ def _vector(builder: Any, address: Any, v: int) -> Any:
     return builder.add(address, I64(v * VECTOR))
 
 
-def _add_terms(vectors: int, builder: Any, out: Any, add: Any, *terms: Any) -> None:
+def _tap_vectors(builder: Any, taps: Any, vectors: int, whole: bool) -> Iterator[tuple[Any, Any]]:
+    """Each vector of both taps. If a step is a `whole` vector, the second tap is the first one's next vector."""
+    second = None
+    for v in range(vectors):
+        first = second if whole and v else write.load(builder, _vector(builder, taps[0], v))
+        second = write.load(builder, _vector(builder, taps[0], v + 1) if whole else _vector(builder, taps[1], v))
+        yield first, second
+
+
+def _add_terms(vectors: int, whole: bool, builder: Any, out: Any, add: Any, *terms: Any) -> None:
     sums = Sums(builder, [_vector(builder, out, v) for v in range(vectors)], add)
     for _, term, taps in _each_term(builder, *terms):
-        for tap, place in zip(taps, (8, 12), strict=True):
-            weight = write.broadcast(builder, builder.add(term, I64(place)))
-            for v in range(vectors):
-                sums.add(v, weight, write.load(builder, _vector(builder, tap, v)))
+        weights = [write.broadcast(builder, builder.add(term, I64(place))) for place in (8, 12)]
+        for v, pair in enumerate(_tap_vectors(builder, taps, vectors, whole)):
+            for weight, x in zip(weights, pair, strict=True):
+                sums.add(v, weight, x)
     sums.store()
 
 
-def _correlate(vectors: int, builder: Any, d_out: Any, gradients: Any, *terms: Any) -> None:
+def _correlate(vectors: int, whole: bool, builder: Any, d_out: Any, gradients: Any, *terms: Any) -> None:
     """Adds, to each term's pair of `gradients`, the dot products of its two taps with the vectors at `d_out`."""
 
     def lanes(a: Any, b: Any, picks: Any) -> Any:
@@ -73,13 +83,12 @@ def _correlate(vectors: int, builder: Any, d_out: Any, gradients: Any, *terms: A
 
     held = [write.load(builder, _vector(builder, d_out, v)) for v in range(vectors)]
     for index, _, taps in _each_term(builder, *terms):
-        dots = []
-        for tap in taps:
-            x = [write.load(builder, _vector(builder, tap, v)) for v in range(vectors)]
-            chains = [builder.fmul(x[v], held[v]) for v in (0, 1)]
-            for v in range(2, vectors):
-                chains[v % 2] = write.math(builder, "fmuladd", x[v], held[v], chains[v % 2])
-            dots.append(builder.fadd(*chains))
+        chains = [[None, None], [None, None]]  # two for each tap, so that an FMA need not wait for the last
+        for v, pair in enumerate(_tap_vectors(builder, taps, vectors, whole)):
+            for chain, x in zip(chains, pair, strict=True):
+                so_far = chain[v % 2]
+                chain[v % 2] = write.math(builder, "fmuladd", x, held[v], so_far) if v > 1 else builder.fmul(x, held[v])
+        dots = [builder.fadd(*chain) for chain in chains]
         # The two sums take alternate lanes, and are then halved together.
         total = builder.fadd(
             *(lanes(dots[0], dots[1], [half + i // 2 + i % 2 * 16 for i in range(16)]) for half in (0, 8))
@@ -90,7 +99,11 @@ def _correlate(vectors: int, builder: Any, d_out: Any, gradients: Any, *terms: A
         write.store(builder, pair, builder.fadd(write.load(builder, pair, total.type), total))
 
 
-add_terms, correlate = (one_of({n: partial(f, n) for n in (_LONG, _SHORT)}, 8) for f in (_add_terms, _correlate))
+add_terms, correlate = (
+    one_of({2 * n + whole: partial(build, n, whole) for n in (_LONG, _SHORT) for whole in (False, True)}, 8)
+    for build in (_add_terms, _correlate)
+)
+"""The case is twice the number of vectors, plus one if a step is a whole vector."""
 
 
 @internal
@@ -161,6 +174,7 @@ def run_tile(
     _transpose(inputs, first, pitch // 4, samples, room, pitch, np.bool_(False), spare)
     while first < total:
         vectors = _LONG if total - first > 16 * (_LONG - _SHORT) else _SHORT
+        case = 2 * vectors + (samples == 16)
         if add or not forward:
             _transpose(outputs, first, 16 * vectors, samples, sums, np.int64(_SUM_BYTES), np.bool_(False), spare)
         for block in range(0, len(ends) - 1, outputs.width):
@@ -168,9 +182,9 @@ def run_tile(
                 out, top, bottom = sums + k * _SUM_BYTES, ends[block + k], ends[block + k + 1]
                 where = np.int64(terms.ctypes.data), top, bottom, room + 4 * first, pitch, 4 * samples
                 if forward:
-                    add_terms(vectors, (out, np.int64(add or block > 0), *where))
+                    add_terms(case, (out, np.int64(add or block > 0), *where))
                 else:
-                    correlate(vectors, (out, np.int64(gradients.ctypes.data), *where))
+                    correlate(case, (out, np.int64(gradients.ctypes.data), *where))
         if forward:
             _transpose(outputs, first, 16 * vectors, samples, sums, np.int64(_SUM_BYTES), np.bool_(True), spare)
         first += 16 * vectors
