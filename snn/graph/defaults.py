@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from snn.dynamics.unitless import Unitless
 from snn.graph.elements import Graph, Operation, Projection, Signal
 from snn.graph.sparse import Background
 from snn.graph.weights import Constant, Initializer, LowerClampedNormal, Normal
@@ -13,6 +14,7 @@ NOMINAL_RATE = 0.025
 """Spikes per ms expected of a source: the 25 Hz that inputs default to."""
 
 _POPULATION_RATE = 0.04  # about what default weights make a population fire at
+_SPIKES_A_TIME_CONSTANT = 0.8  # the same, for a membrane of 20 ms
 
 # Positive weights from many sources average out, leaving the cells alike, so only about this many start above zero.
 _ACTIVE_SOURCES = 24
@@ -84,7 +86,11 @@ def _spike_train(graph: Graph, signal: Signal) -> tuple[float, float]:
         if pooling.operation == "max":  # neighbours often fire in the same step, and then count once
             return rate * math.sqrt(pooling.area), size
         return rate * pooling.area, size / (pooling.area if pooling.operation == "mean" else 1)
-    return _POPULATION_RATE if signal.owner in graph.populations else NOMINAL_RATE, 1.0
+    if signal.owner not in graph.populations:
+        return NOMINAL_RATE, 1.0
+    if isinstance(neuron := graph.populations[signal.owner].neuron, Unitless):  # it may leak within a few steps
+        return _SPIKES_A_TIME_CONSTANT / neuron.scale_at(graph.dt_ms).tau_ms, 1.0
+    return _POPULATION_RATE, 1.0
 
 
 def _for_linear(graph: Graph, operation: Operation) -> Initializer:
@@ -95,7 +101,7 @@ def _for_linear(graph: Graph, operation: Operation) -> Initializer:
 def _for_projection(graph: Graph, projection: Projection, aim: _Aim, sharing: int) -> Initializer:
     neuron, synapse = graph.populations[projection.target].neuron, projection.synapse
     parameter, connectivity = graph.parameters[projection.weight], graph.connectivity(projection.weight)
-    source, cell = graph.signals[projection.source] if projection.source else None, neuron.scale()
+    source, cell = graph.signals[projection.source] if projection.source else None, neuron.scale_at(graph.dt_ms)
     # The voltage that one spike of weight 1 would add, were there no leak.
     kick = 1.0 if synapse.output == "jump" else synapse.area(graph.dt_ms) / cell.capacitance_nf
     if synapse.output == "conductance":

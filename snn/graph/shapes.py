@@ -2,18 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from snn.dynamics.constants import aligned
 from snn.errors import SnnError
 from snn.settings import whole_number
 
 CellShape = tuple[int, ...]
 """(width,), or several axes of which the first is the channel, such as (channels, height, width)."""
-
-Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 def population_shape(size: Any, shape: Any, what: str) -> CellShape:
@@ -31,23 +30,17 @@ def population_shape(size: Any, shape: Any, what: str) -> CellShape:
 
 
 def by_channel_or_cell(values: np.ndarray, cells: CellShape, what: str) -> np.ndarray:
-    """`values` as (channels,) if there is one for each channel, and otherwise as a copy in the shape of the cells."""
-    size, one_a_channel = math.prod(cells), (cells[:1], cells[:1] + (1,) * (len(cells) - 1))
-    if values.shape in ((size,), cells):
-        return values.reshape(cells).copy()
-    if values.shape in one_a_channel:
-        return values.reshape(-1).copy()
-    if values.ndim:
-        hint = f", of shape {cells}; give one value, {cells[0]} for the channels, or one a cell" * (len(cells) > 1)
-        got = f"{values.size} values" if values.ndim == 1 else f"values of shape {values.shape}"
-        raise SnnError(f"{what} has {got} for {size} cells{hint}")
-    return np.full(cells, values)
+    """A copy of `values`: as (channels,) if there is one for each channel, and otherwise in the shape of the cells."""
+    if len(cells) == values.ndim == 1 and values.shape != cells:
+        raise SnnError(f"{what} has {values.size} values for {cells[0]} cells")
+    shape = aligned(values.shape, cells, what)
+    if values.ndim and shape[0] == values.size == cells[0]:
+        return values.flatten()
+    return np.broadcast_to(values.reshape(shape), cells).copy()
 
 
-def for_each_cell(values: Array, size: int) -> Array:
-    """Values for each channel or each cell, as a row with one for each of `size` cells. A single number stays one."""
-    if not values.ndim or values.shape == (size,):
+def for_each_cell(values: Tensor, size: int) -> Tensor:
+    """What `by_channel_or_cell` gave, as a row with a value for each of `size` cells. A single number stays one."""
+    if not values.dim() or values.shape == (size,):
         return values
-    column = values.reshape(-1, 1)
-    shape = len(column), size // len(column)
-    return (column.expand(shape) if isinstance(column, Tensor) else np.broadcast_to(column, shape)).reshape(size)
+    return values.reshape(-1, 1).expand(-1, size // values.numel()).reshape(size)

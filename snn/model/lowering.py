@@ -10,7 +10,7 @@ from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Population, Projection
-from snn.graph.shapes import for_each_cell
+from snn.graph.shapes import by_channel_or_cell, for_each_cell
 from snn.kernels import Dense, Group, Identity, Link, Program
 from snn.kernels.links.poisson import KEY_BYTES
 from snn.kernels.program import Name, Tensors
@@ -58,8 +58,15 @@ def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[Name, ...]]:
         learned += use.first.constant_ids
     if any(use.first.learned_delay for use, _ in cells.synapses):
         learned += (SMOOTHING,)
-    size = cells.population.size
-    return {name: for_each_cell(value, size) for name, value in fixed.items() if name not in learned}, learned
+    return {name: _as_row(x, cells.population, name) for name, x in fixed.items() if name not in learned}, learned
+
+
+def _as_row(constant: torch.Tensor, population: Population, name: Name) -> torch.Tensor:
+    """A fixed constant as one number, or with a value for each cell."""
+    if constant.shape in ((), (population.size,)):
+        return constant
+    values = by_channel_or_cell(constant.numpy(), population.cell_shape, f"the constant {name}")
+    return for_each_cell(torch.from_numpy(values), population.size)
 
 
 def make_plan(

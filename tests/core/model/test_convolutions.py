@@ -212,7 +212,7 @@ def test_default_weights_fire_through_five_layers(neuron, operation):
         ((3, 5, 4), {"connectivity": snn.Conv2d(9, padding=1)}, r"covers 9 x 9.*\(2, 7, 6\), or 9 x 8"),
         ((3, 5, 4), {"connectivity": snn.Conv2d(3, groups=2)}, "groups=2 must divide.*2 and 3"),
         ((3, 5, 4), {"weight": np.ones((2, 3, 3, 3))}, r"\(3, 2, 3, 3\), as \[out, in.*got \(2, 3, 3, 3\)"),
-        ((3, 5, 4), {"bias": np.ones(4)}, "bias of projection 'k' has 4 values"),
+        ((3, 5, 4), {"bias": np.ones(4)}, "bias of projection 'k' has shape \\(4,\\)"),
         ((3, 5, 4), {"bias": 1 * snn.nA}, "bias of projection 'k': expected a voltage"),
         ((3, 5, 4), {"bias": float("nan")}, "finite"),
         ((3, 5, 4), {"trainable": "no"}, "True or False"),

@@ -199,17 +199,18 @@ def test_other_misuses_are_refused():
         model({"x": spikes()}, snn.Model(probe(Learnable(1 * ms, high=3 * ms)))({"x": spikes()}).state)
 
 
-CHANNELS, CLASSES, SPAN, STEPS = 12, 4, 15, 64
+CHANNELS, CLASSES, SPAN, STEPS, STRAYS = 16, 10, 20, 64, 2
 
 
 def coincidence_task(samples, seed):
-    """Every channel fires once. A class is a pattern of lags, which each sample shifts as a whole, and jitters."""
+    """A class is a lag for each channel's spike. A sample shifts the pattern, jitters it, and adds stray spikes."""
     lags = np.random.default_rng(0).integers(0, SPAN + 1, (CLASSES, CHANNELS))
     rng = np.random.default_rng(seed)
     labels = rng.integers(CLASSES, size=samples)
     steps = lags[labels] + rng.integers(1, 11, (samples, 1)) + rng.choice([-1, 0, 0, 0, 1], (samples, CHANNELS))
     x = torch.zeros(STEPS, samples, CHANNELS)
     x[steps, np.arange(samples)[:, None], np.arange(CHANNELS)] = 1
+    x[rng.integers(0, SPAN + 12, (STRAYS, samples, CHANNELS)), np.arange(samples)[:, None], np.arange(CHANNELS)] = 1
     return x, torch.from_numpy(labels)
 
 
@@ -223,10 +224,10 @@ def coincidence_accuracy(learn, seed):
     )
     net.output("v", cells.voltage)
     model = snn.Model(snn.compile(net), seed=seed)
-    model.parameter("k.delay").requires_grad_(learn == "delay")
+    model.parameter("k.delay").requires_grad_(learn != "weight")
     optimizer = torch.optim.Adam(model.parameter_groups(), lr=0.02)
     for update in range(200 if learn else 0):
-        model.delay_smoothing = 4 * ms * max(0, 1 - update / 150) * (learn == "delay")
+        model.delay_smoothing = (4 if learn == "delay" else 0) * max(0, 1 - update / 150) * ms
         x, labels = coincidence_task(64, seed=2 + update)
         optimizer.zero_grad()
         functional.cross_entropy(model({"x": x}).outputs["v"].amax(0), labels).backward()
