@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench bench-circuits gpu-compile gpu-check
+.PHONY: setup demo test lint bench bench-layers bench-circuits gpu-compile gpu-check
 
 setup: .venv/installed
 
@@ -16,8 +16,9 @@ setup: .venv/installed
 	$(PIP) --no-deps spikingjelly snnlab loguru
 	touch $@
 
-.venv/peers: .venv/installed
+.venv/peers: .venv/installed Makefile
 	$(PIP) --editable ".[bench]"
+	$(PIP) --no-deps DCLS
 	touch $@
 
 # Each of these peers has an environment of its own. To use another, set NEST_PYTHON or BRAINPY_PYTHON.
@@ -47,6 +48,9 @@ lint: setup
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.run
 
+bench-layers: .venv/peers
+	$(BIN)/python -m benchmarks.layers
+
 bench-circuits: setup $(PEER_ENVIRONMENTS)
 	$(BIN)/python -m benchmarks.circuits --nest-python $(NEST_PYTHON) --brainpy-python $(BRAINPY_PYTHON)
 
@@ -62,4 +66,5 @@ gpu-check:
 		|| { echo "gpu-check: no GPU found: $(AT_HAND) has no PyTorch that sees one" >&2; exit 1; }
 	$(AT_HAND) -m pytest --quiet -k triton $$($(AT_HAND) -c "import xdist; print('-n auto --maxprocesses 14')" 2>/dev/null)
 	$(AT_HAND) -m benchmarks.run --systems snnfuse pytorch jax spikingjelly --modes train --out runs/gpu-check
+	$(AT_HAND) -m benchmarks.layers --device cuda --out runs/gpu-check/layers
 	$(AT_HAND) -m benchmarks.circuits --device cuda --out runs/gpu-check/circuits

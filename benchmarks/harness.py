@@ -135,11 +135,12 @@ def _plan(workloads: Sequence[Workload], systems: Sequence[str], modes: Sequence
     for system in (name for name in SYSTEMS if name in systems):
         for workload in workloads:
             reason = SYSTEMS[system].refusal(workload, device)
+            apart = isinstance(workload, SYSTEMS[system].variants_apart)
             groups: dict[str, list[Row]] = {}
             for mode in (mode for mode in workload.modes if mode in modes):
                 for variant in ("",) if reason else variants(system, workload, mode, device):
                     row = Row(workload.name, mode, system, variant, "skipped" if reason else "ok", reason or "")
-                    groups.setdefault(variant if SYSTEMS[system].variants_apart else "", []).append(row)
+                    groups.setdefault(variant if apart else "", []).append(row)
             for rows in groups.values():
                 rows.sort(key=lambda row: row.variant == "graph")  # last, since a failed capture spoils what follows
                 yield _Task(system, replace(workload), tuple(rows))  # a copy, without its cached arrays
@@ -167,13 +168,21 @@ class _Lanes:
 
 
 def measure(
-    workloads: Sequence[Workload], systems: Sequence[str], modes: Sequence[str], settings: Settings
+    workloads: Sequence[Workload],
+    systems: Sequence[str],
+    modes: Sequence[str],
+    settings: Settings,
+    earlier: Sequence[Row] = (),
 ) -> Iterator[Row]:
-    """Every row, as soon as it is known. Each is checked against the first system that ran the same case."""
+    """Every row, as soon as it is known.
+
+    Each is checked against the first row of the same case, which may be an `earlier` one of another system.
+    """
     tasks = list(_plan(workloads, systems, modes, settings.device))
     yield from (row for task in tasks for row in task.rows if row.status == "skipped")
     queue = deque(task for task in tasks if task.rows[0].status != "skipped")
-    references: dict[tuple[str, str], Row] = {}
+    others = [row for row in earlier if row.status == "ok" and row.system not in systems]
+    references = {(row.workload, row.mode): row for row in reversed(others)}
     lanes = _Lanes(settings)
     try:
         while queue:

@@ -81,7 +81,8 @@ def absent(results: Results) -> str:
     return "\n".join(f"- {who} on {', '.join(cases)}: {why}" for (who, why), cases in groups.items())
 
 
-def markdown(results: Results) -> str:
+def markdown(results: Results, summary: str | None = None) -> str:
+    """Every row, and then `summary`, which by default compares ours with the fastest peer."""
     machine = results.machine
     modes = [mode for mode in MODES if any(row.mode == mode for row in results.rows)]
     workloads = [[name, text, rates(results, name)] for name, text in results.workloads.items()]
@@ -92,8 +93,8 @@ def markdown(results: Results) -> str:
         *(f"## {MODES[mode]}\n\n{_details(results, mode)}" for mode in modes),
         "Peak memory is what one call adds to its inputs and weights. The first call includes compilation, with caches "
         f"as they were found and {machine.jobs} process{'es' * (machine.jobs > 1)} compiling at a time. Errors are "
-        "relative to the first system that ran, normally the PyTorch loop; for gradients, the worst of their norms.",
+        "relative to the first system that ran, normally a peer; for gradients, the worst of their norms.",
         absent(results),
-        f"## Against the fastest peer\n\n{_summary(results, modes)}",
+        f"## Against the fastest peer\n\n{_summary(results, modes)}" if summary is None else summary,
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -4,7 +4,7 @@ import json
 import platform
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Self
@@ -12,10 +12,11 @@ from typing import Self
 from benchmarks.systems import OURS, SYSTEMS
 
 FORMAT = 1
-_PACKAGES = ("torch", "triton", "numba", "numpy", "jax", "spikingjelly", "snntorch", "snnlab", "brian2")
+_PACKAGES = ("torch", "triton", "numba", "numpy", "jax", "spikingjelly", "snntorch", "snnlab", "brian2", "dcls")
 _VARIANTS = {
     "float32": "float32 input",
     "graph": "CUDA graph",
+    "layers": "snn.nn layers",
     "remat": "checkpointed",
     "serial": "one thread",
 }
@@ -27,6 +28,7 @@ class Row:
     mode: str
     system: str
     variant: str = ""
+    """How the configuration differs from the system's default. Commas part several options."""
     status: str = "ok"
     """ok, skipped, failed, or disagrees (timed, but left out of every comparison)."""
     note: str = ""
@@ -50,8 +52,8 @@ class Row:
 
     @property
     def label(self) -> str:
-        label = SYSTEMS[self.system].label
-        return f"{label}, {_VARIANTS.get(self.variant, self.variant)}" if self.variant else label
+        options = (_VARIANTS.get(option, option) for option in self.variant.split(", ") if option)
+        return ", ".join([SYSTEMS[self.system].label, *options])
 
 
 @dataclass(frozen=True)
@@ -121,3 +123,14 @@ class Results:
         if data["format"] > FORMAT:
             raise ValueError(f"{path} has format {data['format']}; this release reads up to {FORMAT}")
         return cls(Machine(**data["machine"]), data["workloads"], [Row(**row) for row in data["rows"]])
+
+    @classmethod
+    def resume(cls, path: Path, machine: Machine) -> Self:
+        """The results at `path`, if there are any, for more rows from `machine` to join."""
+        if not path.exists():
+            return cls(machine, {})
+        results = cls.read(path)
+        if replace(results.machine, versions=machine.versions) != machine:
+            raise ValueError(f"{path} is from {results.machine.title}, so rows from {machine.title} cannot join it")
+        results.machine.versions.update(machine.versions)
+        return results

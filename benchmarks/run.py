@@ -10,13 +10,14 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import Settings, complete, measure
 from benchmarks.results import Results
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import systems_for
 from benchmarks.workloads import WORKLOADS
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for flag, names in (("--workloads", WORKLOADS), ("--systems", SYSTEMS), ("--modes", report.MODES)):
+    systems = systems_for(WORKLOADS.values())
+    for flag, names in (("--workloads", WORKLOADS), ("--systems", systems), ("--modes", report.MODES)):
         parser.add_argument(flag, nargs="+", choices=list(names), default=list(names), help="default: all")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
     Settings.add_flags(parser)

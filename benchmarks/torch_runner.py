@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 from benchmarks.runner import Outcome, Runner
+from benchmarks.workloads import Workload
+
+
+def data(workload: Workload, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    """The input as floats, and the labels."""
+    return torch.from_numpy(workload.x).to(device).float(), torch.from_numpy(workload.labels).to(device)
 
 
 @cache

@@ -88,6 +88,7 @@ class Lif(Workload):
 
     dt_ms = 1.0
     decay: ClassVar[float] = 0.9
+    threshold: ClassVar[float] = 1.0
 
     @property
     def shape(self) -> str:
@@ -102,7 +103,7 @@ class Lif(Workload):
             spread = math.sqrt(width * (density or 1))
             unit = on_grid(rng.standard_normal((width, size)) + (0.05 + 2 * self.activity) / spread, 8)
             drive = _draw(rng, min(self.steps, 250), 8, width, density).astype(np.float32) @ unit[:, :128]
-            weights[f"in{i}"] = on_grid(unit * self._gain(drive), 14)
+            weights[f"in{i}"] = on_grid(unit * gain_for(drive, self.activity), 14)
             if self.recurrent:  # weak enough that gradients stay bounded over long runs
                 weights[f"rec{i}"] = on_grid(rng.normal(0, 0.2 / math.sqrt(size), (size, size)), 14)
             width, density = size, self.activity
@@ -110,17 +111,24 @@ class Lif(Workload):
         weights["out"] = (rng.standard_normal((width, self.classes)) / rate_hz / math.sqrt(width)).astype(np.float32)
         return weights
 
-    def _gain(self, drive: Array) -> float:
-        """The factor on `drive` at which unconnected cells fire at `activity`, by bisection."""
-        low, high = 1e-4, 1e2
-        for _ in range(12):
-            gain, v, spikes = math.sqrt(low * high), np.zeros_like(drive[0]), 0
-            for step in drive * gain:
-                v = self.decay * v + step
-                spikes += int(np.count_nonzero(v >= 1))
-                v[v >= 1] = 0
-            low, high = (gain, high) if spikes < self.activity * drive.size else (low, gain)
-        return gain
+
+def fire(drive: Array) -> NDArray[np.bool_]:
+    """The spikes of unconnected `Lif` cells under `drive`, whose first axis is time."""
+    v, spikes = np.zeros_like(drive[0]), np.empty(drive.shape, bool)
+    for t, step in enumerate(drive):
+        v = Lif.decay * v + step
+        spikes[t] = v >= 1
+        v[spikes[t]] = 0
+    return spikes
+
+
+def gain_for(drive: Array, activity: float) -> float:
+    """The factor on `drive` at which unconnected `Lif` cells fire at `activity`, by bisection."""
+    low, high = 1e-4, 1e2
+    for _ in range(12):
+        gain = math.sqrt(low * high)
+        low, high = (gain, high) if np.count_nonzero(fire(drive * gain)) < activity * drive.size else (low, gain)
+    return gain
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,6 @@ Example: python -m benchmarks.circuits --workloads brunel coba-4k --systems snnf
 
 import argparse
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.circuits import report
@@ -47,12 +46,11 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"none of these systems runs any of these workloads on {flags.device}")
 
     path = flags.out / f"{flags.device}.json"
-    results = Results(Machine.here(flags.device, flags.threads, jobs=1, packages=("torch", "triton", "numba")), {})
-    if flags.update and path.exists():
-        machine, results = results.machine, Results.read(path)
-        if replace(results.machine, versions=machine.versions) != machine:
-            parser.error(f"{path} is from {results.machine.title}, so rows from {machine.title} cannot join it")
-        results.machine.versions.update(machine.versions)
+    machine = Machine.here(flags.device, flags.threads, jobs=1, packages=("torch", "triton", "numba"))
+    try:
+        results = Results.resume(path, machine) if flags.update else Results(machine, {})
+    except ValueError as error:
+        parser.error(str(error))
     results.workloads.update({name: workload.model.describe() for name, workload in workloads.items()})
     pythons = {name: getattr(flags, f"{name}_python") for name in APART}
     for row, versions in measure(cases, pythons, flags.timeout, results.rows):

@@ -3,14 +3,17 @@
 Nothing heavy is imported here: a system's libraries load only in its own worker process.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 
+from benchmarks.layers.workloads import Convolutional, Delayed
 from benchmarks.runner import Runner
 from benchmarks.workloads import Adaptive, Balanced, Lif, Ping, Workload
 
 OURS = "snnfuse"
+_DENSE = Ping, Lif, Adaptive, Balanced
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,12 @@ class System:
     label: str
     module: str
     package: str
-    kinds: tuple[type[Workload], ...] = (Ping, Lif, Adaptive, Balanced)
-    otherwise: str = ""
+    kinds: tuple[type[Workload], ...] = _DENSE
+    otherwise: str = "has no script for it"
     """Why it runs no other kind of workload."""
     devices: tuple[str, ...] = ("cpu", "cuda")
-    variants_apart: bool = False
-    """Whether each variant is built in a task of its own."""
+    variants_apart: tuple[type[Workload], ...] = (Delayed, Convolutional)
+    """The kinds of workload on which each variant is built in a task of its own."""
 
     def refusal(self, workload: Workload, device: str) -> str | None:
         if type(workload) not in self.kinds:
@@ -40,19 +43,38 @@ _NO_NEURON = "has no such neuron; one written by hand is the PyTorch loop"
 
 SYSTEMS = {
     "pytorch": System("PyTorch loop", "pytorch_loop", "torch"),  # first, so that the others are checked against it
-    OURS: System("snnfuse", "ours", "snn"),
-    "jax": System("JAX scan", "jax_scan", "jax", variants_apart=True),
-    "spikingjelly": System("SpikingJelly", "spikingjelly_lif", "spikingjelly", (Lif,), _NO_NEURON),
-    "snntorch": System("snnTorch", "snntorch_leaky", "snntorch", (Lif,), _NO_NEURON),
+    OURS: System("snnfuse", "ours", "snn", (*_DENSE, Delayed, Convolutional)),
+    "dcls": System("DCLS", "dcls_delays", "DCLS", (Delayed,)),
+    "fourier": System("PyTorch", "pytorch_fourier", "torch", (Delayed,)),
+    "jax": System("JAX scan", "jax_scan", "jax", (*_DENSE, Delayed), variants_apart=(Workload,)),
+    "spikingjelly": System("SpikingJelly", "spikingjelly_lif", "spikingjelly", (Lif, Convolutional), _NO_NEURON),
+    "snntorch": System("snnTorch", "snntorch_leaky", "snntorch", (Lif, Convolutional), _NO_NEURON),
     "brian2": System(
-        "Brian2", "brian2_standalone", "brian2", (Balanced,), "has no batches or gradients", ("cpu",), True
+        "Brian2", "brian2_standalone", "brian2", (Balanced,), "has no batches or gradients", ("cpu",), (Workload,)
     ),
     "snnlab": System("snnlab", "snnlab_blocks", "snnlab", (Ping, Balanced), "has no delta synapse"),
 }
 
 
+def systems_for(workloads: Collection[Workload]) -> list[str]:
+    """The systems that run any of `workloads`."""
+    return [name for name, system in SYSTEMS.items() if any(type(workload) in system.kinds for workload in workloads)]
+
+
+def _layers_variants(system: str, workload: Delayed | Convolutional, device: str) -> tuple[str, ...]:
+    if system == OURS:
+        stacks = ("layers",) if isinstance(workload, Convolutional) else ()
+        return "", "float32", *stacks, *(("graph",) if device == "cuda" else ())
+    if isinstance(workload, Convolutional):
+        ways = "eager", "compiled step", "compiled network"
+        return tuple(way + layout for way in ways for layout in ("", ", channels-last"))
+    return {"dcls": ("",), "fourier": ("FFT", "DFT matrices"), "jax": ("convolution", "FFT", "DFT matrices")}[system]
+
+
 def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[str, ...]:
     """The rows that a system gets: its default, then other configurations that could be faster or likelier."""
+    if isinstance(workload, Delayed | Convolutional):
+        return _layers_variants(system, workload, device)
     if system == OURS:
         train, gpu = mode == "train", device == "cuda"
         applies = {"": True, "float32": workload.density, "serial": train and gpu, "graph": gpu}

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.layers.workloads import Delayed
 from benchmarks.runner import Outcome, Runner
+from benchmarks.systems import fourier
 from benchmarks.workloads import SLOPE, Adaptive, Balanced, Cell, Lif, Ping, Workload
 
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -75,6 +77,40 @@ def _layered_loss(workload: Lif, scan: Callable, weights: Weights, x: Array, lab
     return _cross_entropy(x @ weights["out"] / workload.seconds, labels)
 
 
+def _by_convolution(workload: Delayed, x: Array, kernel: Array) -> Array:
+    padding = [(workload.longest, 0)]
+    return jax.lax.conv_general_dilated(x, kernel[::-1], (1,), padding, dimension_numbers=("WNC", "WIO", "WNC"))
+
+
+def _by_fft(workload: Delayed, x: Array, kernel: Array) -> Array:
+    length = fourier.length(workload)
+    return jnp.fft.irfft(jnp.fft.rfft(x, length, 0) @ jnp.fft.rfft(kernel, length, 0), length, 0)[: len(x)]
+
+
+def _by_matrices(workload: Delayed, x: Array, kernel: Array) -> Array:
+    forward, inverse = fourier.matrices(fourier.length(workload))
+    a, b, c, d = (jnp.tensordot(forward[part::2, : len(v)], v, 1) for v in (x, kernel) for part in (0, 1))
+    real, imaginary = a @ c - b @ d, a @ d + b @ c  # (a + ib)(c + id)
+    return jnp.tensordot(inverse[: len(x), ::2], real, 1) + jnp.tensordot(inverse[: len(x), 1::2], imaginary, 1)
+
+
+_CONVOLUTIONS = {"convolution": _by_convolution, "FFT": _by_fft, "DFT matrices": _by_matrices}
+"""By variant. Each takes (time, batch, source) and a kernel (lag, source, target)."""
+
+
+def _delayed_loss(workload: Delayed, variant: str, scan: Callable, weights: Weights, x: Array, labels: Array) -> Array:
+    def step(v: Array, drive: Array) -> tuple[Array, Array]:
+        u = Lif.decay * v + drive
+        return jnp.where(u >= 1, 0.0, u), _spike(u - 1, SLOPE)
+
+    lags = jnp.arange(workload.taps)[:, None, None]
+    for i in range(len(workload.sizes)):
+        kernel = weights[f"in{i}"] * jax.nn.relu(1 - jnp.abs(lags - weights[f"delay{i}"]))
+        drives = _CONVOLUTIONS[variant](workload, x, kernel)
+        _, x = scan(step, jnp.zeros_like(drives[0]), drives)
+    return _cross_entropy(x.sum(0), labels)
+
+
 def _ping_loss(workload: Ping, scan: Callable, weights: Weights, x: Array, labels: Array) -> Array:
     dt, n_i, (ampa, gaba) = workload.dt_ms, workload.n_i, workload.decays
     leak = math.exp(-dt / workload.tau_readout_ms)
@@ -115,7 +151,7 @@ def _unroll(workload: Workload, device: str) -> int:
     """Unrolling slows a CPU. A GPU pays for each turn of the loop, and fuses the steps of unconnected cells."""
     if device == "cpu":
         return 1
-    return 25 if isinstance(workload, Lif) and not workload.recurrent else 10
+    return 25 if isinstance(workload, Delayed) or (isinstance(workload, Lif) and not workload.recurrent) else 10
 
 
 class _JaxRunner(Runner):
@@ -145,6 +181,9 @@ def build(workload: Workload, mode: str, device: str, variant: str) -> Runner:
     if isinstance(workload, Balanced):
         weights = {"input": workload.input_matrix, "from_e": workload.sources[0], "from_i": workload.sources[1]}
         loss = partial(_balanced_loss, workload, scan)
+    elif isinstance(workload, Delayed):
+        weights = workload.weights
+        loss = partial(_delayed_loss, workload, variant, scan)
     else:
         weights = workload.weights | (workload.time_constants if isinstance(workload, Adaptive) else {})
         loss = partial(_ping_loss if isinstance(workload, Ping) else _layered_loss, workload, scan)

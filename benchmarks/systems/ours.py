@@ -1,16 +1,17 @@
-"""snnfuse, through `snn.Model` with its default settings."""
+"""snnfuse, through `snn.Model` or as `snn.nn` layers, with its default settings."""
 
 import copy
 import math
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import snn
-from benchmarks.runner import Outcome
-from benchmarks.torch_runner import TorchRunner
+from benchmarks.layers.workloads import Convolutional, Delayed
+from benchmarks.runner import Outcome, Runner
+from benchmarks.torch_runner import TorchRunner, data
 from benchmarks.workloads import SLOPE, Adaptive, Balanced, Circuit, Lif, Ping, Workload
 
 
@@ -57,11 +58,47 @@ def _add_circuit(net: snn.Network, x: snn.Signal, workload: Circuit) -> snn.Sign
     return cells["E"].spikes
 
 
+def _delayed_network(net: snn.Network, source: snn.Signal, workload: Delayed) -> dict[str, str]:
+    ids, step = {}, workload.dt_ms * snn.ms
+    for i, size in enumerate(workload.sizes):
+        layer = net.population(f"h{i}", size=size, neuron=snn.Leaky(beta=Lif.decay, reset="hard"))
+        weight, steps = workload.weights[f"in{i}"], workload.weights[f"delay{i}"]
+        delay = snn.Learnable(steps * step, low=0 * step, high=workload.longest * step)
+        net.connect(source, layer.excitatory, name=f"in{i}", synapse=snn.Delta(), weight=weight, delay=delay)
+        ids |= {f"in{i}": f"in{i}.weight", f"delay{i}": f"in{i}.delay"}
+        source = layer.spikes
+    net.output("logits", snn.ops.reduce(source, operation="sum", over="time", name="counts"))
+    return ids
+
+
+def _leaky(workload: Convolutional) -> snn.Neuron:
+    return snn.Leaky(beta=Lif.decay, threshold=workload.threshold, reset="hard")
+
+
+def _convolutional_network(net: snn.Network, source: snn.Signal, workload: Convolutional) -> dict[str, str]:
+    convolution = snn.Conv2d(workload.kernel_size, padding=workload.padding)
+    for i, shape in enumerate(workload.maps):
+        layer, name = net.population(f"h{i}", shape=shape, neuron=_leaky(workload)), f"conv{i}"
+        weight = workload.weights[name]
+        net.connect(source, layer.excitatory, name=name, synapse=snn.Delta(), connectivity=convolution, weight=weight)
+        source = snn.ops.pool(layer.spikes, size=2, operation="max", name=f"pool{i}")
+    readout = snn.readouts.SpikeCount(
+        source=source, classes=workload.classes, name="out", weight=workload.weights["out"]
+    )
+    net.output("logits", readout)
+    return {name: f"{name}.weight" for name in workload.weights} | {"out": readout.parameters[0]}
+
+
 def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.Network, dict[str, str]]:
-    """The workload's network, and the parameter id of each of its weights and time constants."""
+    """The workload's network, and the parameter id of each of its weights, delays and time constants."""
     net = snn.Network(workload.name, dt=workload.dt_ms * snn.ms)
     signal_type = "continuous" if workload.density is None else "spikes"
-    x = net.input("x", shape=("time", "batch", workload.inputs), signal_type=signal_type)
+    frame = (workload.side, workload.side) if isinstance(workload, Convolutional) else ()
+    x = net.input("x", shape=("time", "batch", workload.inputs, *frame), signal_type=signal_type)
+    if isinstance(workload, Delayed):
+        return net, _delayed_network(net, x, workload)
+    if isinstance(workload, Convolutional):
+        return net, _convolutional_network(net, x, workload)
     ids = {name: f"{name}.weight" for name in workload.weights}
     if isinstance(workload, Lif):
         spikes = _add_layers(net, x, workload, neuron or lif_neuron(workload))
@@ -78,6 +115,11 @@ def network(workload: Workload, neuron: snn.Neuron | None = None) -> tuple[snn.N
         net.output("logits", readout)
         (ids["out"],) = readout.parameters
     return net, ids
+
+
+def _without_buffers(model: nn.Module) -> nn.Module:
+    """A copy with the same parameters. It has kept no buffers from earlier calls, which would go uncounted."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 class OurRunner(TorchRunner):
@@ -116,15 +158,42 @@ class OurRunner(TorchRunner):
         return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
 
     def peak_bytes(self) -> int | None:
-        # A copy has kept no buffers from earlier calls, which would go uncounted.
-        self.model = copy.deepcopy(self.model, {id(parameter): parameter for parameter in self.model.parameters()})
+        self.model = _without_buffers(self.model)
         return super().peak_bytes()
 
     @torch.no_grad()
     def rates_hz(self) -> dict[str, float]:
-        names = [f"h{i}" for i in range(len(self.workload.sizes))] if isinstance(self.workload, Lif) else ["E", "I"]
+        layers = sum(name.startswith(("in", "conv")) for name in self.workload.weights)
+        names = ["E", "I"] if isinstance(self.workload, Circuit) else [f"h{i}" for i in range(layers)]
         counts = self.model(self.inputs, count=names).counts
         return {name: float(counts[name].mean()) / self.workload.seconds for name in names}
 
 
-build = OurRunner
+class StackRunner(TorchRunner):
+    """A convolutional workload as PyTorch's own layers, with `snn.nn.Neurons` between them."""
+
+    def __init__(self, workload: Convolutional, device: str) -> None:
+        layers, parameters = [], {}
+        for name in (name for name in workload.weights if name != "out"):
+            channels, sources, size, _ = workload.weights[name].shape
+            convolution = nn.Conv2d(sources, channels, size, padding=workload.padding, bias=False)
+            parameters[name] = convolution.weight = nn.Parameter(torch.tensor(workload.weights[name], device=device))
+            cells = snn.nn.Neurons(_leaky(workload), surrogate=snn.FastSigmoid(slope=SLOPE))
+            layers += [snn.nn.OverTime(convolution), cells, snn.nn.OverTime(nn.MaxPool2d(2))]
+        parameters["out"] = nn.Parameter(torch.tensor(workload.weights["out"], device=device))
+        self.model = nn.Sequential(*layers).to(device)
+        self.x, self.labels = data(workload, device)
+        super().__init__(self._loss, parameters, "train", graph=False, note="float32 input, not compiled")
+
+    def _loss(self) -> Tensor:
+        return cross_entropy(self.model(self.x).sum(0).flatten(1) @ self.parameters["out"], self.labels)
+
+    def peak_bytes(self) -> int | None:
+        self.model = _without_buffers(self.model)
+        return super().peak_bytes()
+
+
+def build(workload: Workload, mode: str, device: str, variant: str = "") -> Runner:
+    if variant == "layers":
+        return StackRunner(workload, device)
+    return OurRunner(workload, mode, device, variant)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from benchmarks.runner import Runner
-from benchmarks.torch_runner import TorchRunner
+from benchmarks.torch_runner import TorchRunner, data
 from benchmarks.workloads import SLOPE, Adaptive, Array, Balanced, Cell, Lif, Ping, Workload
 
 Weights = Mapping[str, Tensor]
@@ -103,12 +103,13 @@ def stepped_layer(
     return layer
 
 
-def _data(workload: Workload, device: torch.device | str) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(workload.x).to(device).float(), torch.from_numpy(workload.labels).to(device)
+def lif_layer(variant: str) -> Layer:
+    """A layer of `Lif` cells without recurrence."""
+    return stepped_layer(_lif, {}, compiler(variant))
 
 
 def layered_loss(workload: Lif, weights: Weights, layer: Layer) -> Loss:
-    x, labels = _data(workload, weights["out"].device)
+    x, labels = data(workload, weights["out"].device)
 
     def loss() -> Tensor:
         activity = x
@@ -120,7 +121,7 @@ def layered_loss(workload: Lif, weights: Weights, layer: Layer) -> Loss:
 
 
 def _ping_loss(workload: Ping, weights: Weights, wrap: Wrap) -> Loss:
-    x, labels = _data(workload, weights["out"].device)
+    x, labels = data(workload, weights["out"].device)
     dt, n_i, e_cell, i_cell = workload.dt_ms, workload.n_i, workload.e_cell, workload.i_cell
     (ampa, gaba), leak = workload.decays, math.exp(-dt / workload.tau_readout_ms)
     slope = workload.readout_slope
@@ -152,7 +153,7 @@ def balanced_loss(workload: Balanced, weights: Weights, wrap: Wrap, gathers: boo
     """At 2% connectivity a dense product is the wrong tool. A CPU adds the rows of the cells that fired; a GPU,
     whose graph needs fixed shapes, has each cell gather its sources."""
     device = weights["input"].device
-    x = _data(workload, device)[0][:, 0]
+    x = data(workload, device)[0][:, 0]
     dt, cell, (ampa, gaba) = workload.dt_ms, workload.e_cell, workload.decays
     excitation, inhibition = workload.excitation, workload.inhibition
     from_e, from_i = (torch.from_numpy(sources).to(device) for sources in workload.sources)

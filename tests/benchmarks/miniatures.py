@@ -1,5 +1,8 @@
 from dataclasses import replace
 
+import pytest
+import torch
+
 from benchmarks.workloads import WORKLOADS
 
 _LAYERS = dict(inputs=30, classes=3, steps=30, batch=3, density=0.2, activity=0.1)
@@ -12,3 +15,12 @@ MINIATURES = {
     "continuous": replace(WORKLOADS["rlif"], name="continuous", sizes=(11,), **_LAYERS | {"density": None}),
     "ei": replace(WORKLOADS["ei"], inputs=40, n_e=40, n_i=10, connectivity=0.2, steps=150, density=0.02),
 }
+
+
+def assert_same(outcome, expected, scale=lambda name: 1):
+    assert float(outcome.loss) == pytest.approx(float(expected.loss), rel=1e-4)
+    assert outcome.gradients.keys() == expected.gradients.keys()
+    for name, gradient in expected.gradients.items():
+        wanted = gradient * scale(name)
+        assert wanted.abs().max() > 0, name
+        torch.testing.assert_close(outcome.gradients[name], wanted, rtol=0, atol=1e-3 * float(wanted.abs().max()))

@@ -6,16 +6,7 @@ import torch
 from benchmarks.custom_neuron import CopiedLif
 from benchmarks.systems import pytorch_loop
 from benchmarks.systems.ours import OurRunner
-from tests.benchmarks.miniatures import MINIATURES
-
-
-def assert_same(outcome, expected, scale=lambda name: 1):
-    assert float(outcome.loss) == pytest.approx(float(expected.loss), rel=1e-4)
-    assert outcome.gradients.keys() == expected.gradients.keys()
-    for name, gradient in expected.gradients.items():
-        wanted = gradient * scale(name)
-        assert wanted.abs().max() > 0, name
-        torch.testing.assert_close(outcome.gradients[name], wanted, rtol=0, atol=1e-3 * float(wanted.abs().max()))
+from tests.benchmarks.miniatures import MINIATURES, assert_same
 
 
 @pytest.mark.parametrize("name", MINIATURES)

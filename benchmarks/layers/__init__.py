@@ -1,0 +1,1 @@
+"""Training with learned delays and with convolutions, beside the libraries that people use for them."""
