@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that th
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
 _FEWEST_ROWS, _MOST_ROWS, _BLOCK_BYTES = 128, 512, 4 << 20
 _MOST_BLOCK_BYTES = 32 << 20  # rows that are so wide are out of the cache anyway, and longer blocks only take memory
+_IMAGE_BYTES, _WIDE_BYTES = 384 << 10, 16 << 10  # a block of images; a row that is long enough to make a call alone
 
 _STRIP_BLOCK = 16  # steps, whose addresses stay in the L1 cache
 _GAP = 4096  # bytes between the memory of two threads, which is further than a prefetcher looks
@@ -42,6 +44,22 @@ class CpuHolds(StrEnum):
 
 
 _ZEROS = View(Buffer(CpuHolds.ZEROS, None))
+
+
+class Limits(NamedTuple):
+    """The most samples in a tile, and rows in a block. They are those of a whole program, since a tape is by tile."""
+
+    tile: int = _TILE
+    rows: int = _MOST_ROWS
+
+
+def image_limits(step_bytes: int, weight_bytes: int, recurrent: bool) -> Limits:
+    """For a program of wide rows that gain nothing from being taken together: as few as stay in the L2 cache.
+
+    There are still enough to outweigh the weights that its other links read for each block.
+    """
+    rows = min(max(_IMAGE_BYTES, 8 * weight_bytes) // max(step_bytes, 1) + 1, _MOST_ROWS)
+    return Limits(min(rows, _TILE) if recurrent or step_bytes < _WIDE_BYTES else 1, rows)
 
 
 @dataclass(frozen=True)
@@ -103,7 +121,7 @@ class Assembly:
         self.views = np.array(self._views, records.VIEW)
         self.operations = np.array(self._operations, records.OPERATION)
         self.phases = np.array(self._phases, records.PHASE)
-        self._layouts: dict[tuple[int, int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int, int, Limits], Layout] = {}
 
     def _stages(self, stages: tuple[Stage, ...]) -> None:
         self._planes = {update.group: len(update.rule.carry) for stage in stages for update in stage.updates}
@@ -156,7 +174,9 @@ class Assembly:
         self._products.append((routine, sources, cells))
         function = compiled(routine.function, 1).address
         structure = View(Buffer(CpuHolds.STRUCTURE, operation.name, self.strips))
-        self._add(Operation(work, 0, function, sources, cells, add, operation.link.kind.spread), (*views, structure), 1)
+        at = (operation.at,) if isinstance(operation, Product) and operation.at else ()
+        record = Operation(Work.TRANSPOSE_AT if at else work, 0, function, sources, cells, add, operation.link.kind.spread)
+        self._add(record, (*views, structure, *at), 1)
         return routine
 
     def _fill(self, routine: Routine, target: View, source: View, cells: int, spread: int = 0) -> None:
@@ -197,18 +217,18 @@ class Assembly:
         cells = self._work.widths[Buffer(Holds.CARRY, group)]
         self._add(Operation(Work.UPDATE, 0, function.address, 0, cells, False), views, len(views))
 
-    def layout(self, steps: int, batch: int, slices: int) -> Layout:
-        key = min(power_of_two(steps), _MOST_ROWS), batch, slices
+    def layout(self, steps: int, batch: int, slices: int, limits: Limits) -> Layout:
+        key = min(power_of_two(steps), _MOST_ROWS), batch, slices, limits
         if key not in self._layouts:
             self._layouts[key] = self._lay_out(*key)
         return self._layouts[key]
 
-    def _lay_out(self, longest: int, batch: int, slices: int) -> Layout:
+    def _lay_out(self, longest: int, batch: int, slices: int, limits: Limits) -> Layout:
         share, widths = ceil_div(batch, slices), self._work.widths
-        tile = batch if self.strips > 1 else ceil_div(share, ceil_div(share, _TILE))
+        tile = batch if self.strips > 1 else ceil_div(share, ceil_div(share, limits.tile))
         row_bytes = sum(4 * odd_pitch(widths[buffer]) for buffer in self.own if buffer not in self._one_step) or 1
         rows = min(max(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS, _MOST_BLOCK_BYTES // row_bytes)
-        block = min(max(rows // tile, 1), longest)
+        block = min(max(min(rows, limits.rows) // tile, 1), longest)
         window = min(block, self._longest_window)
         if self.strips > 1:
             block = max(min(block, _STRIP_BLOCK) // window, 1) * window

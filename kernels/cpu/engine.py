@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snn.kernels.cpu import memory, spikes
-from snn.kernels.cpu.assemble import Assembly, CpuHolds
+from snn.kernels.cpu.assemble import Assembly, CpuHolds, Limits, image_limits
 from snn.kernels.cpu.division import Division, divide, strips_for
 from snn.kernels.cpu.emit import update_source
 from snn.kernels.cpu.links import FAST_FORMS
@@ -59,6 +59,10 @@ class CpuEngine(Engine):
         self._threads = threads if rows * size > _WORTH_HELPERS else self._slices
         # Or threads can take strips of the cells, which needs no copy of anything.
         self._most_strips = min(threads, 1 + rows * program.step_bytes // (4 * _THREAD_START))
+        self._limits = Limits()
+        if images := {k for k, link in program.links.items() if FAST_FORMS.get(type(link.kind), CpuLink).by_image}:
+            others = sum(weight.nbytes for name, weight in weights.items() if name not in images)
+            self._limits = image_limits(program.step_bytes, others, bool(program.recurrent - images))
 
     def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
         """Only signals and copied inputs last a whole chunk, unless PyTorch runs a link."""
@@ -202,7 +206,7 @@ class CpuEngine(Engine):
     ) -> None:
         strips = assembly.strips
         slices = self._slices if strips == 1 else 1
-        layout = assembly.layout(self.steps, self.batch, slices)
+        layout = assembly.layout(self.steps, self.batch, slices, self._limits)
         if self._arena is None or len(self._arena) < slices * strips * layout.part_bytes:
             self._arena = self.empty(slices * strips * layout.part_bytes, dtype=torch.uint8)
         arena = self._arena

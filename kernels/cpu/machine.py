@@ -161,6 +161,10 @@ def _run_window(job: Any, part: int, sample: int, samples: int, done: int, first
                 call.element = buffers[views[v + 1].buffer].element
                 call.weight, call.weight_stride, call.structure = at[0, v + 2], at[job.block, v + 2], at[0, v + 3]
                 call.add = op.add != 0 and not (op.work == Work.WEIGHT_GRADIENT and fresh)
+                if op.work == Work.TRANSPOSE_AT:
+                    call.at_element = buffers[views[v + 4].buffer].element
+                    for r in range(call.rows):
+                        lists.spare[r] = at[now + r // samples, v + 4] + r % samples * at[job.block, v + 4]
                 if op.spread:
                     timed = views[v + 1 if job.backward and op.work == Work.PRODUCT else v]
                     call.step, call.ring = t + now + timed.shift, buffers[timed.buffer].ring

@@ -34,6 +34,8 @@ class Work(IntEnum):
     """The views are the target, the source, the weight and the structure."""
     WEIGHT_GRADIENT = 2
     """The views are the drive's gradient, the source, the sums so far and the structure."""
+    TRANSPOSE_AT = 3
+    """The views are those of a product, then the signal that a link which is not linear read in the forward pass."""
 
 
 class BufferRecord(NamedTuple):
@@ -157,6 +159,8 @@ class Call(NamedTuple):
     weight_stride: int
     structure: int
     add: bool
+    at_element: int
+    """In the transpose of a link that is not linear, that of the forward source, whose rows `lists.spare` lists."""
     # For a link with a spread, the rest describe the drive or its gradient, for `workspace.list_later_rows`.
     step: int
     """That of the first row."""

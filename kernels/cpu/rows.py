@@ -21,7 +21,14 @@ def read_element(row: int, k: int, element: int) -> Any:
 
 
 @inlined
-def _nonzero(row: int, k: int, sources: int, element: int) -> int:
+def _read_vector(row: int, k: int, element: int) -> Any:
+    """Sources `[k, k + 16)`, as floats."""
+    x = load(row + 4 * k) if element == FLOATS else simd.load_bytes(row + k)
+    return simd.where(simd.lt(splat(0.0), x), splat(1.0), x) if element == BOOLEANS else x
+
+
+@inlined
+def nonzero_bits(row: int, k: int, sources: int, element: int) -> int:
     """Which of sources `[k, k + 64)` are not zero, as bits. Overlapping loads keep it from reading past the row."""
     if sources >= 64:
         at = min(k, sources - 64)
@@ -50,7 +57,7 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
     total, n = 0, uint64(0)
     for r in range(count):
         for k in range(0, sources, 64):
-            bits = _nonzero(rows[r], k, sources, element)
+            bits = nonzero_bits(rows[r], k, sources, element)
             words[n], firsts[n] = bits, k
             n += uint64(bits != 0)
             total += simd.count_bits(bits)
@@ -81,11 +88,11 @@ def list_spikes(index: Any, row: int, sources: int, element: int) -> int:
     for first in range(0, words, 64):
         found = 0
         for k in range(first, min(first + 64, words), 8 if element == BITS else 1):
-            seen = simd.words8(row + 8 * k) if element == BITS else _nonzero(row, 64 * k, sources, element) != 0
+            seen = simd.words8(row + 8 * k) if element == BITS else nonzero_bits(row, 64 * k, sources, element) != 0
             found |= seen << (k - first)
         while found:
             k, found = first + simd.lowest_bit(found), found & (found - 1)
-            bits = simd.read_word(row + 8 * k) if element == BITS else _nonzero(row, 64 * k, sources, element)
+            bits = simd.read_word(row + 8 * k) if element == BITS else nonzero_bits(row, 64 * k, sources, element)
             while bits:
                 index[count] = 64 * k + simd.lowest_bit(bits)
                 count, bits = count + uint64(1), bits & (bits - 1)
@@ -139,12 +146,29 @@ def copy_rows(targets: Any, rows: Any, count: int, sources: int, element: int, c
                 store(out + k * gap, simd.add(x, load(out + k * gap)) if add else x)
             continue
         for k in range(0, whole, 16):
-            x = load(row + 4 * k) if element == FLOATS else simd.load_bytes(row + k)
-            if element == BOOLEANS:
-                x = simd.where(simd.lt(splat(0.0), x), splat(1.0), x)
+            x = _read_vector(row, k, element)
             store(out, simd.add(x, load(out)) if add else x)
             out += gap
         for k in range(whole, sources):
             y = read_element(row, k, element)
             simd.write_float(out, y + simd.read_float(out) if add else y)
             out += 4
+
+
+@internal
+def copy_floats(out: int, row: int, sources: int, element: int) -> None:
+    """Copies one row as floats, touching nothing past its end or that of the copy."""
+    for first in range(0, sources if sources >= 16 else 0, 16):
+        k = min(first, sources - 16)
+        store(out + 4 * k, _read_vector(row, k, element))
+    for k in range(sources if sources < 16 else 0):
+        simd.write_float(out + 4 * k, read_element(row, k, element))
+
+
+@inlined
+def as_floats(row: int, sources: int, element: int, room: int) -> int:
+    """The address of a row as floats: its own, or that of a copy in `room`."""
+    if element == FLOATS:
+        return row
+    copy_floats(room, row, sources, element)
+    return room

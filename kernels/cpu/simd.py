@@ -167,6 +167,7 @@ row_address = define(
     _ADDRESS, (_ADDRESS,) * 3, lambda b, at, by, n: b.add(write.load(b, at, I64), b.mul(write.load(b, by, I64), n))
 )
 write_float = define(types.void, (_ADDRESS, types.float32), write.store)
+write_word = define(types.void, (_ADDRESS, types.int64), write.store)
 fma_float = define(types.float32, (types.float32,) * 3, lambda b, *x: llvm(b, "fmuladd.f32", ir.FloatType(), *x))
 prefetch = define(types.void, (_ADDRESS,), write.prefetch)
 pointer = define(types.voidptr, (_ADDRESS,), lambda builder, at: builder.inttoptr(at, I8.as_pointer()))

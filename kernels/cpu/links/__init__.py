@@ -1,13 +1,15 @@
 """The kinds of link that the CPU speeds up, one a file. Any other kind runs its PyTorch form."""
 
 from snn.kernels.cpu.links.base import CpuLink
+from snn.kernels.cpu.links.conv import CpuConv2d
 from snn.kernels.cpu.links.dense import CpuDense
 from snn.kernels.cpu.links.identity import CpuIdentity
 from snn.kernels.cpu.links.interpolated import CpuInterpolated
 from snn.kernels.cpu.links.masked import CpuMasked
 from snn.kernels.cpu.links.poisson import CpuPoisson
+from snn.kernels.cpu.links.pool import CpuPool2d
 from snn.kernels.cpu.links.sparse import CpuSparse
-from snn.kernels.links import Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Sparse
+from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
 
 FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Dense: CpuDense,
@@ -16,5 +18,7 @@ FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Sparse: CpuSparse,
     Poisson: CpuPoisson,
     Interpolated: CpuInterpolated,
+    Conv2d: CpuConv2d,
+    Pool2d: CpuPool2d,
 }
 """By exact type, since a subclass may compute something else."""

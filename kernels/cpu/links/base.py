@@ -1,7 +1,7 @@
 """What a kind of link gives the CPU engine in order to run inside the machine's time loop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -45,6 +45,9 @@ def strip_edges(cells: int, strips: int) -> list[int]:
 
 class CpuLink:
     """The fast form of one link. Where a method gives no routine, the kind's PyTorch form does that work."""
+
+    by_image: ClassVar[bool] = False
+    """Whether its routines take a row at a time. The machine then keeps few rows at once, and they stay in the cache."""
 
     def __init__(self, kind: Any, sources: int, cells: int) -> None:
         self.kind, self.sources, self.cells = kind, sources, cells
