@@ -1,12 +1,14 @@
 """The kinds of link that the GPU speeds up, one a file. Any other kind runs its PyTorch form."""
 
 from snn.kernels.gpu.links.base import GpuLink
+from snn.kernels.gpu.links.conv import GpuConv2d
 from snn.kernels.gpu.links.dense import GpuDense
 from snn.kernels.gpu.links.identity import GpuIdentity
 from snn.kernels.gpu.links.masked import GpuMasked
 from snn.kernels.gpu.links.poisson import GpuPoisson
+from snn.kernels.gpu.links.pool import GpuPool2d
 from snn.kernels.gpu.links.sparse import GpuSparse
-from snn.kernels.links import Dense, Identity, LinkKind, Masked, Poisson, Sparse
+from snn.kernels.links import Conv2d, Dense, Identity, LinkKind, Masked, Poisson, Pool2d, Sparse
 
 FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {
     Dense: GpuDense,
@@ -14,6 +16,8 @@ FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {
     Identity: GpuIdentity,
     Sparse: GpuSparse,
     Poisson: GpuPoisson,
+    Conv2d: GpuConv2d,
+    Pool2d: GpuPool2d,
 }
 """By exact type, since a subclass may compute something else."""
 
