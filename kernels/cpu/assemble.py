@@ -175,7 +175,9 @@ class Assembly:
         function = compiled(routine.function, 1).address
         structure = View(Buffer(CpuHolds.STRUCTURE, operation.name, self.strips))
         at = (operation.at,) if isinstance(operation, Product) and operation.at else ()
-        record = Operation(Work.TRANSPOSE_AT if at else work, 0, function, sources, cells, add, operation.link.kind.spread)
+        record = Operation(
+            Work.TRANSPOSE_AT if at else work, 0, function, sources, cells, add, operation.link.kind.spread
+        )
         self._add(record, (*views, structure, *at), 1)
         return routine
 

@@ -23,6 +23,7 @@ from snn.kernels.cpu.threads import launcher, sharing_functions
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine, rows_of, source_rows
 from snn.kernels.fused.padding import ceil_div, padded
 from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Stage, View, WeightGradient, windows
+from snn.kernels.links import Identity
 from snn.kernels.native import MOVABLE_BYTES, may_be_repeated, run_native
 from snn.kernels.program import Link, Name, Program, Tensors
 
@@ -60,7 +61,8 @@ class CpuEngine(Engine):
         # Or threads can take strips of the cells, which needs no copy of anything.
         self._most_strips = min(threads, 1 + rows * program.step_bytes // (4 * _THREAD_START))
         self._limits = Limits()
-        if images := {k for k, link in program.links.items() if FAST_FORMS.get(type(link.kind), CpuLink).by_image}:
+        images = {k for k, link in program.links.items() if FAST_FORMS.get(type(link.kind), CpuLink).by_image}
+        if images or all(type(link.kind) is Identity for link in program.links.values()):
             others = sum(weight.nbytes for name, weight in weights.items() if name not in images)
             self._limits = image_limits(program.step_bytes, others, bool(program.recurrent - images))
 

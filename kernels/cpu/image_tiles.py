@@ -10,7 +10,7 @@ from snn.kernels.cpu import instructions as write
 from snn.kernels.cpu.instructions import FLOAT_LANES, I32, I64, INT_LANES
 from snn.kernels.cpu.lowlevel import VECTOR
 from snn.kernels.cpu.simd import FLOAT_VECTOR
-from snn.kernels.cpu.tiles import Sums, _at, _least, one_of
+from snn.kernels.cpu.tiles import Sums, least, offset, one_of
 from snn.kernels.fused.padding import LANES
 from snn.kernels.private.numba import cgutils
 
@@ -21,11 +21,11 @@ MOST_VECTORS = 12
 
 
 def _entry(builder: Any, table: Any, index: Any) -> Any:
-    return write.load(builder, _at(builder, table, index, 8), I64)
+    return write.load(builder, offset(builder, table, index, 8), I64)
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
-    count = builder.trunc(_least(builder, count, I64(LANES)), I32)
+    count = builder.trunc(least(builder, count, I64(LANES)), I32)
     first = builder.insert_element(write.constant(0, INT_LANES), count, I32(0))
     counts = builder.shuffle_vector(first, first, write.constant(0, INT_LANES))
     return builder.icmp_signed("<", ir.Constant(INT_LANES, list(range(LANES))), counts)
@@ -45,12 +45,12 @@ def _store_lanes(builder: Any, address: Any, x: Any, mask: Any, add: bool) -> No
 def _gemm(vectors: int, builder: Any, *arguments: Any) -> None:
     out, out_rows, out_columns, rows, a, a_rows, a_terms, depth, b, b_row, add = arguments
     last = builder.sub(rows, I64(1))  # rows past it repeat it, and are not stored
-    lefts = [builder.add(a, _entry(builder, a_rows, _least(builder, I64(i), last))) for i in range(TILE_ROWS)]
+    lefts = [builder.add(a, _entry(builder, a_rows, least(builder, I64(i), last))) for i in range(TILE_ROWS)]
     lefts = [write.opaque(builder, left) for left in lefts]
     sums = Sums(builder, [out] * (TILE_ROWS * vectors), I64(0))
     with cgutils.for_range(builder, depth) as loop:
-        term, row = _entry(builder, a_terms, loop.index), _at(builder, b, loop.index, b_row)
-        rights = [write.load(builder, _at(builder, row, v, VECTOR)) for v in range(vectors)]
+        term, row = _entry(builder, a_terms, loop.index), offset(builder, b, loop.index, b_row)
+        rights = [write.load(builder, offset(builder, row, v, VECTOR)) for v in range(vectors)]
         for i, left in enumerate(lefts):
             factor = write.broadcast(builder, builder.add(left, term))
             for v, right in enumerate(rights):
@@ -72,9 +72,9 @@ def _add_runs(vectors: int, builder: Any, *arguments: Any) -> None:
     with cgutils.for_range(builder, events) as loop:
         into = write.opaque(builder, builder.add(out, _entry(builder, out_offsets, loop.index)))
         run = write.opaque(builder, builder.add(source, _entry(builder, source_offsets, loop.index)))
-        factor = write.broadcast(builder, _at(builder, values, loop.index, 4))
+        factor = write.broadcast(builder, offset(builder, values, loop.index, 4))
         for v in range(vectors):
-            at, term = _at(builder, into, v, VECTOR), write.load(builder, _at(builder, run, v, VECTOR))
+            at, term = offset(builder, into, v, VECTOR), write.load(builder, offset(builder, run, v, VECTOR))
             write.store(builder, at, write.math(builder, "fmuladd", factor, term, write.load(builder, at)))
 
 
@@ -86,9 +86,11 @@ def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _to_pixels(builder: Any, planes: Any, plane_stride: Any, channels: Any, pixels: Any, image: Any, places: Any) -> None:
+def _to_pixels(
+    builder: Any, planes: Any, plane_stride: Any, channels: Any, pixels: Any, image: Any, places: Any
+) -> None:
     mask, last = _first_lanes(builder, pixels), builder.sub(channels, I64(1))
-    addresses = (_at(builder, planes, _least(builder, I64(c), last), plane_stride) for c in range(LANES))
+    addresses = (offset(builder, planes, least(builder, I64(c), last), plane_stride) for c in range(LANES))
     vectors = _transposed(builder, [_load_lanes(builder, address, mask) for address in addresses])
     for i in reversed(range(LANES)):  # places past the last pixel repeat it, so it must be written after them
         write.store(builder, builder.add(image, _entry(builder, places, i)), vectors[i])
@@ -100,18 +102,18 @@ def _to_planes(add: bool, builder: Any, *arguments: Any) -> None:
     mask = _first_lanes(builder, pixels)
     for c, vector in enumerate(_transposed(builder, vectors)):
         with builder.if_then(builder.icmp_signed("<", I64(c), channels), likely=True):
-            _store_lanes(builder, _at(builder, planes, c, plane_stride), vector, mask, add)
+            _store_lanes(builder, offset(builder, planes, c, plane_stride), vector, mask, add)
 
 
 def _load_evens(builder: Any, address: Any) -> Any:
-    first, second = (write.load(builder, _at(builder, address, v, VECTOR)) for v in range(2))
+    first, second = (write.load(builder, offset(builder, address, v, VECTOR)) for v in range(2))
     return builder.shuffle_vector(first, second, ir.Constant(INT_LANES, list(range(0, 2 * LANES, 2))))
 
 
 def _load_spaced(builder: Any, address: Any, stride: Any) -> Any:
     vector = write.constant(0.0)
     for i in range(LANES):
-        x = write.load(builder, _at(builder, address, i, stride), ir.FloatType())
+        x = write.load(builder, offset(builder, address, i, stride), ir.FloatType())
         vector = builder.insert_element(vector, x, I32(i))
     return vector
 
@@ -125,7 +127,9 @@ Results are added one after the other, so they may overlap.
 add_runs = one_of({v: partial(_add_runs, v) for v in range(1, MOST_VECTORS + 1)}, 6)
 """For each event `e`, adds `values[e]` times so many vectors at `source_offsets[e]` to those at `out_offsets[e]`."""
 TO_PLANES, ADD_TO_PLANES, TO_PIXELS = range(3)
-turn = one_of({TO_PLANES: partial(_to_planes, False), ADD_TO_PLANES: partial(_to_planes, True), TO_PIXELS: _to_pixels}, 6)
+turn = one_of(
+    {TO_PLANES: partial(_to_planes, False), ADD_TO_PLANES: partial(_to_planes, True), TO_PIXELS: _to_pixels}, 6
+)
 """Copies up to 16 channels of up to 16 pixels between planes and a channels-last image, whose pixels are listed."""
 
 _INTEGER = types.int64
@@ -133,6 +137,8 @@ load_evens = write.define(FLOAT_VECTOR, (_INTEGER,), _load_evens)
 load_spaced = write.define(FLOAT_VECTOR, (_INTEGER, _INTEGER), _load_spaced)
 load_first = write.define(FLOAT_VECTOR, (_INTEGER, _INTEGER), lambda b, at, n: _load_lanes(b, at, _first_lanes(b, n)))
 store_first = write.define(
-    types.void, (_INTEGER, FLOAT_VECTOR, _INTEGER), lambda b, at, x, n: _store_lanes(b, at, x, _first_lanes(b, n), False)
+    types.void,
+    (_INTEGER, FLOAT_VECTOR, _INTEGER),
+    lambda b, at, x, n: _store_lanes(b, at, x, _first_lanes(b, n), False),
 )
 """These two touch only the first so many floats of a vector."""

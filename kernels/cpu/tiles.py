@@ -37,12 +37,12 @@ class Sums:
             write.store(self.builder, address, self.builder.load(slot))
 
 
-def _at(builder: Any, origin: Any, index: Any, stride: Any) -> Any:
+def offset(builder: Any, origin: Any, index: Any, stride: Any) -> Any:
     index, stride = (write.I64(x) if isinstance(x, int) else x for x in (index, stride))
     return builder.add(origin, builder.mul(index, stride))
 
 
-def _least(builder: Any, a: Any, b: Any) -> Any:
+def least(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
@@ -50,17 +50,19 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
     """`targets` and `a` are the addresses of lists of rows. A strip is one vector of columns."""
     targets, a, last_row, strip, last_strip, a_offset, a_step, b, b_row, b_strip, steps, add = arguments
     # Rows and strips past the end repeat the last.
-    lines = [_least(builder, write.I64(i), last_row) for i in range(rows)]
-    strips = [_least(builder, _at(builder, strip, v, 1), last_strip) for v in range(vectors)]
-    outs, lefts = ([write.load(builder, _at(builder, x, line, 8), write.I64) for line in lines] for x in (targets, a))
-    rights = [_at(builder, b, s, b_strip) for s in strips]
-    sums = Sums(builder, [_at(builder, out, s, VECTOR) for out in outs for s in strips], add)
+    lines = [least(builder, write.I64(i), last_row) for i in range(rows)]
+    strips = [least(builder, offset(builder, strip, v, 1), last_strip) for v in range(vectors)]
+    outs, lefts = (
+        [write.load(builder, offset(builder, x, line, 8), write.I64) for line in lines] for x in (targets, a)
+    )
+    rights = [offset(builder, b, s, b_strip) for s in strips]
+    sums = Sums(builder, [offset(builder, out, s, VECTOR) for out in outs for s in strips], add)
     # To the last byte of a vector, which is the one in a new cache line if it straddles two.
-    laters = [_at(builder, _at(builder, right, _AHEAD_ROWS, b_row), VECTOR - 1, 1) for right in rights]
+    laters = [offset(builder, offset(builder, right, _AHEAD_ROWS, b_row), VECTOR - 1, 1) for right in rights]
     rights, laters = ([write.opaque(builder, address) for address in part] for part in (rights, laters))
     with cgutils.for_range(builder, steps) as loop:
         # One offset for all rows, where LLVM would keep and advance an address for each.
-        x = write.opaque(builder, _at(builder, a_offset, loop.index, a_step))
+        x = write.opaque(builder, offset(builder, a_offset, loop.index, a_step))
         y = write.opaque(builder, builder.mul(loop.index, b_row))
         weights = [builder.add(right, y) for right in rights]
         for later in laters:
@@ -74,14 +76,14 @@ def _dense(rows: int, vectors: int, builder: Any, *arguments: Any) -> None:
 def _sparse(vectors: int, weighted: bool, builder: Any, *arguments: Any) -> None:
     """Events `first` to `end`, whose `terms` are offsets from `origin`. It reads `_AHEAD_EVENTS` terms past the end."""
     target, later_target, origin, terms, values, first, end, add = arguments
-    columns = [_at(builder, origin, v, VECTOR) for v in range(vectors)]
+    columns = [offset(builder, origin, v, VECTOR) for v in range(vectors)]
     for v in range(vectors):
-        write.prefetch(builder, _at(builder, later_target, v, VECTOR))
-    sums = Sums(builder, [_at(builder, target, v, VECTOR) for v in range(vectors)], add)
+        write.prefetch(builder, offset(builder, later_target, v, VECTOR))
+    sums = Sums(builder, [offset(builder, target, v, VECTOR) for v in range(vectors)], add)
     with cgutils.for_range(builder, end, first) as loop:
-        term = _at(builder, terms, loop.index, 8)
-        row, later = (write.load(builder, _at(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
-        factor = write.broadcast(builder, _at(builder, values, loop.index, 4)) if weighted else None
+        term = offset(builder, terms, loop.index, 8)
+        row, later = (write.load(builder, offset(builder, term, k, 8), write.I64) for k in (0, _AHEAD_EVENTS))
+        factor = write.broadcast(builder, offset(builder, values, loop.index, 4)) if weighted else None
         for v, j in enumerate(columns):
             write.prefetch(builder, builder.add(later, j))
             sums.add(v, factor, write.load(builder, builder.add(row, j)))

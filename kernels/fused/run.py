@@ -106,8 +106,11 @@ class FusedScan:
     def _carry(self, planes: int, size: int) -> Tensor:
         return self.engine.empty(planes, self.engine.batch, padded(size) if self.engine.pads_cells else size)
 
-    def _advance(self, chunk: _Chunk, needs: Needs, spare: Mapping[Buffer, Tensor]) -> Buffers:
-        """Run a chunk. `spare` is a finished chunk's buffers, whose memory is already mapped and in the cache."""
+    def _advance(self, chunk: _Chunk, needs: Needs, spare: Mapping[Buffer, Tensor], recordings: Tensors) -> Buffers:
+        """Run a chunk. `spare` is a finished chunk's buffers, whose memory is already mapped and in the cache.
+
+        The chunk writes its steps of `recordings` itself.
+        """
 
         def allocate(buffer: Buffer, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             old = spare.get(buffer)
@@ -132,13 +135,18 @@ class FusedScan:
                 rows = self._read(signal, chunk.start, chunk.stop)
                 if lag:
                     rows = torch.cat([rows.new_zeros(lag, *rows.shape[1:]) if past is None else past, rows])
+            elif signal in recordings:
+                rows = recordings[signal][chunk.start : chunk.stop]
             else:
                 length, dtype = engine.signal_row(signal, signal in self.schedule.binary)
                 rows = allocate(Buffer(Holds.SIGNAL, signal), lag + steps, engine.batch, length, dtype=dtype)
                 if lag:
                     engine.write_signal(rows[:lag], past)
             buffers[Buffer(Holds.SIGNAL, signal)] = rows
-        engine.run(self.schedule.forward(needs), buffers, chunk.start, chunk.stop)
+        in_place = frozenset(s for s in self.schedule.drive_inputs if _is_aligned(buffers[Buffer(Holds.SIGNAL, s)]))
+        engine.run(self.schedule.forward(needs, in_place), buffers, chunk.start, chunk.stop)
+        for signal in recordings:  # a result that its own autograd node held would never be freed
+            del buffers[Buffer(Holds.SIGNAL, signal)]
         return buffers
 
     def forward(self, keep: bool) -> list[Tensor]:
@@ -149,13 +157,16 @@ class FusedScan:
         state = {name: self.arguments[Role.STATE, name] for name in program.groups}
         history = {s: self.arguments[Role.HISTORY, s] for s in program.delayed if (Role.HISTORY, s) in self.arguments}
         recorded = [engine.empty(self.steps, engine.batch, widths[s]) for s in program.recorded]
+        direct = {s: x for s, x in zip(program.recorded, recorded, strict=True) if s in self.schedule.written_in_place}
         length = self.chunk_steps(keep)
         buffers: Buffers = {}
         for start in range(0, self.steps, length):
             chunk = _Chunk(start, min(start + length, self.steps), state, history)
             last = chunk.stop == self.steps
-            buffers = self._advance(chunk, self.needs if last else Needs(), buffers)
+            buffers = self._advance(chunk, self.needs if last else Needs(), buffers, direct)
             for signal, values in zip(program.recorded, recorded, strict=True):
+                if signal in direct:
+                    continue
                 rows = engine.read_signal(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal])
                 # PyTorch converts bytes several times as fast as booleans.
                 values[start : chunk.stop] = rows.view(torch.uint8) if rows.dtype == torch.bool else rows
@@ -186,7 +197,8 @@ class FusedScan:
         """The cotangent of steps `[start, stop)` of a signal from its recording and from the history we returned."""
         recorded, tail = cotangents.get((Role.RECORDED, signal)), cotangents.get((Role.HISTORY, signal))
         if recorded is not None and tail is None and start >= 0:
-            return recorded[start:stop].contiguous()
+            rows = recorded[start:stop]
+            return rows if _is_aligned(rows) else self.engine.empty(*rows.shape).copy_(rows)
         total = self.engine.empty(stop - start, self.engine.batch, self.program.widths[signal]).zero_()
         if recorded is not None and start >= 0:
             total += recorded[start:stop]
@@ -210,7 +222,7 @@ class FusedScan:
         d_inputs = {s: engine.empty(self.steps, engine.batch, padded(program.widths[s])) for s in needs.inputs}
         buffers: Buffers = {}
         for chunk in reversed(self.chunks):
-            buffers = dict(chunk.buffers or self._advance(chunk, needs, buffers))
+            buffers = dict(chunk.buffers or self._advance(chunk, needs, buffers, {}))
             chunk.buffers = chunk.buffers if retained else None
             buffers |= {Buffer(Holds.CARRY, name): x for name, x in carry.items()}
             buffers |= {Buffer(Holds.D_INPUT, s): x[chunk.start : chunk.stop] for s, x in d_inputs.items()}
@@ -262,6 +274,11 @@ class FusedScan:
 def _readable(x: Tensor | Stream) -> bool:
     """Whether the kernels can read an input where it is."""
     return isinstance(x, Tensor) and x.dtype in _READ_TYPES and x.stride(2) == 1
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """Whether an update can read a tensor as it would one of the engine's own buffers."""
+    return x.dtype == torch.float32 and x.is_contiguous() and x.data_ptr() % 16 == 0
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:

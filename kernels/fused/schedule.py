@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View, WeightGradient
 from snn.kernels.links import Identity
 from snn.kernels.program import Key, Link, Name, Program, Role
@@ -35,7 +36,26 @@ class Schedule:
             name: Rules(trace(name, group, program.drives[name], self.signals[name]))
             for name, group in program.groups.items()
         }
-        self.binary = self._binary_signals()
+        self._alone = {name for name in program.groups if not program.recurrent & {*program.incoming[name]}}
+        read = {link.source for link in program.links.values()} | {*program.listed}
+        self.written_in_place = frozenset(s for s in program.recorded if s not in read and self._is_plain(s))
+        """The signals that only their recording needs. Updates write them straight into it, as floats."""
+        self._handed = {
+            name: link.source
+            for name, link in program.links.items()
+            if type(link.kind) is Identity
+            and link.source in program.inputs
+            and link.target in self._alone
+            and not program.lags[link.source]
+            and program.widths[link.source]
+            == padded(program.groups[link.target].size)
+            == program.groups[link.target].size
+            and [program.drive_of(k) for k in program.links].count(program.drive_of(name)) == 1
+        }
+        """The links whose drive is an input as it is, with that input."""
+        self.drive_inputs = frozenset(self._handed.values())
+        """An update can read these where they are, if they are aligned, contiguous floats."""
+        self.binary = self._binary_signals() - self.written_in_place
         """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
         d_drives = {
             drive: Buffer(Holds.D_DRIVE, name, index)
@@ -48,7 +68,12 @@ class Schedule:
         self.spare: dict[Buffer, Tensor] = {}
         """The tape of the last backward pass, for the next call to take."""
         self._needs: dict[tuple[Key, ...], Needs] = {}
-        self._passes: dict[tuple[Needs, frozenset[Name] | None], Pass] = {}
+        self._passes: dict[tuple[Needs, frozenset[Name], bool], Pass] = {}
+
+    def _is_plain(self, signal: Name) -> bool:
+        """Whether an update can use the rows of a tensor from outside for this signal: they need no padding."""
+        width = self.program.widths[signal]
+        return self.program.owners.get(signal) in self._alone and width == padded(width)
 
     def _binary_signals(self) -> frozenset[Name]:
         program, binary = self.program, set[Name]()
@@ -77,22 +102,32 @@ class Schedule:
             self._needs[wanted] = Needs(frozenset(groups), frozenset(links), frozenset(names[Role.INPUT]))
         return self._needs[wanted]
 
-    def forward(self, needs: Needs) -> Pass:
-        """The forward pass, keeping the tape that `needs` calls for."""
-        if (needs, None) not in self._passes:
-            stages = tuple(self._forward_stage(names, needs) for names in self.program.stages)
-            self._passes[needs, None] = self._pass(stages, False)
-        return self._passes[needs, None]
+    def forward(self, needs: Needs, in_place: frozenset[Name] = frozenset()) -> Pass:
+        """The forward pass, with the tape that `needs` calls for. `in_place` are `drive_inputs` that need no copy."""
+        if (key := (needs, in_place, False)) not in self._passes:
+            stages = tuple(self._forward_stage(names, needs, in_place) for names in self.program.stages)
+            self._passes[key] = self._pass(stages, False)
+        return self._passes[key]
 
     def backward(self, needs: Needs, results: frozenset[Name]) -> Pass:
         """The backward pass, when the signals in `results` get gradients from outside the scan."""
-        if (needs, results) not in self._passes:
+        if (key := (needs, results, True)) not in self._passes:
             wanted = (names for names in reversed(self.program.stages) if names[0] in needs.groups)
             stages = [self._backward_stage(names, needs, results) for names in wanted]
-            for name in (name for name in self.program.inputs if name in needs.inputs):
-                stages.append(Stage(self._transposes(Buffer(Holds.D_INPUT, name), results)))
-            self._passes[needs, results] = self._pass(tuple(stages), True)
-        return self._passes[needs, results]
+            emitted = self._emitted_inputs(needs).values()
+            for d_input in (Buffer(Holds.D_INPUT, name) for name in self.program.inputs if name in needs.inputs):
+                stages += [] if d_input in emitted else [Stage(self._transposes(d_input, results))]
+            self._passes[key] = self._pass(tuple(stages), True)
+        return self._passes[key]
+
+    def _emitted_inputs(self, needs: Needs) -> dict[Buffer, Buffer]:
+        """The drives' gradients that are nothing but an input's whole gradient, and are written straight into it."""
+        sources, d_drives = [link.source for link in self.program.links.values()], list(self.d_drives.values())
+        return {
+            self.d_drives[link]: Buffer(Holds.D_INPUT, name)
+            for link, name in self._handed.items()
+            if name in needs.inputs and sources.count(name) == d_drives.count(self.d_drives[link]) == 1
+        }
 
     def _source(self, link: Link) -> View:
         return View(Buffer(Holds.SIGNAL, link.source), self.program.lags[link.source] - link.delay)
@@ -100,7 +135,7 @@ class Schedule:
     def _tape(self, name: Name) -> Iterator[View]:
         return (View(Buffer(Holds.TAPE, name), plane=i) for i in range(self.rules[name].tape))
 
-    def _forward_stage(self, names: tuple[Name, ...], needs: Needs) -> Stage:
+    def _forward_stage(self, names: tuple[Name, ...], needs: Needs, in_place: frozenset[Name]) -> Stage:
         program, before, updates = self.program, [], []
         for name in names:
             rules, taping = self.rules[name], name in needs.groups
@@ -108,9 +143,11 @@ class Schedule:
             for k in sorted(program.incoming[name], key=program.recurrent.__contains__):  # the order that they run in
                 link, drive = program.links[k], Buffer(Holds.DRIVE, program.drive_of(k))
                 products.append(Product(k, link, self._source(link), drive, any(p.target == drive for p in products)))
-            before += [product for product in products if product.name not in program.recurrent]
+            handed = {p.target: p.source for p in products if p.name in self._handed and p.link.source in in_place}
+            before += [p for p in products if p.name not in program.recurrent and p.target not in handed]
             inner = tuple(product for product in products if product.name in program.recurrent)
-            feeds = tuple(View(Buffer(Holds.DRIVE, drive)) for drive in program.drives[name])
+            drives = (Buffer(Holds.DRIVE, drive) for drive in program.drives[name])
+            feeds = tuple(handed.get(drive, View(drive)) for drive in drives)
             emits = [View(Buffer(Holds.SIGNAL, s), program.lags[s]) for s in self.signals[name]]
             emits += self._tape(name) if taping else ()
             updates.append(Update(name, inner, rules.taping if taping else rules.forward, feeds, tuple(emits)))
@@ -132,12 +169,16 @@ class Schedule:
         program, before, updates, after = self.program, [], [], []
         for name in reversed(names):
             targets = [Buffer(Holds.D_SIGNAL, signal) for signal in self.signals[name]]
-            products = [product for target in targets for product in self._transposes(target, results)]
+            handed = {
+                t: View(Buffer(Holds.D_RESULT, t.name)) for t in targets if t.name in results & self.written_in_place
+            }
+            products = [p for target in targets if target not in handed for p in self._transposes(target, results)]
             before += [product for product in products if product.name not in program.recurrent]
             inner = tuple(product for product in products if product.name in program.recurrent)
-            feeds = [View(target) if any(p.target == target for p in products) else None for target in targets]
+            feeds = [View(t) if any(p.target == t for p in products) else handed.get(t) for t in targets]
             rule = self.rules[name].backward
-            emits = tuple(View(Buffer(Holds.D_DRIVE, name, index)) for index in range(len(rule.emits)))
+            d_drives = (Buffer(Holds.D_DRIVE, name, index) for index in range(len(rule.emits)))
+            emits = tuple(View(self._emitted_inputs(needs).get(d_drive, d_drive)) for d_drive in d_drives)
             updates.append(Update(name, inner, rule, (*feeds, *self._tape(name)), emits))
             links = {k: program.links[k] for k in program.incoming[name] if k in needs.links}
             after += [WeightGradient(k, link, self._source(link), self.d_drives[k]) for k, link in links.items()]

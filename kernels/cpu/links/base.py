@@ -47,7 +47,7 @@ class CpuLink:
     """The fast form of one link. Where a method gives no routine, the kind's PyTorch form does that work."""
 
     by_image: ClassVar[bool] = False
-    """Whether its routines take a row at a time. The machine then keeps few rows at once, and they stay in the cache."""
+    """Whether its routines take a row at a time. The machine then keeps few at once, which stay in the cache."""
 
     def __init__(self, kind: Any, sources: int, cells: int) -> None:
         self.kind, self.sources, self.cells = kind, sources, cells

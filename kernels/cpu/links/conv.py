@@ -144,7 +144,13 @@ def _product(address: int) -> None:
                 _add_events(g, x, element, room, weight, np.bool_(False))
             else:
                 windows = _padded_source(g, x, element, room), g.windows, g.tap_places
-                _gemm((room, g.mirrored, g.vectors), windows, (weight, g.pitch), (pixels, vectors, g.taps), np.bool_(False))
+                _gemm(
+                    (room, g.mirrored, g.vectors),
+                    windows,
+                    (weight, g.pitch),
+                    (pixels, vectors, g.taps),
+                    np.bool_(False),
+                )
             drive = lists.targets[r] + 4 * group * g.channels * pixels
             _turn(TO_PLANES + call.add, drive, g.channels, pixels, room, g.mirrored)
 

@@ -69,7 +69,7 @@ class Geometry(NamedTuple):
     """Multiples of a float."""
 
     mirrored: int
-    """By pixel: where it is in a drive with margins. Lines run right to left, so that an event adds its taps in order."""
+    """By pixel: where it is in a drive with margins. Lines run right to left, so an event adds its taps in order."""
     lines: int
     """By source line and kernel line: where the line of that drive starts, or `NO_LINE`."""
     event_places: int
@@ -106,7 +106,11 @@ class ConvLayout:
     """`structure` holds a `Geometry`, then its tables."""
 
     def __init__(self, kind: Conv2d) -> None:
-        self.kind, self.source_channels, self.channels = kind, kind.shape[0] // kind.groups, kind.channels // kind.groups
+        self.kind, self.source_channels, self.channels = (
+            kind,
+            kind.shape[0] // kind.groups,
+            kind.channels // kind.groups,
+        )
         self.pitch = 4 * (odd_pitch if self.channels > _LONG_ROW else padded)(self.channels)
         self.taps = self.source_channels * kind.kernel_size[0] * kind.kernel_size[1]
         self._padded = kind.shape[1] + 2 * kind.padding[0], kind.shape[2] + 2 * kind.padding[1]
