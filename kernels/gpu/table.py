@@ -52,7 +52,17 @@ class Table:
         return torch.tensor(self.entries, dtype=torch.int64, device="cpu", pin_memory=self.device.type == "cuda")
 
     def on_device(self) -> Tensor:
-        return self._on_host().to(self.device, non_blocking=True)
+        """A copy of the entries, made without waiting for the device.
+
+        A CUDA graph that is captured around this call would repeat a copy from pinned memory, which holds something
+        else by then. There each entry goes as the argument of a launch instead, which the graph keeps.
+        """
+        if not _is_being_captured(self.device):
+            return self._on_host().to(self.device, non_blocking=True)
+        table = torch.empty(len(self.entries), dtype=torch.int64, device=self.device)
+        for place, entry in zip(table, self.entries, strict=True):
+            place.fill_(entry)
+        return table
 
     def repeat(self, launches: tuple[Launch, ...], window: int, windows: int) -> None:
         """Makes the launches for each of so many windows of steps, from graphs where a capture is allowed."""
@@ -81,6 +91,10 @@ def _advance(table: tl.tensor, steps: tl.tensor) -> None:
 
 
 _ADVANCE = Kernel(_advance, {}, num_warps=1)
+
+
+def _is_being_captured(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _capture_conditions(device: torch.device) -> Hashable | None:
