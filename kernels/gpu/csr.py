@@ -15,6 +15,8 @@ from torch import Tensor
 
 from snn.kernels.fused.padding import power_of_two
 from snn.kernels.gpu.table import address
+from snn.kernels.links.base import Weight
+from snn.kernels.links.interpolated import Interpolated, Taps
 from snn.kernels.links.sparse import Sparse, index_type
 
 FIRST_BLOCK, ROWS, STARTS, INDICES, INDEX_BYTES, DELAYS, DELAY_BYTES, WEIGHTS = map(tl.constexpr, range(8))
@@ -38,9 +40,9 @@ class Csr(NamedTuple):
     def rows(self) -> int:
         return self.starts.shape[0] - 1
 
-    def arrange(self, weight: Tensor) -> Tensor:
-        """A prepared weight, in the order of these connections."""
-        return weight.flatten().contiguous() if self.order is None else weight.flatten().index_select(0, self.order)
+    def arrange(self, values: Tensor) -> Tensor:
+        """Values for each connection along their first axis, from the kind's own order to that of these rows."""
+        return values.contiguous() if self.order is None else values.index_select(0, self.order)
 
     def fields(self, first_block: int, weights: Tensor) -> list[int | Tensor]:
         delays: tuple[int | Tensor, int] = (0, 0) if self.delays is None else (self.delays, self.delays.itemsize)
@@ -63,6 +65,25 @@ def csr_of(kind: Sparse, device: torch.device, *, by_target: bool = False) -> Cs
 
         known[device, by_target] = Csr(copy(starts), copy(indices), copy(delays), kind.spread, copy(order))
     return known[device, by_target]
+
+
+def csr_of_taps(kind: Interpolated, taps: Taps, *, by_target: bool) -> Csr:
+    """The connections, with the delays that their early taps have in one call. These never leave the device."""
+    connections = csr_of(kind.connections, taps.steps.device, by_target=by_target)
+    delays = taps.steps.to(torch.uint8 if kind.spread <= 1 << 8 else torch.int32)
+    return connections._replace(delays=connections.arrange(delays), spread=kind.spread)
+
+
+def weighted(kind: Sparse | Interpolated, weight: Weight, *, by_target: bool) -> tuple[Csr, Tensor]:
+    """A link's connections, and its prepared weight in their order: (connections,), or (connections, 2) for taps."""
+    if isinstance(kind, Interpolated):
+        connections, weights = (
+            csr_of_taps(kind, weight, by_target=by_target),
+            torch.stack([weight.early, weight.late], 1),
+        )
+    else:
+        connections, weights = csr_of(kind, weight.device, by_target=by_target), weight.flatten()
+    return connections, connections.arrange(weights)
 
 
 def _by_target(kind: Sparse) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
@@ -93,7 +114,7 @@ def last_link(
 
 @triton.jit
 def arrays(record: tl.tensor) -> tuple[tl.tensor, ...]:
-    """What `connections` needs of a link's record."""
+    """What `connections` and `weights` need of a link's record."""
     return (
         address(record + INDICES, tl.uint16),
         tl.load(record + INDEX_BYTES).to(tl.int32),
@@ -106,9 +127,9 @@ def arrays(record: tl.tensor) -> tuple[tl.tensor, ...]:
 @triton.jit
 def connections(
     link: tl.tuple, k: tl.tensor, inside: tl.tensor, INDEX_SIZE: tl.constexpr, DELAY_SIZE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The index, delay and weight of connections `k`, or zeros where they are not `inside`."""
-    indices, index_bytes, delays, delay_bytes, weights = link
+) -> tuple[tl.tensor, tl.tensor]:
+    """The index and delay of connections `k`, or zeros where they are not `inside`."""
+    indices, index_bytes, delays, delay_bytes, _ = link
     if INDEX_SIZE == 2:
         index = tl.load(indices + k, inside, 0).to(tl.int32)
     else:
@@ -119,4 +140,15 @@ def connections(
         delay += tl.load(delays + k, inside & (delay_bytes == 1), 0).to(tl.int32)
     if DELAY_SIZE == 4:
         delay += tl.load(delays.to(tl.pointer_type(tl.int32)) + k, inside & (delay_bytes == 4), 0)
-    return index, delay, tl.load(weights + k, inside, 0)
+    return index, delay
+
+
+@triton.jit
+def weights(link: tl.tuple, k: tl.tensor, inside: tl.tensor, TAPS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The weight of each tap of connections `k`, or zeros where they are not `inside`. One load takes both taps."""
+    if TAPS == 1:
+        taps: tl.tuple = (tl.load(link[4] + k, inside, 0),)
+    else:
+        pair = tl.load(link[4].to(tl.pointer_type(tl.int64)) + k, inside, 0)
+        taps = pair.to(tl.int32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    return taps

@@ -9,7 +9,7 @@ import torch
 
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View
-from snn.kernels.gpu.gather import by_cell
+from snn.kernels.gpu.by_cell import by_cell
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.links import GpuLink, fast_form
 from snn.kernels.gpu.links.base import LoopSite

@@ -10,10 +10,10 @@ import torch
 from snn.kernels.fused.engine import PYTORCH_FORM, Buffers, Engine
 from snn.kernels.fused.padding import padded
 from snn.kernels.fused.passes import Buffer, LinkOperation, Pass, Product, Stage
-from snn.kernels.gpu.gather import drop_copies
+from snn.kernels.gpu.by_cell import drop_copies
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.links import GpuLink, fast_form, sparse
-from snn.kernels.gpu.phases import is_listed
+from snn.kernels.gpu.phases import is_listed, lists_connections
 from snn.kernels.gpu.sparse_loop import SparseLoop
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.gpu.tiling import Scheme
@@ -36,18 +36,16 @@ class GpuEngine(Engine):
         super().__init__(program, weights, steps, batch, device)
         self._loop_weights: Buffers = {}
         self._sparse_loops: dict[Sweep, SparseLoop] = {}
-        self._sparse = {name: link for name, link in program.links.items() if type(link.kind) is Sparse}
+        self._sparse = {name: link for name, link in program.links.items() if lists_connections(link.kind)}
         if program.recurrent & self._sparse.keys():
             self.chunk_bytes, self.recompute_bytes = _SPARSE_CHUNK_BYTES, _SPARSE_CHUNK_BYTES // 4
 
     def untaped_bytes(self, copied: int, binary: frozenset[Name]) -> int:
         """Sparse links add copies by cell of what they gather, and between stages one link's int64 sums at a time."""
         program, links = self.program, self._sparse
-        gathered = {link.source for link in links.values()} - binary
-        pushed = [
-            link.target for name, link in links.items() if link.source in binary and name not in program.recurrent
-        ]
-        sums = max((padded(program.groups[group].size) for group in pushed), default=0)
+        pushed = {name for name, link in links.items() if link.source in binary and type(link.kind) is Sparse}
+        gathered = {link.source for name, link in links.items() if name not in pushed}
+        sums = max((padded(program.groups[links[name].target].size) for name in pushed - program.recurrent), default=0)
         return program.step_bytes + 4 * sum(program.widths[source] for source in gathered) + 8 * sums
 
     def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
@@ -101,8 +99,8 @@ class GpuEngine(Engine):
         for product in stage.before:
             buffers.pop(product.target, None)
         for gradient in stage.after:
-            fast = fast_form(gradient.link.kind)
-            if fast and (result := fast.weight_gradient(work, gradient, buffers, steps)) is not None:
+            fast, weight = fast_form(gradient.link.kind), self.weights[gradient.name]
+            if fast and (result := fast.weight_gradient(work, gradient, weight, buffers, steps)) is not None:
                 self.add_gradient(gradient.name, result)
             else:
                 self.run_in_pytorch(work, gradient, buffers, 0, steps)

@@ -1,33 +1,29 @@
-"""The products of sparse links that read a value for every connection, and their weight gradient.
+"""The products of lists of connections that read a value for every connection, from a copy by cell.
 
 Over CSR by target, a gather is the product from an input or a continuous signal. Over CSR by source it is the
 transpose. A thread adds a row's terms one by one, so no result depends on the tile, the batch or the chunk.
 
-Values are read from a copy *by cell*, shaped (width, time, batch), where a connection's loads are contiguous.
+A connection with a learnable delay has two *taps*: one weight for its delay's whole steps, and one for a step more.
 """
 
 from collections.abc import Sequence
-from enum import StrEnum, auto
 from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snn.kernels.fused.engine import Buffers
 from snn.kernels.fused.padding import ceil_div
-from snn.kernels.fused.passes import Buffer, Pass
 from snn.kernels.gpu import csr
-from snn.kernels.gpu.launch import Kernel
+from snn.kernels.gpu.launch import Kernel, multiprocessors
 from snn.kernels.gpu.table import Launch, Table, address, span
 
 _VALUES, _STEPS, _SHIFT, _FIRST_LINK, _OUT, _ADD, _FIELDS = (tl.constexpr(csr.OWN_FIELDS + i) for i in range(7))
-
-
-class _Holds(StrEnum):
-    BY_CELL = auto()
+_RUNS = 16, 4  # steps that a thread may take. The sums of 16 fill 64 of its registers
+_LEAST_BATCH_FOR_RUNS = 8  # floats in a memory sector. With fewer, a run's loads would waste most of each
+REGISTERS = 128
+"""For each thread, so that a multiprocessor holds two programs of eight warps. Unasked, the compiler takes more."""
 
 
 class Gathered(NamedTuple):
@@ -36,6 +32,7 @@ class Gathered(NamedTuple):
     connections: csr.Csr
     """With a row for each column of `out`."""
     weights: Tensor
+    """As from `csr.weighted`. All links of a launch have the same number of taps."""
     values: Tensor
     """By cell. At step `t`, the quickest connections read its step `t + shift`."""
     shift: int
@@ -44,23 +41,38 @@ class Gathered(NamedTuple):
     add: bool
 
 
-def by_cell(buffer: Buffer) -> Buffer:
-    """The name of a buffer's copy by cell."""
-    return Buffer(_Holds.BY_CELL, buffer)
+def vector_of(batch: int) -> int:
+    """How many floats of a copy by cell a thread may load at once."""
+    return 1 if batch % 4 else 4
 
 
-def copy_by_cell(work: Pass, buffers: Buffers, buffer: Buffer, written: slice = slice(None)) -> Tensor:
-    """A buffer's copy by cell. It is made from the steps that are `written`, and stays with the chunk's buffers."""
-    if by_cell(buffer) not in buffers:
-        rows = buffers[buffer][:, :, : work.widths[buffer]].permute(2, 0, 1)
-        buffers[by_cell(buffer)] = copy = rows.new_empty(rows.shape, dtype=torch.float32)
-        copy[:, written] = rows[:, written]
-    return buffers[by_cell(buffer)]
+@triton.jit
+def zeros(COUNT: tl.constexpr, CELLS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """So many empty sums. Unlike those along an axis of one tensor, a tuple's items are sure to share a thread."""
+    sums: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        sums += (tl.zeros((CELLS, LANES), tl.float32),)
+    return sums
 
 
-def drop_copies(buffers: Buffers) -> None:
-    for buffer in [buffer for buffer in buffers if buffer.holds is _Holds.BY_CELL]:
-        del buffers[buffer]
+@triton.jit
+def _add_terms(totals: tl.tuple, values: tl.tensor, batch: tl.tensor, weights: tl.tuple, steps: tl.tensor) -> tl.tuple:
+    """Adds a connection's terms to the totals of a run, for so many steps. Values and weights start at the earliest.
+
+    Of two taps, one reads at the next step what the other has just read, so a run of n steps takes n + 1 loads.
+    """
+    sums: tl.tuple = ()
+    x = tl.load(values, steps > 0, 0)
+    for s in tl.static_range(len(totals)):
+        total = tl.fma(x, weights[0], totals[s])
+        values += batch
+        if len(weights) == 2:
+            x = tl.load(values, steps > s, 0)
+            total = tl.fma(x, weights[1], total)
+        else:
+            tl.static_assert(len(totals) == 1, "only two taps gain from a run")
+        sums += (total,)
+    return sums
 
 
 @triton.jit
@@ -75,26 +87,30 @@ def _gather(
     LINKS: tl.constexpr,
     INDEX_SIZE: tl.constexpr,
     DELAY_SIZE: tl.constexpr,
+    TAPS: tl.constexpr,
     BACKWARD: tl.constexpr,
     VECTOR: tl.constexpr,
+    STEPS: tl.constexpr,
+    UNROLLED: tl.constexpr,
     CELLS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program sums all links into CELLS columns of one result, for LANES rows, each a step of a sample.
+    """A program sums all links into CELLS columns of one result, for LANES runs, each STEPS steps of a sample.
 
     The batch comes as a number of `vectors`, from which the compiler knows that it may load VECTOR floats at once.
     """
     first, end, steps = span(table, begin, length)
     if BACKWARD:
         first, end = steps - end, steps - first
-    batch, block = vectors.to(tl.int64) * VECTOR, tl.program_id(0) % blocks
-    row = first * batch + tl.program_id(0) // blocks * LANES + tl.arange(0, LANES)[None, :]
-    present = row < end * batch
+    batch, block = vectors * VECTOR, tl.program_id(0) % blocks
+    run = tl.program_id(0) // blocks * LANES + tl.arange(0, LANES)[None, :]
+    step = first + run // batch * STEPS
+    row = step * batch + run % batch
     last = csr.last_link(table + place, links, block, _FIELDS, LINKS)
     own = table + place + last * _FIELDS
     cells = tl.load(own + csr.ROWS)
     cell = (block - tl.load(own + csr.FIRST_BLOCK)) * CELLS + tl.arange(0, CELLS)[:, None]
-    total = tl.zeros((CELLS, LANES), tl.float32)
+    totals = zeros(STEPS, CELLS, LANES)
     for i in range(tl.load(own + _FIRST_LINK).to(tl.int32), last + 1):
         record = table + place + i * _FIELDS
         link, starts = csr.arrays(record), address(record + csr.STARTS, tl.int64)
@@ -103,81 +119,54 @@ def _gather(
         aligned = tl.multiple_of(tl.load(record + _VALUES).to(tl.pointer_type(tl.float32)), 16)
         values = aligned + tl.load(record + _SHIFT) * batch + row
         stride = tl.load(record + _STEPS) * batch
-        for along in range(0, tl.max(stop - start), 8):
-            for j in tl.static_range(8):  # so many loads are in flight at once
+        for along in range(0, tl.max(stop - start), UNROLLED):
+            for j in tl.static_range(UNROLLED):  # their loads are in flight at once
                 k = start + along + j
-                index, delay, weight = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
-                x = tl.load(
-                    values + (index * stride + (delay if BACKWARD else -delay) * batch), (k < stop) & present, 0
-                )
-                total = tl.fma(x, tl.broadcast_to(weight, (CELLS, LANES)), total)
-    out, inside = address(own + _OUT, tl.float32) + row * ((cells + 15) // 16 * 16) + cell, (cell < cells) & present
-    tl.store(out, total + tl.load(out, inside & (tl.load(own + _ADD) != 0), 0), inside)
-
-
-@triton.jit
-def _correlate(
-    starts: tl.tensor,
-    targets: tl.tensor,
-    delays: tl.tensor,
-    x: tl.tensor,
-    d_drive: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    batch: tl.tensor,
-    shift: tl.tensor,
-    pieces: tl.tensor,
-    x_stride: tl.tensor,
-    d_stride: tl.tensor,
-    DELAYED: tl.constexpr,
-    CONNECTIONS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """For each connection, the sum over rows of its source times `d_drive` at its target. Both are by cell.
-
-    `pieces` programs share a source. The gradient is loaded only where the source is not zero.
-    """
-    source, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
-    stop = tl.load(starts + source + 1)
-    for first in range(tl.load(starts + source) + piece * CONNECTIONS, stop, pieces * CONNECTIONS):
-        k = first + tl.arange(0, CONNECTIONS)[:, None].to(tl.int64)
-        target = tl.load(targets + k, k < stop, 0).to(tl.int64)
-        if targets.dtype.element_ty == tl.int16:
-            target &= 0xFFFF
-        values = x + source.to(tl.int64) * x_stride + shift.to(tl.int64) * batch
-        total = tl.zeros((CONNECTIONS, LANES), tl.float32)
-        if DELAYED:
-            back = tl.load(delays + k, k < stop, 0).to(tl.int64) * batch
-        for done in range(0, rows, LANES):
-            row = done + tl.arange(0, LANES)[None, :]
-            if DELAYED:
-                value = tl.load(values - back + row, (k < stop) & (row < rows), 0)
-            else:
-                value = tl.broadcast_to(tl.load(values + row, row < rows, 0), (CONNECTIONS, LANES))
-            total = tl.fma(value, tl.load(d_drive + target * d_stride + row, (k < stop) & (value != 0), 0), total)
-        tl.store(out + k, tl.sum(total, 1)[:, None], k < stop)
+                index, delay = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
+                read = values + (index * stride + (delay if BACKWARD else -delay).to(tl.int64) * batch)
+                weights = csr.weights(link, k, k < stop, TAPS)
+                if TAPS == 2 and not BACKWARD:
+                    read, weights = read - batch, (weights[1], weights[0])
+                totals = _add_terms(totals, read, batch, weights, tl.where(k < stop, end - step, 0))
+    pitch, add = (cells + 15) // 16 * 16, tl.load(own + _ADD) != 0
+    for s in tl.static_range(STEPS):
+        out = address(own + _OUT, tl.float32) + (row + s * batch) * pitch + cell
+        inside = (cell < cells) & (step + s < end)
+        tl.store(out, totals[s] + tl.load(out, inside & add, 0), inside)
 
 
 @cache
-def _gather_kernel(backward: bool, lanes: int, vector: int, **formats: int) -> Kernel:
-    # A thread has one vector. Programs are small, so that a few thousand cells fill the chip.
-    tile = {"VECTOR": vector, "CELLS": 64 * vector // lanes, "LANES": lanes}
-    return Kernel(_gather, formats | {"BACKWARD": backward} | tile, num_warps=2, num_stages=1)
+def _gather_kernel(backward: bool, taps: int, steps: int, lanes: int, vector: int, **formats: int) -> Kernel:
+    # A thread has one vector. Programs of single steps are small, so that a few thousand cells fill the chip. Those
+    # of runs have more cells, which find each other's values in the L1 cache where they have the same sources.
+    warps = 2 if steps == 1 else 8
+    tile = {"STEPS": steps, "UNROLLED": max(8 // steps, 1), "CELLS": 32 * warps * vector // lanes, "LANES": lanes}
+    constants = {"TAPS": taps, "BACKWARD": backward, "VECTOR": vector}
+    registers = REGISTERS if taps == 2 else None
+    return Kernel(_gather, formats | constants | tile, num_warps=warps, num_stages=1, maxnreg=registers)
 
 
-@cache
-def _correlate_kernel(targets: torch.dtype, delays: torch.dtype | None) -> Kernel:
-    """A kernel is compiled for the types of its first arguments, so each has its own."""
-    return Kernel(
-        _correlate, {"DELAYED": delays is not None, "CONNECTIONS": 16, "LANES": 64}, num_warps=4, num_stages=1
-    )
+def _kernel_for(links: Sequence[Gathered], length: int, batch: int, backward: bool) -> Kernel:
+    """Two taps take the longest run of steps that leaves a program for every multiprocessor."""
+    lanes = 1 if length * batch < 4 else 8 if length * batch <= 16 else 32
+    taps, formats = links[0].weights.dim(), csr.formats([link.connections for link in links])
+    cells = max(link.connections.rows for link in links)
+    for steps in _RUNS if taps == 2 and batch >= _LEAST_BATCH_FOR_RUNS else ():
+        kernel = _gather_kernel(backward, taps, steps, lanes, vector_of(batch), **formats)
+        programs = ceil_div(cells, kernel.constants["CELLS"]) * _tiles(kernel, length, batch)
+        if steps <= length and programs >= multiprocessors(links[0].out.device):
+            return kernel
+    return _gather_kernel(backward, taps, 1, lanes, vector_of(batch), **formats)
+
+
+def _tiles(kernel: Kernel, length: int, batch: int) -> int:
+    """How many programs share the rows of a block of cells."""
+    return ceil_div(ceil_div(length, kernel.constants["STEPS"]) * batch, kernel.constants["LANES"])
 
 
 def gather(table: Table, links: Sequence[Gathered], length: int, batch: int, backward: bool) -> Launch:
     """The launch that does these links for `length` steps. A `backward` one counts from the end."""
-    lanes = 1 if length * batch < 4 else 8 if length * batch <= 16 else 32
-    vector = 1 if batch % 4 else 4
-    kernel = _gather_kernel(backward, lanes, vector, **csr.formats([link.connections for link in links]))
+    kernel = _kernel_for(links, length, batch, backward)
     entries, blocks, first_link, first_block = [], 0, 0, 0
     for i, (connections, weights, values, shift, out, _) in enumerate(links):
         if not i or out is not links[i - 1].out:
@@ -185,8 +174,8 @@ def gather(table: Table, links: Sequence[Gathered], length: int, batch: int, bac
             blocks += ceil_div(connections.rows, kernel.constants["CELLS"])
         entries += connections.fields(first_block, weights)
         entries += [values, values.shape[1], shift, first_link, out, int(links[first_link].add)]
-    integers = length, batch // vector, table.add(entries), len(links), blocks
-    return Launch(kernel, blocks * ceil_div(length * batch, lanes), integers)
+    integers = length, batch // vector_of(batch), table.add(entries), len(links), blocks
+    return Launch(kernel, blocks * _tiles(kernel, length, batch), integers)
 
 
 def product(link: Gathered, backward: bool) -> None:
@@ -195,14 +184,3 @@ def product(link: Gathered, backward: bool) -> None:
     table = Table(steps, link.out.device)
     launch = gather(table, [link], steps, batch, backward)
     launch(table.on_device(), 0)
-
-
-def weight_gradient(connections: csr.Csr, x: Tensor, shift: int, d_drive: Tensor, steps: int) -> Tensor:
-    """The gradient of each connection of CSR by source, over so many steps of `x` and `d_drive` by cell."""
-    starts, targets, delays = connections.starts, connections.indices, connections.delays
-    kernel = _correlate_kernel(targets.dtype, None if delays is None else delays.dtype)
-    out, batch = x.new_empty(len(targets)), x.shape[2]
-    if pieces := ceil_div(len(targets), connections.rows * kernel.constants["CONNECTIONS"]):
-        tensors = starts, targets, targets if delays is None else delays, x, d_drive, out
-        kernel(connections.rows * pieces, *tensors, steps * batch, batch, shift, pieces, x.stride(0), d_drive.stride(0))
-    return out

@@ -1,11 +1,11 @@
-"""The order of work within a window of steps, for a stage that has sparse links on its cycle."""
+"""The order of work within a window of steps, for a stage that has lists of connections on its cycle."""
 
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, Update
-from snn.kernels.links import Dense, Masked, Sparse
+from snn.kernels.links import Dense, Interpolated, LinkKind, Masked, Sparse
 
 _LONGEST_WINDOW = 64  # steps. A longer one saves no time, and lengthens the ring buffers
 _MOST_LISTED = 1 << 22  # dense weights. Past this, a matrix product repays a Python call for each window
@@ -36,8 +36,13 @@ class Phase(NamedTuple):
     updates: range
     others: tuple[Product, ...]
     """Those that are not lists of connections. Python calls each, for each window."""
-    gathered: tuple[Product, ...]
+    gathered: tuple[tuple[Product, ...], ...]
+    """Those of each launch: the links with one tap for each connection, then those with two."""
     pushed: tuple[Product, ...]
+
+    @property
+    def listed(self) -> list[Product]:
+        return [product for launch in (*self.gathered, self.pushed) for product in launch]
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,24 @@ class Phases:
     """The buffers whose copies by cell the updates must write too."""
 
 
+def lists_connections(kind: LinkKind) -> bool:
+    """Whether a kind is a list of connections, which is kept as CSR."""
+    return type(kind) in (Sparse, Interpolated)
+
+
+def is_pushed(work: Pass, product: Product) -> bool:
+    """Whether a product over a list of connections is event-driven. If not, it is a gather."""
+    return product.source.buffer in work.binary and not _has_two_taps(product)
+
+
+def _has_two_taps(product: Product) -> bool:
+    return type(product.link.kind) is Interpolated
+
+
 def is_listed(work: Pass, product: Product) -> bool:
     """Whether a product runs over a list of connections. A small dense link joins the sparse ones of its cycle."""
-    kind, pairs = type(product.link.kind), work.widths[product.source.buffer] * work.widths[product.target]
-    return kind is Sparse or (kind in (Dense, Masked) and pairs <= _MOST_LISTED)
+    kind, pairs = product.link.kind, work.widths[product.source.buffer] * work.widths[product.target]
+    return lists_connections(kind) or (type(kind) in (Dense, Masked) and pairs <= _MOST_LISTED)
 
 
 def phases_of(work: Pass, stage: Stage) -> Phases:
@@ -77,14 +96,16 @@ def phases_of(work: Pass, stage: Stage) -> Phases:
         products.sort(key=lambda product: targets.index(product.target))
         listed = [product for product in products if is_listed(work, product)]
         others = writing([product for product in products if not is_listed(work, product)])
-        gathered = writing([product for product in listed if product.source.buffer not in work.binary])
-        phases.append(Phase(updates, others, gathered, tuple(p for p in listed if p.source.buffer in work.binary)))
+        one_tap = writing([product for product in listed if not (is_pushed(work, product) or _has_two_taps(product))])
+        two_taps = writing([product for product in listed if _has_two_taps(product)])
+        gathered = tuple(launch for launch in (one_tap, two_taps) if launch)
+        phases.append(Phase(updates, others, gathered, tuple(p for p in listed if is_pushed(work, p))))
 
     window = min(stage.shortest_delay, _LONGEST_WINDOW)
     rings: dict[Buffer, int] = {}
     for product in (product for phase in phases for product in phase.pushed):
         rings[product.target] = max(rings.get(product.target, 0), window + product.link.kind.spread)
-    sources = frozenset(product.source.buffer for phase in phases for product in phase.gathered)
+    sources = frozenset(p.source.buffer for phase in phases for launch in phase.gathered for p in launch)
     return Phases(tuple(phases), window, rings, frozenset(rings.keys() - floats), sources)
 
 

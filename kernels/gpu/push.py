@@ -97,7 +97,8 @@ def _push(
         start, stop = tl.load(starts + picked, picked >= 0, 0), tl.load(starts + picked + 1, picked >= 0, 0)
         for along in range(0, tl.max(stop - start), LANES):
             k = start + along + tl.arange(0, LANES)[None, :]
-            cell, delay, weight = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
+            cell, delay = csr.connections(link, k, k < stop, INDEX_SIZE, DELAY_SIZE)
+            weight = csr.weights(link, k, k < stop, 1)[0]
             slot = now + delay
             slot = tl.where(slot < ring, slot, slot - ring)
             arrives = (k < stop) & (delay >= -t) & (delay < steps - t)

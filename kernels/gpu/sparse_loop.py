@@ -4,8 +4,7 @@ A chunk starts with empty ring buffers and pushes its history again, so it depen
 """
 
 from collections.abc import Callable
-from functools import lru_cache
-from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -15,17 +14,17 @@ from snn.kernels.fused.engine import Buffers, Engine
 from snn.kernels.fused.padding import ceil_div, padded
 from snn.kernels.fused.passes import Buffer, Pass, Product, windows
 from snn.kernels.gpu import gather, push
-from snn.kernels.gpu.csr import Csr, csr_of
-from snn.kernels.gpu.phases import Phase, Phases, bound_of, sums_of
+from snn.kernels.gpu.by_cell import by_cell, copy_by_cell
+from snn.kernels.gpu.csr import Csr, weighted
+from snn.kernels.gpu.phases import Phase, Phases, bound_of, is_pushed, sums_of
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.gpu.table import Launch, Table
+from snn.kernels.links import Interpolated
+from snn.kernels.links.base import Weight
 from snn.kernels.links.sparse import Sparse, index_type
-from snn.kernels.program import Name
+from snn.kernels.program import Link, Name
 
-
-class _Listed(NamedTuple):
-    connections: Csr
-    weights: Tensor
+_pairs: WeakKeyDictionary[Link, Sparse] = WeakKeyDictionary()
 
 
 class SparseLoop:
@@ -34,24 +33,24 @@ class SparseLoop:
     def __init__(self, engine: Engine, work: Pass, sweep: Sweep, phases: Phases) -> None:
         self.work, self.sweep, self.phases = work, sweep, phases
         self.batch, self.device = engine.batch, engine.device
-        self.links: dict[Name, _Listed] = {}
+        self.links: dict[Name, tuple[Csr, Tensor]] = {}
         pushed: dict[Buffer, list[Tensor]] = {drive: [] for drive in phases.rings}
         for phase in phases.each:
-            for product in (*phase.gathered, *phase.pushed):
-                kind, weight = product.link.kind, engine.prepared_weight(product.name)
-                by_target = not work.backward and product.source.buffer not in work.binary
-                listed = kind if isinstance(kind, Sparse) else _all_pairs(*weight.shape)
-                connections = csr_of(listed, self.device, by_target=by_target)
-                self.links[product.name] = _Listed(connections, connections.arrange(weight))
+            for product in phase.listed:
+                weight, by_target = (
+                    engine.prepared_weight(product.name),
+                    not (work.backward or is_pushed(work, product)),
+                )
+                self.links[product.name] = weighted(_as_list(product.link, weight), weight, by_target=by_target)
             for product in phase.pushed:
-                pushed[product.target].append(self.links[product.name].weights)
+                pushed[product.target].append(self.links[product.name][1])
         self.bounds = {bound_of(drive): push.bound_of(weights) for drive, weights in pushed.items()}
 
     def run(self, buffers: Buffers, steps: int, multiply: Callable[[Product, tuple[int, int]], None]) -> None:
         """`multiply(product, window)` does a product that is not over a list of connections."""
         work, phases = self.work, self.phases
         for source in phases.gathered_from:  # only its history, or the steps of the next chunk, exist so far
-            gather.copy_by_cell(work, buffers, source, slice(steps, None) if work.backward else slice(-steps))
+            copy_by_cell(work, buffers, source, slice(steps, None) if work.backward else slice(-steps))
         buffers = buffers | self.bounds
         for drive, ring in phases.rings.items():
             shape = min(ring, steps), self.batch, padded(work.widths[drive])
@@ -81,7 +80,7 @@ class SparseLoop:
         return push.Pushed(*self.links[product.name], spikes, product.source.shift, sums, bound)
 
     def _gathered(self, product: Product, buffers: Buffers) -> gather.Gathered:
-        values, out = buffers[gather.by_cell(product.source.buffer)], buffers[product.target]
+        values, out = buffers[by_cell(product.source.buffer)], buffers[product.target]
         return gather.Gathered(*self.links[product.name], values, product.source.shift, out, product.add)
 
     def _launches(
@@ -89,7 +88,8 @@ class SparseLoop:
     ) -> list[Launch]:
         """Those of one phase. The addresses of the sweep's buffers start at `place` in the table."""
         window, batch, sweep, launches = self.phases.window, self.batch, self.sweep, []
-        if gathered := [self._gathered(product, buffers) for product in phase.gathered]:
+        for products in phase.gathered:
+            gathered = [self._gathered(product, buffers) for product in products]
             launches.append(gather.gather(table, gathered, window, batch, self.work.backward))
         if pushed:
             launches.append(push.push(table, pushed, window, batch))
@@ -98,7 +98,15 @@ class SparseLoop:
         return [*launches, Launch(sweep.kernel, programs, (window, batch, place, first, end - first))]
 
 
-@lru_cache(maxsize=32)
-def _all_pairs(sources: int, cells: int) -> Sparse:
-    """The connections of a dense matrix, in the order of its entries."""
-    return Sparse(np.arange(sources + 1) * cells, np.tile(np.arange(cells, dtype=index_type(cells)), sources), cells)
+def _as_list(link: Link, weight: Weight) -> Sparse | Interpolated:
+    """A link's kind, or the connections of its dense matrix in the order of its entries.
+
+    Those live as long as the link, since a CUDA graph that is captured around a call keeps their addresses.
+    """
+    if isinstance(link.kind, Sparse | Interpolated):
+        return link.kind
+    if link not in _pairs:
+        sources, cells = weight.shape
+        targets = np.tile(np.arange(cells, dtype=index_type(cells)), sources)
+        _pairs[link] = Sparse(np.arange(sources + 1) * cells, targets, cells)
+    return _pairs[link]

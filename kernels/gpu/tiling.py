@@ -5,7 +5,7 @@ from enum import Enum
 
 from snn.kernels.fused.padding import padded, power_of_two
 from snn.kernels.fused.passes import Buffer, Holds, Pass, Stage
-from snn.kernels.links import Sparse
+from snn.kernels.gpu.phases import lists_connections
 
 _REGISTER_WEIGHTS = 32768  # 128 KB: half of a multiprocessor's registers
 _MOST_HELD = 11 / 16  # of twice as many weights, before a simple neuron's kernel spills
@@ -37,7 +37,7 @@ def tile(work: Pass, stage: Stage, shared_bytes: int, in_loop: bool = True) -> T
     sources = [[power_of_two(padded(work.widths[p.source.buffer])) for p in u.products] for u in stage.updates]
     if not any(sources):
         return _free(Scheme.FREE, max(sizes))
-    if any(type(product.link.kind) is Sparse for product in stage.recurrent):
+    if any(lists_connections(product.link.kind) for product in stage.recurrent):
         return _free(Scheme.SPARSE, max(sizes))
     if not in_loop:
         return _free(Scheme.STEPPED, max(sizes))

@@ -25,11 +25,12 @@ import snn
 from benchmarks.systems.ours import network
 from benchmarks.workloads import WORKLOADS
 from snn.kernels import backends
-from snn.kernels.gpu import launch, matmul, sweep
+from snn.kernels.gpu import gather, launch, matmul, sweep
 from tests.kernels.circuits import SHARED_BYTES, random_circuit, random_sparse_circuit, sparse_circuit
+from tests.kernels.delay_programs import delayed_layers, random_delayed_layers
 from tests.kernels.programs import fill, layer
 
-SPARSE_KERNELS = {"_push", "_to_floats", "_gather", "_correlate", "_draw", "_advance"}
+SPARSE_KERNELS = {"_push", "_to_floats", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw", "_advance"}
 
 
 def pretend(capability):
@@ -54,6 +55,8 @@ def pretend(capability):
             "spilled": int(re.search(r"STACK:(\d+)", usage).group(1)),
             "tensor_cores": "mma" in ptx,
             "waits": "ld.volatile" in ptx,
+            "vector_loads": len(re.findall(r"ld\.global\.v4", ptx)),
+            "constants": kernel.constants,
         }
         assert facts["shared"] <= SHARED_BYTES[capability], f"it needs more shared memory than the chip has: {facts}"
         assert "tf32" not in ptx, f"it rounds to TF32: {facts}"
@@ -83,21 +86,25 @@ def train_case(case):
 def tuned_kernels(capability):
     """The facts on the kernels of the shapes that the schemes were tuned on."""
     found = pretend(capability)
+    gather.multiprocessors = lambda device: 132  # as on an H100
     for size in (10, 256, 512, 1024, 2048):
         train_case(fill(layer(70, size, delay=1), 2, 2))
     train(network(WORKLOADS["ping"])[0])
     for sizes, batch, fan_out, spread in (((600, 150), 1, 600, 60), ((10_000,), 32, 100, 0)):
         train_case(replace(sparse_circuit(sizes, 2, batch, fan_out=fan_out, spread=spread), history={}))
+    for sizes, recurrent in (((140, 256, 20), False), ((140, 256), True)):
+        train_case(replace(delayed_layers(sizes, 100, 256, spread=25, recurrent=recurrent), history={}))
     return list(found.values())
 
 
 def circuit_kernels(capability, seeds):
-    """The facts on the kernels of a dense and a sparse circuit for each seed, and a line for each seed that failed."""
+    """The facts on the kernels of three circuits for each seed, and a line for each seed that failed."""
     found, failures = pretend(capability), []
     for seed in seeds:
         try:
             train(random_circuit(seed))
             train_case(random_sparse_circuit(seed))
+            train_case(random_delayed_layers(seed))
         except Exception as error:
             failures.append(f"sm_{capability}, circuit {seed}: {type(error).__name__}: {str(error)[-300:]}")
             print(failures[-1], file=sys.stderr, flush=True)
@@ -106,7 +113,7 @@ def circuit_kernels(capability, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--circuits", type=int, default=200, help="how many, each dense and sparse (default: 200)")
+    parser.add_argument("--circuits", type=int, default=200, help="each dense, sparse and delayed (default: 200)")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: 0)")
     parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")

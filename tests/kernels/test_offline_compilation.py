@@ -19,12 +19,17 @@ def compile_offline(*flags):
 @pytest.mark.parametrize("chip", [80, 90])
 def test_the_tuned_kernels_use_tensor_cores_and_do_not_spill(chip):
     kernels = json.loads(compile_offline("--tuned", "--chips", chip))
-    assert sum(kernel["name"] == "sweep" for kernel in kernels) == 18
-    assert {"_push", "_gather", "_correlate", "_draw"} <= {kernel["name"] for kernel in kernels}
+    assert sum(kernel["name"] == "sweep" for kernel in kernels) == 24
+    assert {"_push", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw"} <= {
+        kernel["name"] for kernel in kernels
+    }
     assert any(kernel["waits"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["tensor_cores"] or kernel["name"] != "_matmul", kernel
         assert kernel["spilled"] == 0, f"registers spill: {kernel}"
+    # With two taps, a run of steps loads one vector more than it has steps, and a gradient one for each connection.
+    loads = {(kernel["name"], kernel["constants"].get("STEPS"), kernel["vector_loads"]) for kernel in kernels}
+    assert {("_gather", 16, 17), ("_gather", 4, 2 * 5), ("_correlate_taps", None, 7 + 2)} <= loads
 
 
 @pytest.mark.parametrize(("chip", "first"), [(89, 0), (120, 5)])

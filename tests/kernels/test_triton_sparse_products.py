@@ -11,7 +11,7 @@ from tests.kernels.sparse_programs import random_sparse
 
 pytest.importorskip("triton")
 
-from snn.kernels.gpu import gather, push
+from snn.kernels.gpu import correlate, gather, push
 from snn.kernels.gpu.csr import csr_of
 from snn.kernels.gpu.launch import HALF
 from snn.kernels.gpu.table import Table
@@ -141,5 +141,14 @@ def test_the_weight_gradient_sums_over_steps_and_samples(seed):
     x, d_drive = whole_numbers(seed, kind.spread + steps, batch, kind.sources), whole_numbers(1, steps, batch, cells)
     sources, targets, delays = ends(kind)
     expected = sum((x[kind.spread + t - delays, :, sources] * d_drive[t, :, targets]).sum(1) for t in range(steps))
-    found = gather.weight_gradient(csr_of(kind, DEVICE), by_cell(x), kind.spread, by_cell(d_drive), steps)
+    found = correlate.weight_gradient(csr_of(kind, DEVICE), by_cell(x), kind.spread, by_cell(d_drive), steps)
     assert (found.cpu().numpy() == expected).all()
+
+
+def test_a_table_inside_a_users_cuda_graph_is_not_copied_from_the_host(monkeypatch):
+    """The graph would repeat that copy after the host's memory had been reused."""
+    monkeypatch.setattr("snn.kernels.gpu.table._is_being_captured", lambda _: True)
+    monkeypatch.delattr(Table, "_on_host")
+    table, entries = Table(5, DEVICE), [-3, 0, (1 << 62) + 1]
+    table.add(entries)
+    assert table.on_device().tolist() == [0, 5, *entries]

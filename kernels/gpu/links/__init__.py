@@ -4,17 +4,19 @@ from snn.kernels.gpu.links.base import GpuLink
 from snn.kernels.gpu.links.conv import GpuConv2d
 from snn.kernels.gpu.links.dense import GpuDense
 from snn.kernels.gpu.links.identity import GpuIdentity
+from snn.kernels.gpu.links.interpolated import GpuInterpolated
 from snn.kernels.gpu.links.masked import GpuMasked
 from snn.kernels.gpu.links.poisson import GpuPoisson
 from snn.kernels.gpu.links.pool import GpuPool2d
 from snn.kernels.gpu.links.sparse import GpuSparse
-from snn.kernels.links import Conv2d, Dense, Identity, LinkKind, Masked, Poisson, Pool2d, Sparse
+from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
 
 FAST_FORMS: dict[type[LinkKind], type[GpuLink]] = {
     Dense: GpuDense,
     Masked: GpuMasked,
     Identity: GpuIdentity,
     Sparse: GpuSparse,
+    Interpolated: GpuInterpolated,
     Poisson: GpuPoisson,
     Conv2d: GpuConv2d,
     Pool2d: GpuPool2d,

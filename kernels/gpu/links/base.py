@@ -33,7 +33,7 @@ class LoopSite:
 
 
 class GpuLink(ABC):
-    """The fast form of a kind. `weight` is as the kind prepared it."""
+    """The fast form of a kind. In a product, `weight` is as the kind prepared it."""
 
     in_loop: ClassVar[bool] = False
     """Whether it has `loop_weight` and `loop_product`. If not, a cycle through it is launched step by step."""
@@ -51,8 +51,10 @@ class GpuLink(ABC):
     ) -> None:
         """Does a product, or in a backward pass its transpose, for the whole chunk or for a window of its steps."""
 
-    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor | None:
-        """The gradient over the whole chunk. None leaves it to the kind's PyTorch form."""
+    def weight_gradient(
+        self, work: Pass, gradient: WeightGradient, weight: Tensor, buffers: Buffers, steps: int
+    ) -> Tensor | None:
+        """The gradient over the whole chunk, of `weight` as it was given. None leaves it to the kind's PyTorch form."""
         return None
 
     def loop_weight(self, weight: Tensor, backward: bool) -> Tensor:

@@ -40,7 +40,9 @@ class GpuDense(GpuLink):
         else:
             matmul.product(_parts(work, buffers, source.buffer), source.shift, _aligned(weight), target)
 
-    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor:
+    def weight_gradient(
+        self, work: Pass, gradient: WeightGradient, weight: Tensor, buffers: Buffers, steps: int
+    ) -> Tensor:
         parts, d_drive = _parts(work, buffers, gradient.source.buffer), gradient.d_drive
         return matmul.outer(parts, gradient.source.shift, buffers[d_drive], steps, work.widths[d_drive])
 

@@ -8,5 +8,7 @@ from snn.kernels.gpu.links.dense import GpuDense
 
 
 class GpuMasked(GpuDense):
-    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor:
-        return self.kind.masked(super().weight_gradient(work, gradient, buffers, steps))
+    def weight_gradient(
+        self, work: Pass, gradient: WeightGradient, weight: Tensor, buffers: Buffers, steps: int
+    ) -> Tensor:
+        return self.kind.masked(super().weight_gradient(work, gradient, weight, buffers, steps))

@@ -82,7 +82,9 @@ class GpuPoisson(GpuLink):
         elif not product.add:
             out.zero_()
 
-    def weight_gradient(self, work: Pass, gradient: WeightGradient, buffers: Buffers, steps: int) -> Tensor:
+    def weight_gradient(
+        self, work: Pass, gradient: WeightGradient, weight: Tensor, buffers: Buffers, steps: int
+    ) -> Tensor:
         d_drive = rows_of(work, buffers, View(gradient.d_drive), 0, steps)
         counts, cells = torch.empty_like(buffers[gradient.d_drive][:steps]), d_drive.shape[2]
         self._draw(rows_of(work, buffers, gradient.source, 0, steps), counts.new_ones(cells), counts, False)
