@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.dynamics.constants import ConstantRule, Drawn, Learnable, aligned, plain
+from snn.dynamics.constants import ConstantRule, Drawn, Learnable, plain
 from snn.dynamics.keywords import refuse_unknown
 from snn.errors import SnnError
 from snn.laws import Law
@@ -132,17 +132,6 @@ class Dynamics(_Frozen):
         """This model with other values, or starting values, for some constants. They are in the declared units."""
         changes: Any = {k: self.rules[k].with_numbers(getattr(self, k), x, k) for k, x in numbers.items()}
         return replace(self, **changes) if changes else self
-
-    def flattened_for(self, shape: tuple[int, ...], what: str) -> Self:
-        """This model for cells of this shape, with each array of constants spread out to a value for each cell."""
-        arrays = {name: x for name in self.rules if name not in self.drawn and (x := self.value(name)).ndim}
-        return self.with_numbers(
-            {
-                name: np.broadcast_to(x.reshape(aligned(x.shape, shape, f"{what}: {name}")), shape).ravel()
-                for name, x in arrays.items()
-                if x.ndim > 1 or len(shape) > 1
-            }
-        )
 
     def value(self, name: str) -> np.ndarray:
         """A constant in its declared unit, as one number or an array. For a learnable one, its starting value."""

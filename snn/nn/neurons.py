@@ -20,6 +20,7 @@ from snn.model.constraints import bounded
 from snn.model.draws import noise_seed, random_inputs
 from snn.model.evaluation import effective
 from snn.model.module import BackendError
+from snn.model.names import SMOOTHING
 from snn.model.parameters import draw
 from snn.model.state import State
 from snn.nn.checks import check_sequence
@@ -217,6 +218,8 @@ class Neurons(nn.Module):
         for name, value in values.items():
             if value.device != x.device:
                 raise SnnError(f"{type(self).__name__}: the input is on {x.device}, but {name!r} is on {value.device}")
+        if SMOOTHING in group.learned:  # a layer's learnable delays are never smoothed
+            values[SMOOTHING] = x.new_zeros((), dtype=dtype)
         learned = {k: rows.spread(values[k].reshape(shapes[k])) if k in shapes else values[k] for k in group.learned}
         weights = {} if self._loop is None else plan.weights(values)
         start = plan.start(CELLS, learned, x.device, dtype)

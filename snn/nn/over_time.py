@@ -6,15 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import SnnError
-from snn.nn.checks import check_sequence
+from snn.nn.checks import check_fit, check_sequence
 from snn.nn.neurons import Neurons
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_SPACE = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-_KINDS = ("Conv", "ConvTranspose", "MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool", "InstanceNorm")
-_AXES = {getattr(nn, f"{kind}{n}d"): axes for kind in _KINDS for n, axes in _SPACE.items()}
-"""The axes after the channels, for layers that would otherwise take an input without time as one without a batch."""
-_AXES |= {nn.BatchNorm2d: _SPACE[2], nn.BatchNorm3d: _SPACE[3]}
+from snn.nn.windows import AsLinks, suits_convolution
+from snn.settings import flag
 
 
 class OverTime(nn.Sequential):
@@ -26,53 +21,51 @@ class OverTime(nn.Sequential):
     torch.Size([20, 8, 12, 30, 30])
 
     Args:
-        channels_last: Give each `Conv2d` its input with the channels innermost in memory, where that is faster.
+        accelerate: Run 2-D convolutions and pools on this package's kernels, which take float32 on the CPU, and give
+            any other `Conv2d` a channels-last input. If false, the layers only get the folded tensor.
     """
 
-    def __init__(self, *modules: Any, channels_last: bool = True) -> None:
+    def __init__(self, *modules: Any, accelerate: bool = True) -> None:
         super().__init__(*modules)
-        self.channels_last = channels_last
+        self.accelerate = flag(accelerate, "OverTime(accelerate=)")
         for module in self.modules():
             if module is not self and isinstance(module, Neurons | OverTime):
-                raise SnnError(
-                    f"OverTime hides the time axis, which {type(module).__name__} needs; put that outside it"
-                )
+                name = type(module).__name__
+                raise SnnError(f"OverTime hides the time axis, which {name} needs; put that layer outside it")
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        if isinstance(index, slice):
+            item.accelerate = self.accelerate  # type: ignore[assignment]
+        return item
 
     def forward(self, x: Tensor) -> Tensor:
         check_sequence(x, "OverTime")
-        leading, y = x.shape[:2], x.flatten(0, 1)
+        leading, y = (len(x), x.shape[1]), x.flatten(0, 1)
         for module in self:
             if isinstance(y, Tensor):
-                _check_fit(module, y.unflatten(0, leading) if len(y) == leading.numel() else y[None])
-                y = self._prepared(module, y)
-            y = module(y)
-        if not isinstance(y, Tensor) or y.shape[:1] != (leading.numel(),):
+                check_fit(module, (*leading, *y.shape[1:]))
+                y = self._apply_layer(module, y)
+            else:
+                y = module(y)
+        if not isinstance(y, Tensor) or y.shape[:1] != (leading[0] * leading[1],):
             got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else type(y).__name__
-            raise SnnError(f"OverTime: its layers must return {leading.numel()} rows, for time x batch; got {got}")
+            raise SnnError(f"OverTime: its layers must return a row for each of {leading} steps and samples; got {got}")
         return y.unflatten(0, leading)
 
-    def _prepared(self, module: nn.Module, x: Tensor) -> Tensor:
-        """Booleans and counts as floats, in the memory order that suits the module."""
-        dtype = x.dtype
-        if not x.is_floating_point() and not isinstance(module, nn.Embedding):
-            dtype = next((weight.dtype for weight in self.parameters()), torch.get_default_dtype())
-        if self.channels_last and isinstance(module, nn.Conv2d):
-            return x.to(dtype, memory_format=torch.channels_last)
-        return x.to(dtype)
+    def _apply_layer(self, module: nn.Module, x: Tensor) -> Any:
+        if not x.is_floating_point() and not isinstance(module, nn.Embedding):  # spikes, as booleans or counts
+            x = x.to(next((weight.dtype for weight in self.parameters()), torch.get_default_dtype()))
+        if not self.accelerate or not isinstance(module, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) or x.ndim != 4:
+            return module(x)
+        as_link = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if isinstance(module, nn.Conv2d) and not (as_link and suits_convolution(module.out_channels, module.groups)):
+            return module(x.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        if not as_link:
+            return module(x)
+        return (torch.compiler.disable(_as_link) if torch.compiler.is_compiling() else _as_link)(module, x)
 
 
-def _check_fit(module: Any, x: Tensor) -> None:
-    """Refuses a (time, batch, ...) input that one of PyTorch's own layers cannot take."""
-    if type(module) is nn.Linear and x.shape[-1] != module.in_features:
-        check_sequence(x, f"OverTime({module})", (module.in_features,))
-    if (axes := _AXES.get(type(module))) is None:
-        return
-    what = f"OverTime({type(module).__name__})"
-    check_sequence(x, what, (getattr(module, "in_channels", getattr(module, "num_features", "channels")), *axes))
-    if isinstance(module, _CONVOLUTIONS) and module.padding != "same":
-        padding: Any = (0,) * len(axes) if module.padding == "valid" else module.padding
-        least = tuple(
-            d * (k - 1) + 1 - 2 * p for k, d, p in zip(module.kernel_size, module.dilation, padding, strict=True)
-        )
-        if any(n < smallest for n, smallest in zip(x.shape[3:], least, strict=True)):
-            raise SnnError(f"{what}: its kernel needs maps of at least {least}, got an input of shape {tuple(x.shape)}")
+def _as_link(module: nn.Module, x: Tensor) -> Any:
+    with AsLinks():
+        return module(x)

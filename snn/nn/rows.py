@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snn.kernels.fused.padding import LANES
 
-_LEAST_WIDTH = 256  # shorter rows spend more time on their addresses than they save
+_LEAST_WIDTH = 512  # shorter rows spend more time on their addresses than they save
 
 
 class Rows(NamedTuple):
