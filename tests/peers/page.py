@@ -61,12 +61,12 @@ def seeded(build):
         return build()
 
 
-def layer(neuron, synapse, weight, loop=None, surrogate=None, backend="reference"):
+def layer(neuron, synapse, weight, loop=None, surrogate=None, backend="reference", bias=None):
     """A model of one population, whose output `y` is its spikes. Its projections are `fc` and `loop`."""
     net = snn.Network("layer", dt=definitions()["dt"])
     x = net.input("x", shape=("time", "batch", len(weight)), signal_type="spikes")
     h = net.population("h", size=weight.shape[1], neuron=neuron)
-    net.connect(x, h.excitatory, name="fc", synapse=synapse, weight=weight)
+    net.connect(x, h.excitatory, name="fc", synapse=synapse, weight=weight, bias=bias)
     if loop is not None:
         net.connect(h.spikes, h.excitatory, name="loop", synapse=synapse, weight=loop, allow_autapses=True)
     net.output("y", h.spikes)

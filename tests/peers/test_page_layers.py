@@ -1,5 +1,6 @@
 """The page's recipes for snnTorch and SpikingJelly give those libraries' spikes and gradients."""
 
+import copy
 from importlib import import_module
 
 import numpy as np
@@ -68,13 +69,13 @@ def test_each_cell_gives_the_same_spikes_and_gradients(library, theirs, neuron, 
     cell, x = their_cell(library, quoted(theirs)), spike_trains()
     linear = their_linear(mean=0.25 if "gain" in neuron else 0.05)
     loop = cell.recurrent if "with a loop" in neuron else None
-    bias = (linear.bias + (loop.bias if loop else 0)).detach()
-    weight = torch.cat([copied(linear), bias[None]])
-    model = layer(evaluate(quoted(neuron)), evaluate(quoted(synapse)), weight, loop and copied(loop), ARCTAN)
+    bias = keywords(COPYING["Its bias"], linear=linear)["bias"] + (loop.bias.detach() if loop else 0)
+    models = evaluate(quoted(neuron)), evaluate(quoted(synapse))
+    model = layer(*models, copied(linear), loop and copied(loop), ARCTAN, bias=bias)
 
-    with_ones = nn.functional.pad(x, (0, 1), value=1)
-    assert_same_spikes(model({"x": with_ones}).outputs["y"], their_spikes(cell, linear(x)))
-    assert_same_gradient(gradient(model, "fc.weight"), torch.cat([linear.weight.grad.T, linear.bias.grad[None]]))
+    assert_same_spikes(model({"x": x}).outputs["y"], their_spikes(cell, linear(x)))
+    assert_same_gradient(gradient(model, "fc.weight"), linear.weight.grad.T)
+    assert_same_gradient(gradient(model, "fc.bias"), linear.bias.grad)
     if loop:
         assert_same_gradient(gradient(model, "loop.weight"), loop.weight.grad.T)
     if "learn_beta" in theirs:
@@ -84,7 +85,7 @@ def test_each_cell_gives_the_same_spikes_and_gradients(library, theirs, neuron, 
         assert_same_gradient(gradient(model, "h.tau_mem").sum() * slope, cell.w.grad)
 
 
-def test_the_first_example_is_snntorchs_default_network():
+def test_the_graph_is_snntorchs_default_network():
     model, x = definitions()["model"], spike_trains(784)
     model.zero_grad()
     first, last = (model.parameter(f"{name}.weight") for name in ("fc", "readout_projection"))
@@ -109,34 +110,60 @@ def test_a_voltage_exactly_at_the_threshold_fires_only_where_the_library_does(li
     assert ours.flatten().tolist() == [library == "SpikingJelly", 1]
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_the_custom_neuron_has_snntorchs_voltages_and_graded_spikes(backend):
-    cell, linear, x = (
-        their_cell("snnTorch", "Leaky(beta, graded_spikes_factor=0.5)"),
-        their_linear(bias=False),
-        spike_trains(),
-    )
-    neuron = evaluate("LearnedLeaky(beta=beta, factor=0.5)")
-    model = layer(neuron, snn.Delta(), copied(linear), surrogate=ARCTAN, backend=backend)
-    run = model({"x": x}, record=["h.voltage"])
-    spikes, voltages = map(torch.stack, zip(*(cell(step) for step in linear(x)), strict=True))
-    assert_same_spikes(run.outputs["y"], spikes)
-    assert_same_gradient(gradient(model, "fc.weight"), linear.weight.grad.T)
-    torch.testing.assert_close(run.recordings["h.voltage"], voltages)
+@pytest.mark.parametrize(("library", "theirs", "neuron", "synapse"), CELL_ROWS, ids=[quoted(r[1]) for r in CELL_ROWS])
+def test_each_cell_gives_the_same_spikes_and_gradients_as_a_layer(library, theirs, neuron, synapse):
+    cell, linear = their_cell(library, quoted(theirs)), their_linear(mean=0.25 if "gain" in neuron else 0.05)
+    drive = linear(spike_trains()).detach()
+    own, other = drive.clone().requires_grad_(), drive.clone().requires_grad_()
+    options = {"synapse": evaluate(quoted(synapse)), "surrogate": ARCTAN}
+    if "with a loop" in neuron:
+        loop = {"weight": copied(cell.recurrent), "allow_autapses": True}
+        ours = snn.nn.Recurrent(CELLS, evaluate(quoted(neuron)), **loop, **options)(own + cell.recurrent.bias)
+    else:
+        ours = snn.nn.Neurons(evaluate(quoted(neuron)), **options)(own)
+    assert_same_spikes(ours, their_spikes(cell, other))
+    assert_same_gradient(own.grad, other.grad)
+
+
+def test_the_stack_is_snntorchs_network_inside_a_loop():
+    stack, leaky = copy.deepcopy(definitions()["stack"]), peer("snnTorch").Leaky
+    for parameter in stack.parameters():  # multiples of 1/64 add up exactly, in any order
+        parameter.data, parameter.grad = (parameter.data * 128).round() / 64, None
+    first, last = copy.deepcopy(stack[0]), copy.deepcopy(stack[2])
+    theirs = nn.Sequential(*first, leaky(0.9, init_hidden=True), *last, leaky(0.9, init_hidden=True, output=True))
+    x = spike_trains(2 * 34 * 34).unflatten(2, (2, 34, 34))[:15]
+    spikes, voltages = map(torch.stack, zip(*(theirs(step) for step in x), strict=True))
+    ours = stack(x)
+    assert_same_spikes(ours[0], spikes)
+    assert torch.equal(ours[1], voltages)
+    for own, other in zip(stack.parameters(), theirs.parameters(), strict=True):
+        assert_same_gradient(own.grad, other.grad)
 
 
 @pytest.mark.parametrize(
-    ("library", "theirs", "neuron", "synapse"),
-    [row for row in CELL_ROWS if quoted(row[1]) in ("Leaky(beta)", "LIFNode(tau)", "IFNode()")],
-    ids=lambda cell: quoted(cell) if "`" in cell else cell,
+    ("mechanism", "options"), [("zero", {"output": "pre_reset_voltage"}), ("none", {"spiking": False})]
 )
-def test_a_bias_becomes_the_cells_bias_current(library, theirs, neuron, synapse):
-    linear, x = their_linear(mean=0.25), spike_trains()
-    bias = keywords(COPYING["Its bias, more simply, for a fixed decay and no synaptic current"], linear=linear)
-    cell = evaluate(quoted(neuron).removesuffix(")") + ", **bias)", bias=bias)
-    model = layer(cell, evaluate(quoted(synapse)), copied(linear), surrogate=ARCTAN)
-    assert_same_spikes(model({"x": x}).outputs["y"], their_spikes(their_cell(library, quoted(theirs)), linear(x)))
-    assert_same_gradient(gradient(model, "h.bias_na"), linear.bias.grad)
+def test_snntorchs_other_voltages(mechanism, options):
+    cell, drive = peer("snnTorch").Leaky(0.9, reset_mechanism=mechanism), their_linear()(spike_trains())
+    ours = snn.nn.Neurons(snn.Leaky(0.9, reset="hard"), **options)(drive)
+    assert (ours > 1).any() and torch.equal(ours, torch.stack([cell(step)[1] for step in drive]))
+
+
+def test_leaky_is_spikingjellys_cell_away_from_the_threshold():
+    cell, drive = their_cell("SpikingJelly", "LIFNode(tau, decay_input=False)"), their_linear()(spike_trains())
+    ours = snn.nn.Neurons(evaluate('Leaky(1 - 1 / tau, reset="hard")'))(drive)
+    assert ours.any() and torch.equal(ours, their_spikes(cell, drive))
+
+
+def test_a_convolution_is_copied_with_its_geometry():
+    conv, x = seeded(lambda: nn.Conv2d(2, 3, 3, 2, 1, bias=False)), spike_trains(72).unflatten(2, (2, 6, 6))
+    net = snn.Network("maps")
+    source = net.input("x", shape=("time", "batch", 2, 6, 6), signal_type="spikes")
+    h = net.population("h", shape=(3, 3, 3), neuron=snn.Leaky(0.0), spiking=False)
+    net.connect(source, h.excitatory, name="k", synapse=snn.Delta(), **keywords(COPYING["A convolution"], conv=conv))
+    net.output("y", h.voltage)
+    ours = snn.Model(snn.compile(net), backend="reference")({"x": x}).outputs["y"]
+    torch.testing.assert_close(ours.flatten(0, 1), conv(x.flatten(0, 1)))
 
 
 def test_a_recurrent_container_splits_into_an_input_and_a_loop():
