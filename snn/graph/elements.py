@@ -207,7 +207,8 @@ class Projection(Element, stored_as="Projection"):
     def signal(self) -> Signal:
         """The synapse's output."""
         output = self.synapse.output
-        shape = ("time", "batch", *(self.shape or (self.size,)))
+        cells: CellShape = self.shape or (self.size,)
+        shape = ("time", "batch", *cells)
         return Signal(self.id, output, shape, SYNAPSE_UNITS[output], "continuous", network=self.network)
 
     def __getattr__(self, name: str) -> Signal:

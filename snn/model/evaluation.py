@@ -1,7 +1,7 @@
 """The tensor work of a call: from checked inputs and stored parameters, through the scan, to the readouts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -130,7 +130,7 @@ class Evaluation(NamedTuple):
         if not program.groups:
             return kernels.Result({}, {}, {}, {})
         if SMOOTHING in inputs:  # it comes with the inputs, so that a capture reads it anew at each call
-            values = values | {SMOOTHING: inputs[SMOOTHING]}  # type: ignore[dict-item]
+            values = values | {SMOOTHING: cast(Tensor, inputs[SMOOTHING])}
         weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
         start = {}
         for name, group in program.groups.items():

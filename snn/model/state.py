@@ -64,9 +64,7 @@ def signature(graph: Graph) -> str:
 
     Saved states hold this digest. Append to an entry only for networks that use a new feature, so that theirs stays.
     """
-    cells = {p.id: [p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
-    for p in graph.populations.values():
-        cells[p.id] += [p.shape] if p.shape else []
+    cells = {p.id: [p.shape or p.size, p.neuron.kind, probe(p.neuron).states] for p in graph.populations.values()}
     wiring: dict[str, list[object]] = {}
     for k in graph.projections.values():
         width = graph.signals[k.source].width if k.source else None

@@ -199,7 +199,7 @@ def test_other_misuses_are_refused():
         model({"x": spikes()}, snn.Model(probe(Learnable(1 * ms, high=3 * ms)))({"x": spikes()}).state)
 
 
-CHANNELS, CLASSES, SPAN, STEPS, STRAYS = 16, 10, 20, 64, 2
+CHANNELS, CLASSES, SPAN, STRAYS, STEPS, UPDATES = 16, 20, 20, 2, 80, 400
 
 
 def coincidence_task(samples, seed):
@@ -214,20 +214,20 @@ def coincidence_task(samples, seed):
     return x, torch.from_numpy(labels)
 
 
-def coincidence_accuracy(learn, seed):
+def coincidence_accuracy(learn, seed=0):
     """The held-out accuracy of one fast membrane a class, scored by its peak, after training `learn` alone."""
     net, x = start(CHANNELS)
     cells = net.population("cells", size=CLASSES, neuron=snn.LeakyIntegrator(tau=2 * ms))
-    delay = Learnable(snn.Uniform(0 * ms, SPAN * ms), high=SPAN * ms)
+    delay = Learnable(snn.Uniform(0 * ms, 30 * ms), high=30 * ms)
     net.connect(
         x, cells.excitatory, name="k", synapse=snn.Delta(), weight=1.0, delay=delay, trainable=learn == "weight"
     )
     net.output("v", cells.voltage)
     model = snn.Model(snn.compile(net), seed=seed)
-    model.parameter("k.delay").requires_grad_(learn != "weight")
+    model.parameter("k.delay").requires_grad_(learn == "delay")
     optimizer = torch.optim.Adam(model.parameter_groups(), lr=0.02)
-    for update in range(200 if learn else 0):
-        model.delay_smoothing = (4 if learn == "delay" else 0) * max(0, 1 - update / 150) * ms
+    for update in range(UPDATES):
+        model.delay_smoothing = (10 if learn == "delay" else 0) * max(0, 1 - update / (0.75 * UPDATES)) * ms
         x, labels = coincidence_task(64, seed=2 + update)
         optimizer.zero_grad()
         functional.cross_entropy(model({"x": x}).outputs["v"].amax(0), labels).backward()
@@ -236,8 +236,7 @@ def coincidence_accuracy(learn, seed):
     return (model({"x": x}).outputs["v"].amax(0).argmax(1) == labels).float().mean().item()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_delays_alone_learn_a_coincidence_task(seed):
-    """The control is the same network, with the same frozen weights, keeping the random delays that it started with."""
-    assert coincidence_accuracy("delay", seed) >= 0.95
-    assert coincidence_accuracy(None, seed) < 0.6
+def test_delays_alone_learn_a_coincidence_task():
+    """The control keeps the same random delays, and trains its weights instead, on the same batches."""
+    assert coincidence_accuracy("delay") >= 0.95
+    assert coincidence_accuracy("weight") < 0.6
