@@ -66,8 +66,9 @@ def _layers_variants(system: str, workload: Delayed | Convolutional, device: str
         stacks = ("layers",) if isinstance(workload, Convolutional) else ()
         return "", "float32", *stacks, *(("graph",) if device == "cuda" else ())
     if isinstance(workload, Convolutional):
-        ways = "eager", "compiled step", "compiled network"
-        return tuple(way + layout for way in ways for layout in ("", ", channels-last"))
+        # Given the whole network, the compiler chooses the layout inside it, so one slow compilation is enough.
+        both_layouts = (way + layout for way in ("eager", "compiled step") for layout in ("", ", channels-last"))
+        return *both_layouts, "compiled network, channels-last"
     return {"dcls": ("",), "fourier": ("FFT", "DFT matrices"), "jax": ("convolution", "FFT", "DFT matrices")}[system]
 
 

@@ -1,6 +1,7 @@
 """snnTorch: `Leaky` with reset to zero, stepped from Python."""
 
 import snntorch
+import torch
 from snntorch import surrogate
 from torch import Tensor
 
@@ -22,8 +23,17 @@ def build(workload: Lif | Convolutional, mode: str, device: str, variant: str) -
         leaky.mem = empty  # the module keeps its last voltage, which would make the step compile three times
         return spikes, v
 
+    def multi_step(drives: Tensor) -> Tensor:
+        v, sequence = torch.zeros_like(drives[0]), []
+        for drive in drives.unbind():
+            spikes, v = neuron(drive, v)
+            sequence.append(spikes)
+        return torch.stack(sequence)
+
     if isinstance(workload, Convolutional):
-        return conv_stack.build(workload, device, variant, conv_stack.stepped(neuron, variant), "Leaky")
+        whole = "network" in variant  # a pool for every step would only lengthen its compilation
+        block = conv_stack.multi_step(multi_step, variant) if whole else conv_stack.stepped(neuron, variant)
+        return conv_stack.build(workload, device, variant, block, "Leaky")
     weights = pytorch_loop.leaves(workload.weights, device)
     layer = pytorch_loop.stepped_layer(neuron, weights, pytorch_loop.compiler(variant))
     loss = pytorch_loop.layered_loss(workload, weights, layer)
