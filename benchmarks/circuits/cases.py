@@ -38,13 +38,13 @@ WORKLOADS = {
         VogelsAbbott(cells=400_000),
         {
             "brian2": Schedule(200, 200, 3),
-            "nest": Schedule(100, 20, 3),
+            "nest": Schedule(30, 10, 3),
             "brainpy": Schedule(200, 200, 3),
             OURS: Schedule(200, 1000, 3),
         },
         ("brian2", "brainpy"),
     ),
-    "microcircuit": Workload(Microcircuit(), {"nest": Schedule(500, 400, 3), OURS: Schedule(500, 1000, 5)}),
+    "microcircuit": Workload(Microcircuit(), {"nest": Schedule(100, 30, 3), OURS: Schedule(500, 1000, 5)}),
     "training": Workload(_LAYER, dict.fromkeys(("torch-sparse", "torch-masked", OURS))),
 }
 

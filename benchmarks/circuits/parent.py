@@ -21,6 +21,8 @@ from benchmarks.systems import OURS
 
 ROOT = Path(__file__).parents[2]
 REHEARSAL = Schedule(settle_ms=10, window_ms=10, windows=2)
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""Gives a peer's allocations the huge pages that ours ask for, which spare the TLB in a large network."""
 
 
 def _run_child(case: Case, python: str, timeout: float) -> tuple[Row, dict[str, str]]:
@@ -30,8 +32,9 @@ def _run_child(case: Case, python: str, timeout: float) -> tuple[Row, dict[str, 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CASE).write_bytes(pickle.dumps(case))
         command = [os.path.abspath(found), "-m", "benchmarks.circuits.child", folder]
+        environment = {**({} if case.row.system == OURS else HUGE_PAGES), **os.environ}
         # The child leads a process group, so that the program that Brian2 starts can be ended with it.
-        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL, process_group=0) as child:
+        with subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL, process_group=0) as child:
             try:
                 child.wait(timeout)
             except subprocess.TimeoutExpired:

@@ -1,5 +1,6 @@
 """How a simulation is timed, and what a simulator hands back."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -44,6 +45,12 @@ class Stopwatch:
 
     def read(self) -> float:
         return time.perf_counter() - self.start
+
+    def end_build(self) -> float:
+        """Read the time and log it, so that a slow row shows whether it is still building."""
+        seconds = self.read()
+        print(f"(built in {seconds:.1f} s)", file=sys.stderr, flush=True)
+        return seconds
 
 
 def run_windows(advance: Callable[[float], np.ndarray], schedule: Schedule) -> tuple[list[float], np.ndarray]:

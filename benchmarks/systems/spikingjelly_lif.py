@@ -31,7 +31,9 @@ def build(workload: Lif | Convolutional, mode: str, device: str, variant: str) -
     if isinstance(workload, Convolutional):
         if "step" in variant:
             return conv_stack.build(workload, device, variant, conv_stack.stepped(neuron, variant), "lif_step")
-        return conv_stack.build(workload, device, variant, conv_stack.multi_step(multi_step, variant), _multi_step_note(device))
+        return conv_stack.build(
+            workload, device, variant, conv_stack.multi_step(multi_step, variant), _multi_step_note(device)
+        )
     weights = pytorch_loop.leaves(workload.weights, device)
     if device == "cuda" and not workload.recurrent:
         layer, note = multi_step, _multi_step_note(device)

@@ -98,5 +98,5 @@ def simulate(model: Brunel | VogelsAbbott, schedule: Schedule, threads: int, dev
         return np.add.reduceat(np.asarray(cells.counts.value), [0, model.sizes["E"]])
 
     run.compile(0)
-    build_s = watch.read()
+    build_s = watch.end_build()
     return Simulated("jitted loop, spikes counted", build_s, *run_windows(advance, schedule))

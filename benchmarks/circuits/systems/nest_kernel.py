@@ -103,7 +103,7 @@ def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> S
 
     with nest.RunManager():
         advance(nest.min_delay)
-        build_s = watch.read()
+        build_s = watch.end_build()
         return Simulated("spikes counted", build_s, *run_windows(advance, schedule))
 
 

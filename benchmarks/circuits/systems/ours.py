@@ -75,7 +75,7 @@ def simulate(model: Circuit, schedule: Schedule, threads: int, device: str) -> S
         return np.array([len(run.spike_times[name].cells) for name in model.sizes])
 
     advance(DT_MS)
-    build_s = watch.read()
+    build_s = watch.end_build()
     return Simulated("spikes recorded", build_s, *run_windows(advance, schedule))
 
 
