@@ -7,17 +7,18 @@ from llvmlite import binding, ir
 from numba import types
 
 from snn.kernels.cpu import instructions as write
-from snn.kernels.cpu.instructions import FLOAT_LANES, I32, I64, INT_LANES
+from snn.kernels.cpu.instructions import FLOAT_LANES, I8, I32, I64, INT_LANES
 from snn.kernels.cpu.lowlevel import VECTOR
-from snn.kernels.cpu.simd import FLOAT_VECTOR
+from snn.kernels.cpu.simd import FLOAT_VECTOR, MASK
 from snn.kernels.cpu.tiles import Sums, least, offset, one_of
 from snn.kernels.fused.padding import LANES
 from snn.kernels.private.numba import cgutils
 
-TILE_ROWS, TILE_VECTORS = (8, 2) if binding.get_host_cpu_features().get("avx512f") else (6, 1)
-"""The sums of a GEMM that the registers hold. The shape changes no bit."""
-MOST_VECTORS = 12
-"""The longest run that `add_runs` takes."""
+TILE_ROWS, TILE_VECTORS, MOST_VECTORS = (8, 2, 12) if binding.get_host_cpu_features().get("avx512f") else (6, 1, 6)
+"""The sums that the registers hold: a tile of a GEMM, and the longest run of `add_runs`."""
+_EVENS = ir.Constant(INT_LANES, list(range(0, 2 * LANES, 2)))
+_ZIPS = [ir.Constant(INT_LANES, [half + i // 2 + i % 2 * LANES for i in range(LANES)]) for half in (0, LANES // 2)]
+"""The shuffles that interleave the first halves of two vectors, and their second halves."""
 
 
 def _entry(builder: Any, table: Any, index: Any) -> Any:
@@ -68,21 +69,24 @@ def _gemm(vectors: int, builder: Any, *arguments: Any) -> None:
 
 
 def _add_runs(vectors: int, builder: Any, *arguments: Any) -> None:
-    out, out_offsets, source, source_offsets, values, events = arguments
-    with cgutils.for_range(builder, events) as loop:
-        into = write.opaque(builder, builder.add(out, _entry(builder, out_offsets, loop.index)))
-        run = write.opaque(builder, builder.add(source, _entry(builder, source_offsets, loop.index)))
-        factor = write.broadcast(builder, offset(builder, values, loop.index, 4))
-        for v in range(vectors):
-            at, term = offset(builder, into, v, VECTOR), write.load(builder, offset(builder, run, v, VECTOR))
-            write.store(builder, at, write.math(builder, "fmuladd", factor, term, write.load(builder, at)))
+    out, out_offsets, out_line, source, source_offsets, source_line, values, events, lines = arguments
+    with cgutils.for_range(builder, events) as event:
+        first_out = builder.add(out, _entry(builder, out_offsets, event.index))
+        first_source = builder.add(source, _entry(builder, source_offsets, event.index))
+        factor = write.broadcast(builder, offset(builder, values, event.index, 4))
+        with cgutils.for_range(builder, lines) as line:
+            into = write.opaque(builder, offset(builder, first_out, line.index, out_line))
+            run = write.opaque(builder, offset(builder, first_source, line.index, source_line))
+            sums = Sums(builder, [offset(builder, into, v, VECTOR) for v in range(vectors)], I64(1))
+            for v in range(vectors):
+                sums.add(v, factor, write.load(builder, offset(builder, run, v, VECTOR)))
+            sums.store()
 
 
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     """16 x 16 floats, by four perfect shuffles."""
-    halves = [ir.Constant(INT_LANES, [half + i // 2 + i % 2 * LANES for i in range(LANES)]) for half in (0, 8)]
     for _ in range(4):
-        rows = [builder.shuffle_vector(rows[i], rows[i + 8], half) for i in range(8) for half in halves]
+        rows = [builder.shuffle_vector(rows[i], rows[i + 8], half) for i in range(8) for half in _ZIPS]
     return rows
 
 
@@ -107,7 +111,21 @@ def _to_planes(add: bool, builder: Any, *arguments: Any) -> None:
 
 def _load_evens(builder: Any, address: Any) -> Any:
     first, second = (write.load(builder, offset(builder, address, v, VECTOR)) for v in range(2))
-    return builder.shuffle_vector(first, second, ir.Constant(INT_LANES, list(range(0, 2 * LANES, 2))))
+    return builder.shuffle_vector(first, second, _EVENS)
+
+
+def _even_spikes(builder: Any, address: Any) -> Any:
+    pairs = write.load(builder, address, ir.VectorType(I8, 2 * LANES))
+    evens = builder.shuffle_vector(pairs, pairs, _EVENS)
+    return builder.icmp_unsigned("!=", evens, write.constant(0, evens.type))
+
+
+def _store_pairs(builder: Any, address: Any, evens: Any, odds: Any, pairs: Any) -> None:
+    for v, half in enumerate(_ZIPS):
+        mask = _first_lanes(builder, offset(builder, I64(-v * LANES), pairs, 2))
+        _store_lanes(
+            builder, offset(builder, address, v, VECTOR), builder.shuffle_vector(evens, odds, half), mask, False
+        )
 
 
 def _load_spaced(builder: Any, address: Any, stride: Any) -> Any:
@@ -124,8 +142,11 @@ gemm = one_of({v: partial(_gemm, v) for v in range(1, TILE_VECTORS + 1)}, 11)
 `out[out_rows[r] + out_columns[v]] (+)= the sum over k of a[a_rows[r] + a_terms[k]] * b[k * b_row + v * VECTOR]`.
 Results are added one after the other, so they may overlap.
 """
-add_runs = one_of({v: partial(_add_runs, v) for v in range(1, MOST_VECTORS + 1)}, 6)
-"""For each event `e`, adds `values[e]` times so many vectors at `source_offsets[e]` to those at `out_offsets[e]`."""
+add_runs = one_of({v: partial(_add_runs, v) for v in range(1, MOST_VECTORS + 1)}, 9)
+"""For each event `e`, adds `values[e]` times so many vectors at `source_offsets[e]` to those at `out_offsets[e]`.
+
+It does so for several lines, which are `source_line` and `out_line` apart.
+"""
 TO_PLANES, ADD_TO_PLANES, TO_PIXELS = range(3)
 turn = one_of(
     {TO_PLANES: partial(_to_planes, False), ADD_TO_PLANES: partial(_to_planes, True), TO_PIXELS: _to_pixels}, 6
@@ -134,6 +155,7 @@ turn = one_of(
 
 _INTEGER = types.int64
 load_evens = write.define(FLOAT_VECTOR, (_INTEGER,), _load_evens)
+even_spikes = write.define(MASK, (_INTEGER,), _even_spikes)
 load_spaced = write.define(FLOAT_VECTOR, (_INTEGER, _INTEGER), _load_spaced)
 load_first = write.define(FLOAT_VECTOR, (_INTEGER, _INTEGER), lambda b, at, n: _load_lanes(b, at, _first_lanes(b, n)))
 store_first = write.define(
@@ -142,3 +164,5 @@ store_first = write.define(
     lambda b, at, x, n: _store_lanes(b, at, x, _first_lanes(b, n), False),
 )
 """These two touch only the first so many floats of a vector."""
+store_pairs = write.define(types.void, (_INTEGER, FLOAT_VECTOR, FLOAT_VECTOR, _INTEGER), _store_pairs)
+"""Interleaves two vectors, and stores the first so many pairs."""

@@ -26,6 +26,7 @@ def define(result: Any, arguments: tuple[Any, ...], build: Callable[..., Any]) -
         1: lambda _, a: typed,
         2: lambda _, a, b: typed,
         3: lambda _, a, b, c: typed,
+        4: lambda _, a, b, c, d: typed,
         5: lambda _, a, b, c, d, e: typed,
     }
     return intrinsic(arities[len(arguments)])  # Numba reads the arity from the signature

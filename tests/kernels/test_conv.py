@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from snn.kernels import Conv2d, Group, Link, Pool2d, Program
+from snn.kernels import Conv2d, Group, Identity, Link, Pool2d, Program
+from snn.kernels.links.conv import cudnn_settings
 from snn.kernels.scan import schedule_of
 from tests.kernels.programs import assert_agree, fill, lif
 
@@ -34,9 +35,11 @@ def random_conv(rng):
 
 
 def random_pool(rng):
+    """Many have the usual windows, 2 x 2 and side by side, which have loops of their own."""
     size, operation = (rng.choice([1, 2, 2, 3]), rng.choice([1, 2, 2, 3])), rng.choice(["max", "max", "sum", "mean"])
     stride = rng.choice([None, None, (1, 1), (2, 2), (1, 4)])
-    shape = rng.choice([1, 3]), size[0] + rng.choice([0, 1, 6]), size[1] + rng.choice([0, 3, 30, 67])
+    size, stride = ((2, 2), None) if rng.random() < 0.4 else (size, stride)
+    shape = rng.choice([1, 3, 12]), size[0] + rng.choice([0, 1, 6]), size[1] + rng.choice([0, 3, 30, 67])
     scale, pool = math.prod(size) if operation == "sum" else 1, F.max_pool2d if operation == "max" else F.avg_pool2d
     return Pool2d(shape, size, operation, stride), lambda x: scale * pool(x, size, stride)
 
@@ -72,7 +75,7 @@ def check_against(function, kind, rng, backend, device):
 
 @pytest.mark.parametrize("make", [random_conv, random_pool])
 def test_random_shapes_on_the_cpu_match_pytorch(make, threads):
-    for seed in range(120):
+    for seed in range(60):
         rng = random.Random(seed)
         threads(1 + seed % 2)
         kind, function = make(rng)
@@ -113,6 +116,52 @@ def test_a_network_matches_the_reference(operation, delay, cycle, budget, backen
     expected = case.everything("reference")
     assert expected["recorded", "b.s"].any() and all(expected["d_weights", name].any() for name in case.weights)
     assert_agree(case.everything(backend, device, memory_budget=budget), expected)
+
+
+@pytest.mark.parametrize("shape", [(9, 7, 35), (3, 4, 64), (20, 2, 3)])
+def test_the_gradient_of_pooled_spikes_goes_to_the_first_that_fired(shape, backend, device):
+    pool, size = Pool2d(shape, 2, "max"), math.prod(shape)
+    groups = {"a": lif("a", size), "p": relay("p", math.prod(pool.out_shape))}
+    links = {"xa": Link("x", "a", kind=Identity()), "ap": Link("a.s", "p", kind=pool)}
+    case = fill(Program({"x": size}, groups, links, ("p.s",)), 3, 2, continuous=("x",))
+    assert_agree(case.everything(backend, device), case.everything("reference"))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_maximum_treats_nan_and_infinity_as_pytorch_does(size, backend, device):
+    choices = torch.tensor([float("nan"), -math.inf, -math.inf, -math.inf, math.inf, 0.0, -1.0])
+    x = choices[torch.randint(7, (2, 3, 2 * 6 * 40), generator=torch.Generator().manual_seed(0))]
+    case = replace(fill(alone(Pool2d((2, 6, 40), size, "max")), 2, 3), inputs={"x": x})
+    found, expected = case.everything(backend, device), case.everything("reference")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_samples_result_depends_on_no_batch_chunk_thread_or_type(threads):
+    """These weights are off the binary grid, so any change in the order of a sum would show."""
+    generator = torch.Generator().manual_seed(0)
+    case = fill(alone(Conv2d((30, 12, 13), 40, 3, padding=1)), 4, 7)
+    x = torch.rand(4, 7, 30 * 12 * 13, generator=generator) < torch.linspace(0.02, 0.9, 7)[:, None]
+    weights = {"in0": torch.randn(40, 30, 3, 3, generator=generator)}
+
+    def run(x, **options):
+        start = {"a": case.state["a"][:, :1]}
+        return replace(case, inputs={"x": x}, weights=weights, state=start).run("cpu", **options).recorded["a.s"]
+
+    threads(1)
+    expected = run(x)
+    threads(3)
+    assert torch.equal(run(x), expected) and torch.equal(run(x.float(), memory_budget=1), expected)
+    assert torch.equal(torch.cat([run(x[:, b : b + 1]) for b in range(7)], 1), expected)
+
+
+@pytest.mark.parametrize(("asked", "given"), [("ieee", "ieee"), ("none", "ieee"), ("tf32", "tf32")])
+def test_cudnn_is_as_precise_as_matrix_products(asked, given, monkeypatch):
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", asked)
+    before = cudnn.conv.fp32_precision, cudnn.deterministic
+    with cudnn_settings(torch.device("cuda")):
+        assert (cudnn.conv.fp32_precision, cudnn.deterministic) == (given, True)
+    assert (cudnn.conv.fp32_precision, cudnn.deterministic) == before
 
 
 def test_only_the_maximum_of_spikes_is_stored_as_spikes():

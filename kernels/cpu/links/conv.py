@@ -15,7 +15,7 @@ from torch import Tensor
 from snn.kernels.cpu import image_tiles, memory, simd
 from snn.kernels.cpu.image_tiles import TILE_ROWS, TILE_VECTORS, TO_PIXELS, TO_PLANES
 from snn.kernels.cpu.links.base import CpuLink, Routine
-from snn.kernels.cpu.links.conv_layout import GEOMETRY, NO_LINE, SPAN, ConvLayout
+from snn.kernels.cpu.links.conv_layout import GEOMETRY, SPAN, ConvLayout
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
 from snn.kernels.cpu.records import BOOLEANS
 from snn.kernels.cpu.rows import as_floats, clear_row, nonzero_bits, read_element
@@ -111,20 +111,21 @@ def _add_events(g: Any, x: int, element: int, room: int, weight: int, to_weight:
     """Each event adds its weights to the drive in the room; or that drive, which is a gradient, `to_weight`."""
     most, places = g.source_channels * SPAN, room + g.drive_bytes + g.source_bytes
     weights, values, words = places + 8 * most, places + 16 * most, places + 20 * most
-    kernel_line = g.channel_weights // g.kernel_height
     for y in range(g.height):
-        for left in range(0, g.width, SPAN):
+        lines, reached = g.lines + 24 * y, read_word(g.lines + 24 * y)
+        for left in range(0, g.width if reached else 0, SPAN):
             for phase in range(g.phases):
                 mask = read_word(g.masks + 8 * (left // SPAN * g.phases + phase))
                 events = _list_events(g, x, element, y * g.width + left, left, mask, (places, weights, values, words))
                 first, end = read_word(g.run_ends + 8 * phase), read_word(g.run_ends + 8 * phase + 8)
-                for k in range(g.kernel_height if events else 0):
-                    line = read_word(g.lines + 8 * (y * g.kernel_height + k))
-                    for run in range(g.runs + 24 * first, g.runs + 24 * end if line != NO_LINE else 0, 24):
-                        drive = room + line + read_word(run + 8), places
-                        taps = weight + k * kernel_line + read_word(run + 16), weights
+                for k in range(0, reached if events else 0, g.lines_at_once):
+                    line = room + read_word(lines + 8) + k * g.drive_step
+                    kernel_line = weight + read_word(lines + 16) + k * g.kernel_step
+                    for run in range(g.runs + 24 * first, g.runs + 24 * end, 24):
+                        drive = line + read_word(run + 8), places, g.drive_step
+                        taps = kernel_line + read_word(run + 16), weights, g.kernel_step
                         sides = taps + drive if to_weight else drive + taps
-                        image_tiles.add_runs(read_word(run), (*sides, values, events))
+                        image_tiles.add_runs(read_word(run), (*sides, values, events, min(reached, g.lines_at_once)))
 
 
 @inlined

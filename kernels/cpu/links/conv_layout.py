@@ -4,6 +4,7 @@ Stride, padding and dilation exist only in these tables. They describe one group
 the groups in turn. A *tap* is one (source channel, kernel line, kernel column), and its weights are a row of channels.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from snn.kernels.links import Conv2d
 
 SPAN = 64
 """Events are listed for so many columns of a line at a time, which are the bits of a word."""
-NO_LINE = -1
+_L1_BYTES = 32 << 10
 _LONG_ROW = 128  # channels. Longer rows get an odd pitch, or a strip of their columns would use few of the cache's sets
 _EVENT_VECTOR, _FINDING = 2.4, 16  # the time to add one vector for an event, and to find an event, in GEMM vectors
 
@@ -39,7 +40,6 @@ class Geometry(NamedTuple):
     channels: int
     out_height: int
     out_width: int
-    kernel_height: int
     taps: int
     pitch: int
     """The bytes of a row of channels: a pixel of the drive, or a tap's weights."""
@@ -49,6 +49,12 @@ class Geometry(NamedTuple):
     """The bytes before and after each line of a drive, for what events add past its edges."""
     phases: int
     """The stride along a line. Columns that are a multiple of it apart reach the drive through the same taps."""
+    drive_step: int
+    kernel_step: int
+    """From one line of the drive that a source line reaches to the next, and between their lines of the kernel."""
+    lines_at_once: int
+    """An event adds to all of its lines before the next does, so that it seldom waits for the last one's sums. If
+    those lines would not stay in the L1 cache, all events add to one line first."""
     most_events: int
     """An image with more is multiplied as a GEMM."""
     columns: int
@@ -71,7 +77,7 @@ class Geometry(NamedTuple):
     mirrored: int
     """By pixel: where it is in a drive with margins. Lines run right to left, so an event adds its taps in order."""
     lines: int
-    """By source line and kernel line: where the line of that drive starts, or `NO_LINE`."""
+    """Triples, by source line: how many lines of that drive it reaches, where the first is, and its kernel line."""
     event_places: int
     """By source column: where in such a line its runs are measured from."""
     masks: int
@@ -140,7 +146,6 @@ class ConvLayout:
             "source_channels": self.source_channels,
             "channels": self.channels,
             "plane": self._plane,
-            "kernel_height": kind.kernel_size[0],
             "taps": self.taps,
             "pitch": self.pitch,
             "channel_weights": self.taps // self.source_channels * self.pitch,
@@ -188,6 +193,10 @@ class ConvLayout:
         offsets = _grid((height, 1), (kind.kernel_size[0], -kind.dilation[0])) + kind.padding[0]
         lines, between = np.divmod(offsets, kind.stride[0])
         reached = (between == 0) & (lines >= 0) & (lines < out_height)
+        reached, lines = reached.reshape(height, -1), lines.reshape(height, -1)
+        first, kernel_line = reached.argmax(1), kind.kernel_size[1] * pitch
+        common = math.gcd(kind.stride[0], kind.dilation[0])
+        fits = kind.kernel_size[0] * min(line, SPAN * pitch) <= _L1_BYTES
         spans = np.pad(phase_of, (0, -width % SPAN), constant_values=-1).reshape(-1, 1, SPAN)
         each_event = _FINDING + _EVENT_VECTOR * reached.sum() / height * vectors * len(back) / phases
         return {
@@ -196,7 +205,12 @@ class ConvLayout:
             "most_events": int(out_height * out_width * self.taps * vectors / each_event),
             "drive_bytes": out_height * line + margin,
             "mirrored": margin + (out_width - 1) * pitch + _grid((out_height, line), (out_width, -pitch)),
-            "lines": np.where(reached, margin + lines * line, NO_LINE),
+            "lines": np.column_stack(
+                [reached.sum(1), margin + lines[range(height), first] * line, first * kernel_line]
+            ).ravel(),
+            "drive_step": -kind.dilation[0] // common * line,
+            "kernel_step": kind.stride[0] // common * kernel_line,
+            "lines_at_once": kind.kernel_size[0] if fits else 1,
             "event_places": (out_width - 1 - reach) * pitch,
             "masks": np.packbits(spans == np.arange(phases)[:, None], bitorder="little").view(np.int64),
             "run_ends": np.array(ends),
