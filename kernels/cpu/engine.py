@@ -180,7 +180,8 @@ class CpuEngine(Engine):
         if name not in self._links:
             sources = program.widths[link.source]
             cells = program.groups[link.target].size if name in program.links else sources
-            self._links[name] = FAST_FORMS.get(type(link.kind), CpuLink)(link.kind, sources, cells)
+            # Another thread may have been first, and its job may be reading that form's memory.
+            self._links.setdefault(name, FAST_FORMS.get(type(link.kind), CpuLink)(link.kind, sources, cells))
         return self._links[name].on_chunks(name in program.recurrent)
 
     def _routine(self, work: Pass, operation: LinkOperation) -> Routine | None:

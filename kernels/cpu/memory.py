@@ -20,7 +20,8 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     raw = np.empty(size + VECTOR, np.uint8)
     skip = -raw.ctypes.data % VECTOR
-    return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape)
+    # Autograd would refuse in-place operations on a result that is a view.
+    return torch.frombuffer(raw[skip : skip + size], dtype=dtype).view(shape).detach()
 
 
 def scattered(*shape: int) -> Tensor:

@@ -30,8 +30,9 @@ class Windowed(LinkKind):
         if len(shape) != 3 or min(shape) < 1:
             raise ValueError(f"the source's shape must be (channels, height, width); got {tuple(shape)}")
         self.shape = shape[0], shape[1], shape[2]
-        self.stride, self.padding, self.dilation = stride, padding, dilation
         image = tuple(n + 2 * margin for n, margin in zip(shape[1:], padding, strict=True))
+        self.stride = min(stride[0], image[0]), min(stride[1], image[1])  # a longer one leaves the same single window
+        self.padding, self.dilation = padding, dilation
         span = tuple(gap * (n - 1) + 1 for n, gap in zip(size, dilation, strict=True))
         height, width = ((n - window) // step + 1 for n, window, step in zip(image, span, stride, strict=True))
         if min(height, width) < 1:

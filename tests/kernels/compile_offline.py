@@ -24,11 +24,13 @@ from triton.backends.compiler import GPUTarget
 import snn
 from benchmarks.systems.ours import network
 from benchmarks.workloads import WORKLOADS
-from snn.kernels import backends
+from snn.kernels import Pool2d, backends
 from snn.kernels.gpu import gather, launch, matmul, sweep
 from tests.kernels.circuits import SHARED_BYTES, random_circuit, random_sparse_circuit, sparse_circuit
 from tests.kernels.delay_programs import delayed_layers, random_delayed_layers
 from tests.kernels.programs import fill, layer
+from tests.kernels.test_conv import alone
+from tests.kernels.test_conv import network as conv_network
 
 SPARSE_KERNELS = {"_push", "_to_floats", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw", "_advance"}
 
@@ -97,6 +99,17 @@ def tuned_kernels(capability):
     return list(found.values())
 
 
+def image_kernels(capability):
+    """The facts on the kernels of convolutional networks, and of pooling each type of input."""
+    found = pretend(capability)
+    for operation in ("max", "mean"):
+        train_case(conv_network(operation, cycle=operation == "max"))
+    pooling = fill(alone(Pool2d((3, 9, 11), 3, "max", 2), copies=2), 2, 2)
+    for dtype in (torch.bool, torch.uint8, torch.float32):
+        train_case(replace(pooling, inputs={"x": pooling.inputs["x"].to(dtype)}))
+    return list(found.values())
+
+
 def circuit_kernels(capability, seeds):
     """The facts on the kernels of three circuits for each seed, and a line for each seed that failed."""
     found, failures = pretend(capability), []
@@ -118,7 +131,11 @@ def main():
     parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
     parser.add_argument("--tuned", action="store_true", help="print, as JSON, the tuned kernels of the first chip")
+    parser.add_argument("--images", action="store_true", help="print, as JSON, those of convolutional networks")
     flags = parser.parse_args()
+    if flags.images:
+        print(json.dumps(image_kernels(flags.chips[0])))
+        return 0
     if flags.tuned:
         print(json.dumps(tuned_kernels(flags.chips[0])))
         return 0

@@ -155,12 +155,15 @@ def test_a_samples_result_depends_on_no_batch_chunk_thread_or_type(threads):
 
 
 @pytest.mark.parametrize(("asked", "given"), [("ieee", "ieee"), ("none", "ieee"), ("tf32", "tf32")])
-def test_cudnn_is_as_precise_as_matrix_products(asked, given, monkeypatch):
-    cudnn = torch.backends.cudnn
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", asked)
-    before = cudnn.conv.fp32_precision, cudnn.deterministic
-    with cudnn_settings(torch.device("cuda")):
-        assert (cudnn.conv.fp32_precision, cudnn.deterministic) == (given, True)
+def test_cudnn_is_as_precise_as_matrix_products(asked, given):
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before, usual = (cudnn.conv.fp32_precision, cudnn.deterministic), matmul.fp32_precision
+    matmul.fp32_precision = asked
+    try:
+        with cudnn_settings(torch.device("cuda")):
+            assert (cudnn.conv.fp32_precision, cudnn.deterministic) == (given, True)
+    finally:
+        matmul.fp32_precision = usual
     assert (cudnn.conv.fp32_precision, cudnn.deterministic) == before
 
 

@@ -35,3 +35,9 @@ def test_the_tuned_kernels_use_tensor_cores_and_do_not_spill(chip):
 @pytest.mark.parametrize(("chip", "first"), [(89, 0), (120, 5)])
 def test_random_circuits_compile(chip, first):
     assert "4 circuits, 0 failed" in compile_offline("--circuits", 4, "--first", first, "--chips", chip, "--jobs", 1)
+
+
+def test_pooling_compiles_and_does_not_spill():
+    kernels = [k for k in json.loads(compile_offline("--images", "--chips", 90)) if "pool" in k["name"]]
+    assert {kernel["name"] for kernel in kernels} == {"_pool", "_unpool"}
+    assert not any(kernel["spilled"] for kernel in kernels)

@@ -34,7 +34,7 @@ class CpuMasked(CpuDense):
             places = np.flatnonzero(self.kind.mask.numpy())
             starts = np.searchsorted(places, np.arange(self.sources + 1) * self.cells)
             targets, shape = (places % self.cells).astype(index_type(self.cells)), (self.sources, self.cells)
-            _as_sparse[self.kind] = Sparse(starts, targets, self.cells, places=places, shape=shape)
+            _as_sparse.setdefault(self.kind, Sparse(starts, targets, self.cells, places=places, shape=shape))
         return CpuSparse(_as_sparse[self.kind], self.sources, self.cells)
 
     def product(self) -> Routine:

@@ -322,7 +322,7 @@ class CpuSparse(CpuLink):
                     raise ValueError("the targets of a sparse link must ascend within each source")
             targets, delays = _located(kind.targets), _located(kind.delays)
             record = Structure(starts.ctypes.data, strips, *targets, *delays, kind.spread, kind.count)
-            known[strips] = torch.tensor(record, device="cpu"), starts
+            known.setdefault(strips, (torch.tensor(record, device="cpu"), starts))  # another thread may have been first
         return known[strips][0]
 
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
