@@ -136,11 +136,17 @@ def check_state(
     if shapes:
         values = {name: (batch, *shapes.variables[name]) for name in values}
         history = {signal: (*shape[:2], *shapes.history[signal]) for signal, shape in history.items()}
+    if (now := _shared_synapses(values)) != (before := _shared_synapses(state.variables)):
+        raise SnnError(
+            f"the projections share their synapses otherwise: {before or 'none'} then, and {now or 'none'} now. "
+            "Sparse projections onto one port share a synapse only while its constants are equal and none is exposed, "
+            "so keep both of those as they were in the earlier run"
+        )
     parts: list[tuple[Any, Any]] = [(values, state.variables), (history, state.history)]
     for expected, found in parts:
         for name, shape in expected.items():
             x = found.get(name)
-            if x is None and name.rpartition(".")[0] in _sharing(found):
+            if x is None and any(name.rpartition(".")[0] in shared.split(" + ") for shared in now):
                 raise SnnError(
                     f"state {name!r} is missing, since that projection shared its synapse with others; to record it "
                     "in a run that continues, record it in the earlier run too, or expose it in the network"
@@ -152,6 +158,6 @@ def check_state(
                 raise SnnError(f"state {name!r} is {x.dtype} on {x.device}; the model is {like.dtype} on {like.device}")
 
 
-def _sharing(variables: Iterable[str]) -> set[str]:
-    """The projections whose synapse is shared, going by the names of state variables."""
-    return {owner for name in variables if " + " in name for owner in name.rpartition(".")[0].split(" + ")}
+def _shared_synapses(variables: Iterable[str]) -> list[str]:
+    """Each synapse that projections share, as "a + b", going by the names of state variables."""
+    return sorted({name.rpartition(".")[0] for name in variables if " + " in name})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from snn.errors import SnnError
 from snn.graph.elements import Graph, Signal
 from snn.inputs.checks import MAX_STEPS
+from snn.model.synapses import synapse_uses
 from snn.storage import check_size
 
 
@@ -35,13 +36,18 @@ class RunSize:
                 lags[k.source] = max(lags.get(k.source, 0), steps[k.id])
         cells = sum(part.size for table in (graph.populations, graph.projections) for part in table.values())
         history = sum(lag * graph.signals[source].width for source, lag in lags.items())
+        # Connections with fixed delays of their own add to a ring buffer of future drive, one for each synapse.
+        rings = sum(
+            use.first.size * max((steps[k.id] - k.delay_steps for k in use.links.values() if k.delays), default=0)
+            for use in synapse_uses(graph, (), ())
+        )
         longest = max(steps, key=steps.__getitem__, default="")
         delays = f" (projection {longest!r} has a delay of {steps[longest]:,} steps)" if history else ""
         signals = [graph.signals[signal] for signal in recorded.values()]
         self._parts = [
             _Floats.of(f"the recordings {list(recorded)} (the recording 'none' keeps nothing)", signals),
             _Floats.of(f"the outputs {list(graph.outputs)}", list(graph.outputs.values())),
-            _Floats(f"the state{delays}", cells + history),
+            _Floats(f"the state{delays}", cells + history + rings),
         ]
         # The backward pass holds each target's gradient for as many steps as its projection is delayed.
         self._backward = _Floats(f"the delayed gradients{delays}", sum(steps[k.id] * k.size for k in projections))

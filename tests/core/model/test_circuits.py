@@ -46,6 +46,23 @@ def test_recording_one_projection_of_a_shared_synapse_changes_no_bit():
     model({}, full.state, steps=1, record="aa_e.current")
 
 
+def test_a_state_whose_synapses_are_shared_otherwise_is_refused():
+    shared, apart = (snn.Model(circuit(exposed), backend="reference") for exposed in ((), ("aa_e",)))
+    for first, second in ((shared, apart), (apart, shared)):
+        with pytest.raises(snn.SnnError, match=r"share their synapses otherwise.*to_a \+ aa_e \+ ba_e"):
+            second({}, first({}, steps=1).state, steps=1)
+
+
+def test_the_size_of_a_run_counts_its_ring_buffers(monkeypatch):
+    net = snn.Network("net", dt=0.1 * ms)
+    a, b = net.population("a", size=1, neuron=snn.LIF()), net.population("b", size=1000, neuron=snn.LIF())
+    wiring = {"connectivity": snn.FixedIndegree(1), "delay": snn.Uniform(1 * ms, 100 * ms)}
+    net.connect(a.spikes, b.excitatory, name="ab", synapse=snn.Delta(), **wiring)
+    monkeypatch.setenv("SNN_MAX_GIB", "0.1")
+    with torch.no_grad(), pytest.raises(snn.SnnError, match=r"'ab' has a delay of 1,000 steps.*64 samples"):
+        snn.Model(snn.compile(net))({}, steps=1, batch=64)
+
+
 def test_a_stored_state_continues_a_circuit_with_the_bits_of_the_whole_run(backend, device, tmp_path):
     model = snn.Model(circuit(), backend=backend).to(device)
     with torch.no_grad():

@@ -54,3 +54,15 @@ def test_a_frozen_model_has_no_backward_pass_and_explaining_changes_nothing(caps
     text = explained(capsys, model)
     assert "backward" not in text and "With gradients" not in text and "Without gradients" in text
     assert torch.equal(model({"x": spikes()}).outputs["y"], before)
+
+
+def test_the_default_batch_is_one_for_a_network_without_inputs(capsys):
+    net = snn.Network("free")
+    net.population("h", size=3, neuron=snn.LIF())
+    assert "batch of 1\n" in explained(capsys, snn.Model(snn.compile(net)))
+    assert "batch of 32\n" in explained(capsys, snn.Model(snn.compile(layer())))
+
+
+def test_learned_delays_and_biases_are_explained(capsys):
+    model = snn.Model(snn.compile(layer(bias=True, delay=snn.Learnable(1 * snn.ms, high=4 * snn.ms))))
+    assert "Interpolated" in explained(capsys, model)

@@ -171,6 +171,23 @@ def test_circuit_has_a_separate_box_for_each_part_and_a_wire_for_each_projection
     assert {"cell_E", "8 \N{MULTIPLICATION SIGN} COBA_LIF", "GABA\ndelay 0.1 ms"} <= {t.get_text() for t in ax.texts}
 
 
+def test_circuit_shows_shapes_windows_and_learned_delays_and_drops_crowded_labels():
+    net = snn.Network("net")
+    x = net.input("x", shape=("time", "batch", 2, 8, 8), signal_type="spikes")
+    maps, h = net.population("maps", shape=(3, 2, 2), neuron=snn.LIF()), net.population("h", size=4, neuron=snn.LIF())
+    pooled = snn.ops.pool(x, size=2, operation="max", name="pooled")
+    net.connect(pooled, maps.excitatory, name="conv", synapse=snn.Delta(), connectivity=snn.Conv2d(3))
+    delay = snn.Learnable(1 * snn.ms, high=5 * snn.ms)
+    net.connect(maps.spikes, h.excitatory, name="late", synapse=snn.Delta(), delay=delay)
+    texts = {text.get_text().replace("\N{MULTIPLICATION SIGN}", "x") for text in plot.circuit(net).texts}
+    assert {"3 x 2 x 2 LIF", "max pool 2\nConv2d(3)\nDelta", "Delta\nlearned delay\n0 to 5 ms"} <= {
+        text.replace("CUBA_", "") for text in texts
+    }
+    for i in range(19):
+        net.connect(maps.spikes, h.inhibitory, name=f"k{i}", synapse=snn.Delta())
+    assert len(plot.circuit(net).texts) == 2 * 3  # two lines for each box
+
+
 def test_names_are_drawn_as_typed(tmp_path):
     name = r"_$\oops^$"
     pictures = [
