@@ -100,7 +100,8 @@ class Convolutional(Workload):
 
     @property
     def shape(self) -> str:
-        blocks = [f"{channels}C{self.kernel_size} -> max pool 2" for channels in self.channels]
+        """In the literature's notation: 12C5 has 12 channels and 5 x 5 kernels, and MP2 is a 2 x 2 max pool."""
+        blocks = [f"{channels}C{self.kernel_size}-MP2" for channels in self.channels]
         return " -> ".join([f"{self.inputs}x{self.side}x{self.side}", *blocks, str(self.classes)])
 
     @property

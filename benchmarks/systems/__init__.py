@@ -62,9 +62,11 @@ def systems_for(workloads: Collection[Workload]) -> list[str]:
 
 
 def _layers_variants(system: str, workload: Delayed | Convolutional, device: str) -> tuple[str, ...]:
+    """The rows that a system gets on delays and convolutions."""
     if system == OURS:
-        stacks = ("layers",) if isinstance(workload, Convolutional) else ()
-        return "", "float32", *stacks, *(("graph",) if device == "cuda" else ())
+        stack, gpu = isinstance(workload, Convolutional), device == "cuda"
+        applies = {"": True, "float32": True, "graph": gpu, "layers": stack, "layers, graph": stack and gpu}
+        return tuple(variant for variant in applies if applies[variant])
     if isinstance(workload, Convolutional):
         # Given the whole network, the compiler chooses the layout inside it, so one slow compilation is enough.
         both_layouts = (way + layout for way in ("eager", "compiled step") for layout in ("", ", channels-last"))

@@ -11,7 +11,7 @@ from benchmarks.systems import pytorch_loop
 from benchmarks.torch_runner import TorchRunner, data
 
 VERSION = "v0"
-"""The cheapest of its kernels. It interpolates between two taps, as ours does."""
+"""Its quickest kernel to construct. It has two taps, as ours has. All versions then run the same convolution."""
 
 
 def _convolution(workload: Delayed, index: int) -> Dcls1d:

@@ -172,7 +172,7 @@ class OurRunner(TorchRunner):
 class StackRunner(TorchRunner):
     """A convolutional workload as PyTorch's own layers, with `snn.nn.Neurons` between them."""
 
-    def __init__(self, workload: Convolutional, device: str) -> None:
+    def __init__(self, workload: Convolutional, device: str, graph: bool) -> None:
         layers, parameters = [], {}
         for name in (name for name in workload.weights if name != "out"):
             channels, sources, size, _ = workload.weights[name].shape
@@ -183,7 +183,7 @@ class StackRunner(TorchRunner):
         parameters["out"] = nn.Parameter(torch.tensor(workload.weights["out"], device=device))
         self.model = nn.Sequential(*layers).to(device)
         self.x, self.labels = data(workload, device)
-        super().__init__(self._loss, parameters, "train", graph=False, note="float32 input, not compiled")
+        super().__init__(self._loss, parameters, "train", graph=graph, note="float32 input, not compiled")
 
     def _loss(self) -> Tensor:
         return cross_entropy(self.model(self.x).sum(0).flatten(1) @ self.parameters["out"], self.labels)
@@ -194,6 +194,6 @@ class StackRunner(TorchRunner):
 
 
 def build(workload: Workload, mode: str, device: str, variant: str = "") -> Runner:
-    if variant == "layers":
-        return StackRunner(workload, device)
+    if "layers" in variant:
+        return StackRunner(workload, device, graph="graph" in variant)
     return OurRunner(workload, mode, device, variant)

@@ -1,4 +1,7 @@
-"""SpikingJelly: its multi-step LIF (a Triton kernel on a GPU) where there is no recurrence, else `lif_step`."""
+"""SpikingJelly: its multi-step LIF (a Triton kernel on a GPU) where there is no recurrence, else `lif_step`.
+
+On a convolutional network both are tried.
+"""
 
 import torch
 from spikingjelly.activation_based import functional, surrogate
