@@ -94,7 +94,7 @@ class Dynamics(_Frozen):
         changed = [
             f for f in fields(self) if f.default is MISSING or not f.kw_only or getattr(self, f.name) != f.default
         ]
-        changed.sort(key=lambda f: f.kw_only)
+        changed.sort(key=lambda f: bool(f.kw_only))
         return f"{type(self).__name__}({', '.join(f'{f.name}={shown(getattr(self, f.name))}' for f in changed)})"
 
     @property

@@ -18,6 +18,11 @@ CELLS, PROJECTION, INPUT = "cells", "connections", "input"
 """The ids of a layer's population and of its one projection, and the name of its input."""
 
 
+def output_of(signal: str) -> tuple[str, str]:
+    """The name under which a layer's program records one of its cells' signals, such as "spikes"."""
+    return "output", signal
+
+
 @dataclass(frozen=True)
 class _ShowingFaults:
     """A step that also emits each output plus zero times the voltage.
@@ -68,7 +73,7 @@ class Lowering:
         wishes = Wishes(record=signals, no_grad=self._planner.has_custom_steps and not torch.is_grad_enabled())
         plan = self._planner.plan(wishes, fused=fused)
         if wishes not in self._programs or self._programs[wishes][0] is not plan:
-            self._programs[wishes] = plan, self._with_identity_input(plan.program, signals)
+            self._programs[wishes] = plan, self._with_identity_input(plan.program, outputs)
         return self._programs[wishes]
 
     def _with_identity_input(self, program: Program, signals: tuple[str, ...]) -> Program:
@@ -77,6 +82,6 @@ class Lowering:
         links = {INPUT: Link(INPUT, CELLS, kind=Identity(), drive=program.drive_of(PROJECTION))} | links
         sources = {link.source for link in links.values()}
         inputs = {INPUT: group.size} | {name: width for name, width in program.inputs.items() if name in sources}
-        outputs = {("output", signal): signal for signal in signals}
+        outputs = {output_of(signal): f"{CELLS}.{signal}" for signal in signals}
         group = replace(group, step=_ShowingFaults(group.step, outputs), signals=(*group.signals, *outputs))
         return Program(inputs, {CELLS: group}, links, tuple(outputs))

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from snn import kernels
 from snn.dynamics import Delta, Direct, Neuron, Surrogate, Synapse
-from snn.dynamics.constants import aligned
 from snn.dynamics.keywords import refuse_unknown, strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.elements import Parameter
 from snn.kernels.program import Tensors
+from snn.model.arguments import listed
 from snn.model.constraints import bounded
 from snn.model.draws import noise_seed, random_inputs
 from snn.model.evaluation import effective
@@ -24,13 +23,13 @@ from snn.model.names import SMOOTHING
 from snn.model.parameters import draw
 from snn.model.state import State
 from snn.nn.checks import check_sequence
-from snn.nn.lowering import CELLS, INPUT, PROJECTION, Lowering
+from snn.nn.constants import Constants, public
+from snn.nn.lowering import CELLS, INPUT, Lowering, output_of
 from snn.nn.rows import Rows
-from snn.settings import checked_seed, derive_seed, whole_number
+from snn.nn.state import as_start, check_state
+from snn.settings import checked_seed, whole_number
 from snn.storage import check_size
 from snn.units import Quantity, ms
-
-M = TypeVar("M", Neuron, Synapse)
 
 _KEPT_LOWERINGS = 8  # each holds its traced step and its last tape
 _LOOP_KEYWORDS = ["weight", "connectivity", "constraint", "delay", "mask", "p", "allow_autapses"]
@@ -81,26 +80,19 @@ class Neurons(nn.Module):
             raise SnnError(f"{what}: expected a surrogate, such as snn.FastSigmoid(), got {surrogate!r}")
         if backend not in kernels.BACKENDS:
             raise SnnError(f"{what}: backend must be one of {', '.join(kernels.BACKENDS)}, got {backend!r}")
-        shape = tuple(whole_number(n, f"the shape of {what}") for n in (shape if np.iterable(shape) else [shape]))  # type: ignore[union-attr]
+        shape = tuple(whole_number(n, f"the shape of {what}") for n in listed(shape))
         check_size(f"the constants of {what}", 4 * math.prod(shape))
         seed = checked_seed(seed, f"the seed of {what}")
         synapse = synapse or (Delta() if "jump" in probe(cell).reads else Direct())
-        self.cell = _with_shape(cell, shape, derive_seed(seed, CELLS), what)
-        self.synapse = _with_shape(synapse, shape, derive_seed(seed, PROJECTION), what)
+        self._constants = Constants(cell, synapse, shape, seed, what)
+        self.cell, self.synapse = self._constants.cell, self._constants.synapse
         self.spiking, self.surrogate, self.dt, self.backend = spiking, surrogate, dt, backend
         self._lowerings: dict[Rows, Lowering] = {}
-        self._arrays = {
-            f"{owner}.{name}": model.value(name).shape
-            for owner, model in self._models.items()
-            for name in model.rules
-            if model.value(name).ndim
-        }
-        """The shape of each constant that is an array, by id."""
 
         graph = self._first_lowering().graph
         signals = graph.populations[CELLS].signal_names
         self.output = ("spikes" if "spikes" in signals else "voltage") if output is None else output
-        self._outputs = tuple(self.output) if isinstance(self.output, list | tuple) else (self.output,)
+        self._outputs = listed(self.output)
         if not self._outputs or not all(name in signals for name in self._outputs):
             raise SnnError(f"{what}(output=): expected one or more of {', '.join(signals)}, got {output!r}")
         self._declared: dict[str, Parameter] = {}
@@ -109,33 +101,27 @@ class Neurons(nn.Module):
             if parameter.is_constant or self._loop is not None:
                 self._register(parameter)
 
-    @property
-    def _models(self) -> dict[str, Any]:
-        return {CELLS: self.cell, PROJECTION: self.synapse}
-
     def _first_lowering(self) -> Lowering:
         """That of a single cell, which checks the declaration and finds its parameters before any input has come."""
-        return self._lower(1, lambda name, values: values.flat[0])
+        return self._lower(1, *self._constants.for_one_cell())
 
-    def _lower(self, width: int, as_row: Any) -> Lowering:
-        """`as_row(id, values)` gives an array of constants as one number, or as a value for each of `width` cells."""
-        cell, synapse = (
-            model.with_numbers(
-                {k: as_row(f"{owner}.{k}", model.value(k)) for k in model.rules if f"{owner}.{k}" in self._arrays}
-            )
-            for owner, model in self._models.items()
-        )
+    def _lowering(self, rows: Rows) -> Lowering:
+        if (lowering := self._lowerings.get(rows)) is None:
+            lowering = self._lower(rows.width, *self._constants.for_row(rows))
+            self._lowerings = dict([*self._lowerings.items(), (rows, lowering)][-_KEPT_LOWERINGS:])
+        return lowering
+
+    def _lower(self, width: int, cell: Neuron, synapse: Synapse) -> Lowering:
         with torch.inference_mode(False), torch.device("cpu"):
             return Lowering(width, cell, synapse, self.surrogate, self.dt, self.spiking, self._loop)
 
     def _register(self, parameter: Parameter) -> None:
-        owner, _, keyword = parameter.id.partition(".")
-        name = keyword
-        if keyword in self._models[owner].rules:
-            start = torch.tensor(self._models[owner].value(keyword))
+        if parameter.id in self._constants.values:
+            name = ("log_" if parameter.logarithmic else "") + public(parameter.id).replace(".", "_")
+            start = torch.tensor(self._constants.values[parameter.id])
             start = (start.log() if parameter.logarithmic else start).to(torch.get_default_dtype())
-            name = ("log_" if parameter.logarithmic else "") + _public(parameter.id).replace(".", "_")
-        else:  # like PyTorch's own layers, it draws from the global generator
+        else:  # the loop's weight or delay. Like PyTorch's own layers, it draws from the global generator
+            name = parameter.id.partition(".")[2]
             start = draw(parameter, int(torch.randint(2**62, (), device="cpu")))
         if hasattr(self, name):
             raise SnnError(
@@ -154,12 +140,11 @@ class Neurons(nn.Module):
 
     def constant(self, name: str) -> Tensor:
         """The present value of a constant, such as "tau_mem" or "synapse.tau", in its declared unit."""
-        known = {_public(f"{owner}.{k}"): (owner, k) for owner, model in self._models.items() for k in model.rules}
-        if name not in known:
-            raise SnnError(f"{type(self).__name__}: expected one of the constants {list(known)}, got {name!r}")
-        owner, keyword = known[name]
-        learned = self._values(torch.get_default_dtype())
-        return learned.get(f"{owner}.{keyword}", torch.tensor(self._models[owner].value(keyword).tolist()))
+        ids = {public(known): known for known in self._constants.values}
+        if name not in ids:
+            raise SnnError(f"{type(self).__name__}: expected one of the constants {list(ids)}, got {name!r}")
+        dtype = torch.get_default_dtype()
+        return self._values(dtype).get(ids[name], torch.tensor(self._constants.values[ids[name]], dtype=dtype))
 
     def forward(self, x: Tensor, state: Mapping[str, Tensor] | None = None, *, return_state: bool = False) -> Any:
         """The output at every step, shaped like `x` and in the same memory order.
@@ -182,96 +167,50 @@ class Neurons(nn.Module):
         # On a GPU every cell has its own thread, so shorter rows would gain nothing.
         return Rows.of(x, constants.values(), cut=backend == "cpu")
 
-    def _aligned(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shape in which each array of constants broadcasts over cells of this shape."""
-        what = type(self).__name__
-        try:
-            return {name: aligned(own, shape, f"{what}: {_public(name)}") for name, own in self._arrays.items()}
-        except SnnError as error:
-            raise SnnError(f"{error}. The cells are the axes of the input after (time, batch)") from None
-
-    def _lowering(self, rows: Rows) -> Lowering:
-        if (lowering := self._lowerings.get(rows)) is None:
-            shapes = self._aligned(rows.shape)
-            lowering = self._lower(
-                rows.width, lambda name, values: rows.spread(torch.from_numpy(values.reshape(shapes[name]))).numpy()
-            )
-            self._lowerings = dict([*self._lowerings.items(), (rows, lowering)][-_KEPT_LOWERINGS:])
-        return lowering
-
     def _check(self, x: Tensor) -> None:
         check_sequence(x, type(self).__name__)
 
     def _run(self, x: Tensor, state: Mapping[str, Tensor] | None, return_state: bool) -> Any:
         self._check(x)
         # State is never narrower than float32. The output has the input's type, which the next layer expects.
-        result_type = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+        what, result_type = type(self).__name__, x.dtype if x.is_floating_point() else torch.get_default_dtype()
         dtype = torch.promote_types(result_type, torch.float32)
         backend = kernels.choose_backend(self.backend, x.device, dtype)
-        shapes = self._aligned(tuple(x.shape[2:]))
+        shapes = self._constants.aligned(tuple(x.shape[2:]))
         rows = self._rows(x, shapes, backend)
-        lowering = self._lowering(rows)
-        plan, program = lowering.program(self._outputs, fused=backend != "reference")
-        group, inputs = program.groups[CELLS], {INPUT: rows.fold(x)}
+        plan, program = self._lowering(rows).program(self._outputs, fused=backend != "reference")
+        group = program.groups[CELLS]
 
         values = self._values(dtype)
         for name, value in values.items():
             if value.device != x.device:
-                raise SnnError(f"{type(self).__name__}: the input is on {x.device}, but {name!r} is on {value.device}")
+                raise SnnError(f"{what}: the input is on {x.device}, but the parameter {name!r} is on {value.device}")
         if SMOOTHING in group.learned:  # a layer's learnable delays are never smoothed
             values[SMOOTHING] = x.new_zeros((), dtype=dtype)
         learned = {k: rows.spread(values[k].reshape(shapes[k])) if k in shapes else values[k] for k in group.learned}
         weights = {} if self._loop is None else plan.weights(values)
-        start = plan.start(CELLS, learned, x.device, dtype)
-        names, history = [_public(str(name)) for name in group.states], {}
+
+        names, start = [*map(public, group.states)], plan.start(CELLS, learned, x.device, dtype)
+        signature = f"{what} of {type(self.cell).__name__}: {', '.join(names)}"
         if state is not None:
-            start = self._given_start(state, names, start, x, rows)
-            history = dict(state.history) if isinstance(state, State) else {}
+            check_state(state, names, signature, x, what)
+            start = as_start(state, names, start, rows, x.shape[1])
         if values:  # a NaN threshold would only silence the cells, and a kernel never reads a silent cell's weights
             start = start + sum(value.detach().sum() for value in values.values()) * 0
 
-        earlier = state if isinstance(state, State) else None
-        first, seed = (earlier.completed_steps, earlier.noise_seed) if earlier else (0, None)
-        if plan.noisy:
-            seed = noise_seed(None, earlier)
-            inputs |= random_inputs(lowering.graph, plan.noisy, (), seed, first, *inputs[INPUT].shape[:2])  # type: ignore[arg-type]
-        result = kernels.scan(program, inputs, weights, learned, {CELLS: start}, history, backend=backend)
+        earlier = state if isinstance(state, State) else State({}, {}, 0, signature)
+        first, seed = earlier.completed_steps, noise_seed(None, earlier) if plan.noisy else None
+        folded = rows.fold(x)
+        inputs: dict[Any, Any] = random_inputs(plan.graph, plan.noisy, (), seed, first, len(x), folded.shape[1])
+        inputs[INPUT] = folded
+        result = kernels.scan(program, inputs, weights, learned, {CELLS: start}, earlier.history, backend=backend)
 
-        by_name = {
-            name: rows.unfold(y).to(result_type)
-            for name, y in zip(dict.fromkeys(self._outputs), result.recorded.values(), strict=True)
-        }
-        output = by_name[self.output] if isinstance(self.output, str) else tuple(by_name[k] for k in self._outputs)
+        outputs = [rows.unfold(result.recorded[output_of(name)]).to(result_type) for name in self._outputs]
+        output = outputs[0] if isinstance(self.output, str) else tuple(outputs)
         if not return_state:
             return output
         variables = {name: rows.unfold(y[None])[0] for name, y in zip(names, result.state[CELLS], strict=True)}
-        return output, State(variables, result.history, first + len(x), self._signature(names), seed)
-
-    def _signature(self, names: Sequence[str]) -> str:
-        return f"{type(self).__name__} of {type(self.cell).__name__}: {', '.join(names)}"
-
-    def _given_start(self, state: Any, names: Sequence[str], default: Tensor, x: Tensor, rows: Rows) -> Tensor:
-        """A caller's state as (variables, rows, width). A plain dict may leave variables at their `default`."""
-        what, shape = f"the state of {type(self).__name__}", tuple(x.shape[1:])
-        if not isinstance(state, Mapping):
-            raise SnnError(
-                f"{what}: expected an earlier call's state, or a dict of {names}, got {type(state).__name__}"
-            )
-        if isinstance(state, State) and state.signature != self._signature(names):
-            raise SnnError(f"{what}: expected that of a {self._signature(names)}; got that of a {state.signature}")
-        for name, value in state.items():
-            if name not in names:
-                raise SnnError(f"{what}: expected the variables {names}, got {name!r}")
-            if not isinstance(value, Tensor) or value.shape != shape or value.device != x.device:
-                got = f"{tuple(value.shape)} on {value.device}" if isinstance(value, Tensor) else type(value).__name__
-                raise SnnError(f"{what}: expected {name!r} with shape {shape} on {x.device}, got {got}")
-        count = math.prod(shape) // rows.width
-        return torch.stack(
-            [
-                rows.fold(state[name][None])[0].to(default.dtype) if name in state else row.expand(count, -1)
-                for name, row in zip(names, default, strict=True)
-            ]
-        )
+        return output, State(variables, result.history, first + len(x), signature, seed)
 
 
 class Recurrent(Neurons):
@@ -289,7 +228,7 @@ class Recurrent(Neurons):
         refuse_unknown(keywords, own + _LOOP_KEYWORDS, "Recurrent")
         self.size = whole_number(size, "the size of Recurrent")
         self._loop = {k: keywords.pop(k) for k in _LOOP_KEYWORDS if k in keywords} | {"seed": keywords.get("seed", 0)}
-        super().__init__(cell, **{"shape": self.size} | keywords)
+        super().__init__(cell, keywords.pop("shape", self.size), **keywords)
 
     def extra_repr(self) -> str:
         return f"{self.size}, {super().extra_repr()}"
@@ -306,19 +245,3 @@ class Recurrent(Neurons):
 
     def _check(self, x: Tensor) -> None:
         check_sequence(x, "Recurrent", (self.size,))
-
-
-def _public(name: str) -> str:
-    """A constant's or a state variable's id as a user sees it: "voltage", or "synapse.current"."""
-    owner, _, keyword = name.partition(".")
-    return keyword if owner == CELLS else f"synapse.{keyword}"
-
-
-def _with_shape(model: M, shape: tuple[int, ...], seed: int, what: str) -> M:
-    """The model with its drawn constants drawn, and those and its single learnable values as arrays of this shape."""
-    if model.drawn and not shape:
-        raise SnnError(f"{what}: {model.drawn[0]} is drawn, so give shape=, the shape of the values to draw")
-    drawn = model.drawn_for(math.prod(shape), seed, what)
-    single = (name for name in model.learnable if not model.value(name).ndim)
-    numbers = {name: np.broadcast_to(model.value(name), shape) for name in single}
-    return drawn.with_numbers(numbers | {name: drawn.value(name).reshape(shape) for name in model.drawn})

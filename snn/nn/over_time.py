@@ -41,6 +41,15 @@ class OverTime(nn.Sequential):
 
     def forward(self, x: Tensor) -> Tensor:
         check_sequence(x, "OverTime")
+        # A graph break at each link would have the compiler trace this one loop anew for every layer of a model.
+        if torch.compiler.is_compiling() and _may_run_links(x) and any([self._accelerates(m) for m in self]):
+            return torch.compiler.disable(self._run)(x)
+        return self._run(x)
+
+    def _accelerates(self, module: nn.Module) -> bool:
+        return self.accelerate and isinstance(module, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)
+
+    def _run(self, x: Tensor) -> Tensor:
         leading, y = (len(x), x.shape[1]), x.flatten(0, 1)
         for module in self:
             if isinstance(y, Tensor):
@@ -56,16 +65,16 @@ class OverTime(nn.Sequential):
     def _apply_layer(self, module: nn.Module, x: Tensor) -> Any:
         if not x.is_floating_point() and not isinstance(module, nn.Embedding):  # spikes, as booleans or counts
             x = x.to(next((weight.dtype for weight in self.parameters()), torch.get_default_dtype()))
-        if not self.accelerate or not isinstance(module, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d) or x.ndim != 4:
+        if not self._accelerates(module) or x.ndim != 4:
             return module(x)
-        as_link = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        as_link = _may_run_links(x) and x.dtype == torch.float32
         if isinstance(module, nn.Conv2d) and not (as_link and suits_convolution(module.out_channels, module.groups)):
             return module(x.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
         if not as_link:
             return module(x)
-        return (torch.compiler.disable(_as_link) if torch.compiler.is_compiling() else _as_link)(module, x)
+        with AsLinks():
+            return module(x)
 
 
-def _as_link(module: nn.Module, x: Tensor) -> Any:
-    with AsLinks():
-        return module(x)
+def _may_run_links(x: Tensor) -> bool:
+    return x.is_cpu and not torch.is_autocast_enabled("cpu")
