@@ -207,8 +207,7 @@ class Projection(Element, stored_as="Projection"):
     def signal(self) -> Signal:
         """The synapse's output."""
         output = self.synapse.output
-        cells: CellShape = self.shape or (self.size,)
-        shape = ("time", "batch", *cells)
+        shape: Shape = ("time", "batch", *(self.shape or (self.size,)))
         return Signal(self.id, output, shape, SYNAPSE_UNITS[output], "continuous", network=self.network)
 
     def __getattr__(self, name: str) -> Signal:

@@ -103,6 +103,19 @@ def test_backends_agree(backend, device):
     )
 
 
+def test_a_cycle_may_pass_through_a_pool(backend, device):
+    net, x = start((2, 4, 4))
+    maps = net.population("maps", shape=(2, 4, 4), neuron=snn.LIF())
+    net.connect(x, maps.excitatory, name="drive", synapse=snn.Delta(), connectivity=snn.OneToOne(), weight=9.0)
+    pooled = snn.ops.pool(maps.spikes, size=2, operation="max", name="pooled")
+    net.connect(pooled, maps.excitatory, name="back", synapse=snn.Delta())
+    net.expose(maps.spikes, maps.voltage)
+    bundle, x = snn.compile(net), frames((2, 4, 4), steps=10)
+    expected = observed(snn.Model(bundle, backend="reference"), {"x": x})
+    assert bundle.graph.projections["back"].delay_steps == 1 and expected["grad back.weight"].any()
+    assert_agree(observed(snn.Model(bundle, backend=backend).to(device), {"x": x.to(device)}), expected)
+
+
 def test_results_and_state_keep_their_shape_and_a_split_run_is_the_whole(tmp_path):
     model, x = snn.Model(snn.compile(small_network(delay=2 * ms))), frames(steps=12)
     whole, first = model({"x": x}, count=["maps"], spike_times=["maps"]), model({"x": x[:5]})
