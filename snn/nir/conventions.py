@@ -56,7 +56,11 @@ class Clock:
 
     def tau_s(self, tau_steps: np.ndarray) -> np.ndarray:
         """The time constant with which the other simulator follows one of ours."""
-        return self.dt_s * (tau_steps if self.method == "exact" else 1 / share_of(tau_steps))
+        if self.method == "exact":
+            return self.dt_s * tau_steps
+        share = share_of(tau_steps)
+        # Without memory it is just under a step, since rounding it up to float32 would leave a little.
+        return self.dt_s * np.where(share == 1, 1 - 2**-23, 1 / share)
 
     def steps(self, delay_s: np.ndarray, what: str) -> np.ndarray:
         """Delays as whole steps."""
@@ -84,6 +88,12 @@ def nudged(threshold: np.ndarray, direction: Literal[1, -1]) -> np.ndarray:
     rounded = threshold.astype(np.float32)
     gap = abs(np.nextafter(rounded, np.float32(direction * np.inf)) - rounded)
     return rounded + direction * np.maximum(gap, np.finfo(np.float32).tiny)
+
+
+def by_channel(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """The value of each channel, if all of its cells share one."""
+    rows = values.reshape(shape[0], -1)
+    return rows[:, 0] if (rows == rows[:, :1]).all() else None
 
 
 @dataclass

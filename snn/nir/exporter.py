@@ -1,19 +1,24 @@
 """A model as a NIR graph."""
 
 import io
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
 import nir
 import numpy as np
 
-from snn.dynamics import CUBA_LIF, Delta, Direct, ExponentialCurrent, Impulse, LeakyIntegrator
+from snn.dynamics import CUBA_LIF, IF, Delta, Direct, ExponentialCurrent, Impulse, Leaky, LeakyIntegrator
 from snn.errors import SnnError
-from snn.graph import Operation, Population, Projection
+from snn.graph import Conv2d, OneToOne, Operation, Population, Projection
+from snn.graph.convolution import Convolution
+from snn.graph.shapes import for_each_cell
+from snn.graph.sparse import Sparse
 from snn.model import Model
-from snn.nir.conventions import Clock, Method, Names, nudged, share_of, step_ms
+from snn.nir.conventions import Clock, Method, Names, by_channel, nudged, share_of, step_ms, tau_steps_of
+from snn.nir.nodes import POOLS, Shape
 from snn.storage import atomic_write
 from snn.units import Quantity, nearest_steps
 
@@ -47,7 +52,8 @@ def to_nir(
     if not wanted or not set(wanted) <= set(known):
         raise SnnError(f"outputs: expected some of {', '.join(sorted(known))}; got {wanted}")
     for name in wanted:
-        writer.add(name, nir.Output(np.array([known[name].width])), writer.emit(known[name].id))
+        source = writer.emit(known[name].id)
+        writer.add(name, nir.Output(np.array(writer.shapes[source])), source)
     writer.finish()
     result = nir.NIRGraph(nodes=writer.nodes, edges=writer.edges, metadata={"dt": dt_ms / 1000, "method": method})
     if path is not None:
@@ -66,11 +72,13 @@ class _Branch:
     source: str | None
     """A node. None makes this a bias."""
     weight: np.ndarray
-    """[source, target]."""
+    """[source, target]; a kernel; or one weight for each cell, from the source in the same place."""
     delay: int = 0
     tau_steps: tuple[float, ...] | None = None
     """The synapse's time constant, if it has one."""
     bias: np.ndarray | None = None
+    """For each cell."""
+    convolution: Convolution | None = None
 
 
 class _Writer:
@@ -83,12 +91,16 @@ class _Writer:
         self.nodes: dict[str, nir.NIRNode] = {}
         self.edges: list[tuple[str, str]] = []
         self.names = Names()
+        self.shapes: dict[str, Shape] = {}
+        """What each node emits."""
+        self.flattened: dict[str, str] = {}
         self.emitters: dict[str, str] = {}
         self.pending: list[tuple[Population, str]] = []
 
-    def add(self, wanted: str, node: nir.NIRNode, *sources: str) -> str:
+    def add(self, wanted: str, node: nir.NIRNode, *sources: str, shape: Shape | None = None) -> str:
+        """Adds a node, and returns its name. `shape` is what it emits, if the node does not say."""
         name = self.names.claim(wanted)
-        self.nodes[name] = node
+        self.nodes[name], self.shapes[name] = node, shape or tuple(map(int, node.output_type["output"]))
         self.edges += [(source, name) for source in sources]
         return name
 
@@ -102,7 +114,7 @@ class _Writer:
         if signal_id in self.emitters:
             return self.emitters[signal_id]
         if signal.owner in self.graph.inputs:
-            name = self.add(signal.owner, nir.Input(np.array([signal.width])))
+            name = self.add(signal.owner, nir.Input(np.array(signal.cell_shape)))
         elif signal.owner in self.graph.operations:
             name = self._operation(self.graph.operations[signal.owner])
         elif signal.owner in self.graph.populations:
@@ -115,16 +127,59 @@ class _Writer:
             name = self.emitters.get(population.id, "")
             if not name:
                 name = self.emitters[population.id] = self.names.claim(population.id)
+                self.shapes[name] = self._shape(population)
                 self.pending.append((population, name))
         else:
             raise SnnError(f"cannot export {signal_id!r}: NIR does not expose a synapse's state")
         self.emitters[signal_id] = name
         return name
 
+    def _shape(self, population: Population) -> Shape:
+        """NIR has no node that gives a vector a shape, so cells that a matrix feeds are written as a vector."""
+        incoming = [k for k in self._incoming(population) if self._level(k) is None]
+        keeps = [self._is_convolution(k) or self._is_in_place(k) for k in incoming]
+        return population.cell_shape if keeps and all(keeps) else (population.size,)
+
+    def _incoming(self, population: Population) -> list[Projection]:
+        return [k for k in self.graph.projections.values() if k.target == population.id and k.enabled]
+
+    def _is_convolution(self, projection: Projection) -> bool:
+        return isinstance(self.graph.connectivity(projection.weight), Convolution)
+
+    def _is_in_place(self, projection: Projection) -> bool:
+        """Whether it joins two sets of feature maps of the same shape, one to one."""
+        joined, shape = self.graph.connectivity(projection.weight), self.graph.populations[projection.target].cell_shape
+        if projection.source is None or len(shape) != 3 or self.graph.signals[projection.source].cell_shape != shape:
+            return False
+        return isinstance(joined, Sparse) and isinstance(joined.rule, OneToOne) and joined.count == joined.targets
+
+    def _maps(self, signal_id: str, reader: str) -> str:
+        """The node that emits a signal in its declared shape."""
+        name, shape = self.emit(signal_id), self.graph.signals[signal_id].cell_shape
+        if self.shapes[name] != shape:
+            raise SnnError(
+                f"cannot export {reader!r}: a matrix feeds its source {signal_id!r}, and NIR has no node that gives a "
+                f"vector the shape {shape}"
+            )
+        return name
+
+    def _flat(self, name: str) -> str:
+        """The node that emits what this one does, as a vector."""
+        if len(self.shapes[name]) > 1 and name not in self.flattened:
+            self.flattened[name] = self.add(f"{name}_flat", nir.Flatten(np.array(self.shapes[name]), 0), name)
+        return self.flattened.get(name, name)
+
     def _operation(self, operation: Operation) -> str:
         if operation.kind == "linear" and operation.weight:
             linear = nir.Linear(self._stored(self._weight(operation.weight).T))
-            return self.add(operation.id, linear, self.emit(operation.source))
+            return self.add(operation.id, linear, self._flat(self.emit(operation.source)))
+        if pooling := operation.pooling:
+            kind = next((kind for kind, name in POOLS.items() if name == pooling.operation), None)
+            if kind is None:
+                raise SnnError(f"cannot export {operation.id!r}: NIR has no max pooling; pool by 'sum' or 'mean'")
+            node = getattr(nir, kind)(*map(np.array, (pooling.size, pooling.stride, (0, 0))))
+            source = self._maps(operation.source, operation.id)
+            return self.add(operation.id, node, source, shape=operation.signal.cell_shape)
         if not self.per_step:
             raise SnnError(
                 f"cannot export {operation.id!r}: NIR has no {operation.kind} over time. Pass per_step=True to export "
@@ -143,8 +198,15 @@ class _Writer:
         elif type(neuron) is LeakyIntegrator:
             soft = "soft reset, which MeanVoltage uses; choose signals before it with outputs="
             lacking = {soft: neuron.soft_reset_threshold is not None}
+        elif type(neuron) in (Leaky, IF):
+            lossless = self._constant(population, "beta") == 1 if type(neuron) is Leaky else np.ones(1, bool)
+            lacking = {
+                "layer in which only some cells have beta=1": lossless.any() and not lossless.all(),
+                "subtractive reset; only reset='hard' can be exported": population.spiking and neuron.reset != "hard",
+            }
         else:
-            lacking = {f"{type(neuron).__name__} neuron; only CUBA_LIF and LeakyIntegrator can be exported": True}
+            known = "CUBA_LIF, LeakyIntegrator, Leaky and IF"
+            lacking = {f"{type(neuron).__name__} neuron; only {known} can be exported": True}
         if any(lacking.values()):
             features = " and no ".join(feature for feature, used in lacking.items() if used)
             raise SnnError(f"cannot export population {population.id!r}: NIR has no {features}")
@@ -152,8 +214,11 @@ class _Writer:
     def _constant(self, element: Population | Projection, name: str) -> np.ndarray:
         dynamics = element.neuron if isinstance(element, Population) else element.synapse
         if name in dynamics.learnable:
-            return self.model.constant(f"{element.id}.{name}").detach().cpu().double().numpy()
-        return np.broadcast_to(dynamics.value(name), element.size)
+            return self._learned(f"{element.id}.{name}", element.size)
+        return np.broadcast_to(for_each_cell(dynamics.value(name), element.size), element.size)
+
+    def _learned(self, parameter_id: str, size: int) -> np.ndarray:
+        return for_each_cell(self.model.constant(parameter_id).detach().cpu().double().numpy(), size)
 
     def _weight(self, parameter_id: str) -> np.ndarray:
         """A weight as a [source, target] matrix."""
@@ -162,14 +227,23 @@ class _Writer:
     def _stored(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, dtype=self.dtype, order="C")
 
-    def _population(self, population: Population, name: str) -> None:
+    def _membrane(self, population: Population) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """The fields of the cells' node; the mV that 1 nA adds in a step; and the mV that each step adds anyway."""
+
         def constant(key: str) -> np.ndarray:
             return self._constant(population, key)
 
+        neuron, zero, one = population.neuron, np.zeros(population.size), np.ones(population.size)
+        if isinstance(neuron, Leaky | IF):
+            share = 1 - constant("beta") if isinstance(neuron, Leaky) else zero
+            values = {"v_threshold": constant("threshold"), "v_reset": zero} if population.spiking else {}
+            if not share.any():
+                return values | {"r": one / self.clock.dt_s}, one, zero
+            return values | {"v_leak": zero, "tau": self.clock.tau_s(tau_steps_of(share)), "r": 1 / share}, one, zero
+
         # NIR has no starting state, so the starting voltage becomes v_leak and the difference becomes a bias.
-        neuron = population.neuron
         tau = constant("tau_mem" if isinstance(neuron, CUBA_LIF) else "tau") / self.graph.dt_ms
-        share, zero = share_of(tau), np.zeros(population.size)
+        share = share_of(tau)
         if isinstance(neuron, CUBA_LIF):
             start = constant("resting_mv" if neuron.initial_voltage_mv is None else "initial_voltage_mv")
             rest, gain = constant("resting_mv"), share * constant("tau_mem") / constant("capacitance_nf")
@@ -179,32 +253,39 @@ class _Writer:
         if population.spiking:  # only spikes leave, so voltages can count from the start, as snnTorch requires
             values = {"v_leak": zero, "v_reset": constant("reset_mv") - start}
             values["v_threshold"] = nudged(constant("threshold_mv") - start, -1)
-        bias = share * (rest - start) + gain * constant("bias_na")
-        incoming = [p for p in self.graph.projections.values() if p.target == population.id and p.enabled]
-        branches = [self._branch(projection, gain) for projection in incoming]
+        values |= {"tau": self.clock.tau_s(tau), "r": 1 / share}
+        return values, gain, share * (rest - start) + gain * constant("bias_na")
+
+    def _population(self, population: Population, name: str) -> None:
+        values, gain, bias = self._membrane(population)
+        shape, leaks = self.shapes[name], "tau" in values
+        branches = [self._branch(projection, gain, shape) for projection in self._incoming(population)]
+        for branch in [branch for branch in branches if branch.weight.ndim == 1 and branch.bias is not None]:
+            branches.append(_Branch(f"{branch.name}_bias", None, np.array([branch.bias]), 0, branch.tau_steps))
         if bias.any():
             branches.append(_Branch(f"{name}_bias", None, bias[None]))
 
         filters = {branch.tau_steps for branch in branches}
-        shared = next(iter(filters)) if len(filters) == 1 else None
-        values |= {"tau_mem" if shared else "tau": self.clock.tau_s(tau), "r": 1 / share}
+        shared = next(iter(filters)) if len(filters) == 1 and leaks else None
         if shared:
+            values["tau_mem"] = values.pop("tau")
             values |= {"tau_syn": self.clock.tau_s(np.array(shared)), "w_in": 1 / share_of(np.array(shared))}
-        kind = ("Cuba" if shared else "") + ("LIF" if population.spiking else "LI")
-        self.nodes[name] = getattr(nir, kind)(**{key: self._stored(value) for key, value in values.items()})
+        kind = "Cuba" * bool(shared) + "L" * leaks + ("IF" if population.spiking else "I")
+        fields = {key: self._stored(value).reshape(shape) for key, value in values.items()}
+        self.nodes[name] = getattr(nir, kind)(**fields)
         loop = next((b for b in branches if b.source == name and not b.delay and b.tau_steps == shared), None)
         if loop is not None:
-            self.nodes[name] = _recurrent(self.nodes[name], self._matrix(loop), population.size)
+            self.nodes[name] = _recurrent(self.nodes[name], self._weighted(loop, shape), shape)
+        branches = [branch for branch in branches if branch is not loop]
         # NIR gives a node that nothing feeds an Input of its own, so such a population gets a bias of zero.
-        branches = [branch for branch in branches if branch is not loop] or [_Branch(f"{name}_bias", None, zero[None])]
-        self.edges += [(self._chain(branch, filtered=not shared), name) for branch in self._biases_merged(branches)]
+        branches = branches or [_Branch(f"{name}_bias", None, np.zeros((1, population.size)))]
+        for branch in self._biases_merged(branches, shape):
+            self.edges.append((self._chain(branch, shape, filtered=not shared), name))
 
-    def _branch(self, projection: Projection, gain: np.ndarray) -> _Branch:
+    def _branch(self, projection: Projection, gain: np.ndarray, shape: Shape) -> _Branch:
+        """`shape` is that of the target's node."""
         if projection.source is None:
             raise SnnError(f"cannot export background {projection.id!r}: NIR has no Poisson source")
-        delay, longest = self.graph.delay_limits(projection)
-        if longest > delay:
-            raise SnnError(f"cannot export projection {projection.id!r}: NIR has no delay for each connection")
         gains = {Delta: 1.0, Direct: gain, Impulse: gain / self.graph.dt_ms, ExponentialCurrent: gain}
         kind = type(projection.synapse)
         if kind not in gains:
@@ -212,61 +293,124 @@ class _Writer:
                 f"cannot export projection {projection.id!r}: NIR has no {kind.__name__} synapse; "
                 f"only {', '.join(known.__name__ for known in gains)} can be exported"
             )
-        weight = self._weight(projection.weight) * gains[kind] * (1 if projection.port == "excitatory" else -1)
-        tau = tuple(self._constant(projection, "tau") / self.graph.dt_ms) if kind is ExponentialCurrent else None
-        owner = self.graph.signals[projection.source].owner
-        level = self._level(owner)
-        if level is not None:
-            return _Branch(projection.id, None, level[None] @ weight, delay, tau)
-        if owner == projection.target and delay == 1:
-            delay = 0  # every NIR simulator gives a population's loop to itself one step
-        return _Branch(projection.id, self.emit(projection.source), weight, delay, tau)
+        gain = np.broadcast_to(gains[kind], projection.size) * (1 if projection.port == "excitatory" else -1)
+        branch = _Branch(projection.id, None, self._weight_with_gain(projection, gain, shape))
+        if kind is ExponentialCurrent:
+            branch.tau_steps = tuple(self._constant(projection, "tau") / self.graph.dt_ms)
+        if projection.bias:
+            branch.bias = self._learned(projection.bias, projection.size) * gain
+        steps, owner = self._delays(projection), self.graph.signals[projection.source].owner
+        if (level := self._level(projection)) is not None:
+            return replace(branch, weight=level[None] @ branch.weight, delay=int(steps[0]))
+        if owner == projection.target and (steps == 1).all():
+            steps = 0 * steps  # every NIR simulator gives a population's loop to itself one step
+        if branch.weight.ndim == 2:
+            source = self._flat(self.emit(projection.source))
+        else:
+            source = self._maps(projection.source, projection.id)
+        if isinstance(joined := self.graph.connectivity(projection.weight), Convolution):
+            branch.convolution = joined
+        if steps.any() and (np.ptp(steps) or branch.bias is not None):  # a bias must not be delayed
+            delay = nir.Delay((steps * self.clock.dt_s).reshape(self.shapes[source]))
+            return replace(branch, source=self.add(f"{projection.id}_delay", delay, source))
+        return replace(branch, source=source, delay=int(steps[0]))
 
-    def _level(self, owner: str) -> np.ndarray | None:
-        """The voltage of an integrator that never moves, which is how an imported bias is held."""
+    def _weight_with_gain(self, projection: Projection, gain: np.ndarray, shape: Shape) -> np.ndarray:
+        joined, weight = self.graph.connectivity(projection.weight), self.weights[projection.weight].cpu().double()
+        if isinstance(joined, Convolution):
+            if (shared := by_channel(gain, joined.out_shape)) is None:
+                raise SnnError(
+                    f"cannot export projection {projection.id!r}: the cells of a channel turn current into voltage "
+                    "differently, which one NIR kernel cannot express"
+                )
+            return joined.link_weight(weight).numpy() * shared[:, None, None, None]
+        in_place = len(shape) > 1 and self._is_in_place(projection)
+        return gain * (weight.numpy() if in_place else self._weight(projection.weight))
+
+    def _delays(self, projection: Projection) -> np.ndarray:
+        """The whole steps that each source's spikes take."""
+        if projection.learned_delay and self.model.delay_smoothing.value:
+            raise SnnError(f"cannot export projection {projection.id!r}: NIR has no smoothed delay; set the width to 0")
+        try:
+            return self.model.source_delays(projection.id).cpu().numpy()
+        except SnnError as error:
+            lacking = "NIR has no delay for each connection, and none between whole steps"
+            raise SnnError(f"cannot export projection {projection.id!r}: {lacking} ({error})") from None
+
+    def _level(self, projection: Projection) -> np.ndarray | None:
+        """The source's voltage, if it is an integrator that never moves, which is how an imported bias is held."""
+        if projection.source is None or projection.bias or projection.delays or projection.learned_delay:
+            return None
+        owner = self.graph.signals[projection.source].owner
         population = self.graph.populations.get(owner)
-        if population is None or type(population.neuron) is not LeakyIntegrator:
+        if population is None or type(population.neuron) is not LeakyIntegrator or len(population.cell_shape) > 1:
             return None
         self._check(population)
         level = self._constant(population, "initial_voltage")
-        fed = any(projection.target == owner for projection in self.graph.projections.values())
+        fed = any(k.target == owner for k in self.graph.projections.values())
         return None if fed or (level != self._constant(population, "bias_na")).any() else level
 
-    def _biases_merged(self, branches: list[_Branch]) -> list[_Branch]:
-        """NIR keeps a bias only in an Affine node: that of a like branch, or else one whose weights are zero."""
+    def _biases_merged(self, branches: list[_Branch], shape: Shape) -> list[_Branch]:
+        """NIR keeps a bias only in an Affine or Conv2d node: that of a like branch, or else one of zero weights."""
         merged = [branch for branch in branches if branch.source is not None]
         for bias in (branch for branch in branches if branch.source is None):
-            host = next((b for b in merged if (b.delay, b.tau_steps) == (bias.delay, bias.tau_steps)), None)
+            like = (b for b in merged if (b.delay, b.tau_steps) == (bias.delay, bias.tau_steps))
+            host = next((b for b in like if b.weight.ndim == (4 if len(shape) > 1 else 2)), None)
             if host is None:
-                if not self.graph.inputs:
-                    raise SnnError(f"cannot export {self.graph.name!r}: a NIR graph needs an input")
-                anchor = next(iter(self.graph.inputs.values())).signal
-                weight = np.zeros((anchor.width, bias.weight.shape[1]))
-                merged.append(host := _Branch(bias.name, self.emit(anchor.id), weight, bias.delay, bias.tau_steps))
+                silent = self._silent(merged, shape, bias.name)
+                merged.append(host := replace(silent, delay=bias.delay, tau_steps=bias.tau_steps))
             host.bias = bias.weight[0] + (0 if host.bias is None else host.bias)
         return merged
 
-    def _matrix(self, branch: _Branch) -> nir.NIRNode:
+    def _silent(self, branches: list[_Branch], shape: Shape, name: str) -> _Branch:
+        """A branch whose weights are zero, into cells of this shape."""
+        if len(shape) == 3 and branches:
+            size = math.prod(shape)
+            joined = branches[0].convolution or Convolution(size, size, Conv2d(1), shape, shape)
+            return _Branch(name, branches[0].source, np.zeros(joined.weight_shape), convolution=joined)
+        if len(shape) > 1 or not self.graph.inputs:
+            raise SnnError(f"cannot export {name!r} of {self.graph.name!r}: NIR needs an input that reaches its cells")
+        anchor = next(iter(self.graph.inputs.values())).signal
+        return _Branch(name, self._flat(self.emit(anchor.id)), np.zeros((anchor.width, shape[0])))
+
+    def _weighted(self, branch: _Branch, shape: Shape) -> nir.NIRNode:
+        """The node that holds a branch's weights."""
+        if branch.convolution:
+            return self._convolution(branch, branch.convolution)
+        if branch.weight.ndim == 1:
+            return nir.Scale(self._stored(branch.weight).reshape(shape))
         weight = self._stored(branch.weight.T)
         return nir.Linear(weight) if branch.bias is None else nir.Affine(weight, self._stored(branch.bias))
 
-    def _chain(self, branch: _Branch, *, filtered: bool) -> str:
+    def _convolution(self, branch: _Branch, joined: Convolution) -> nir.Conv2d:
+        shape, window = joined.out_shape, joined.window
+        bias = np.zeros(shape[0]) if branch.bias is None else by_channel(branch.bias, shape)
+        if bias is None:
+            raise SnnError(f"cannot export {branch.name!r}: NIR has no bias that differs within a channel of a Conv2d")
+        sizes = window.stride, window.padding, window.dilation, window.groups
+        node = nir.Conv2d(joined.source_shape[1:], self._stored(branch.weight), *sizes, self._stored(bias))
+        # nir 1.0.8 works these out as if there were one group and a square kernel.
+        node.input_type, node.output_type = {"input": np.array(joined.source_shape)}, {"output": np.array(shape)}
+        return node
+
+    def _chain(self, branch: _Branch, shape: Shape, *, filtered: bool) -> str:
         """The nodes of one branch. Where a population's synapses differ, each is a leaky integrator of its own."""
-        size = branch.weight.shape[1]
-        last = self.add(branch.name, self._matrix(branch), str(branch.source))
+        last = self.add(branch.name, self._weighted(branch, shape), str(branch.source))
+        if len(shape) == 1:
+            last = self._flat(last)
         if branch.delay:
-            last = self.add(f"{branch.name}_delay", nir.Delay(np.full(size, branch.delay * self.clock.dt_s)), last)
+            last = self.add(f"{branch.name}_delay", nir.Delay(np.full(shape, branch.delay * self.clock.dt_s)), last)
         if filtered and branch.tau_steps:
-            tau = np.array(branch.tau_steps)
-            synapse = nir.LI(*map(self._stored, (self.clock.tau_s(tau), 1 / share_of(tau), np.zeros(size))))
+            tau = np.reshape(branch.tau_steps, shape)
+            synapse = nir.LI(*map(self._stored, (self.clock.tau_s(tau), 1 / share_of(tau), np.zeros(shape))))
             last = self.add(f"{branch.name}_synapse", synapse, last)
         return last
 
 
-def _recurrent(cell: nir.NIRNode, matrix: nir.NIRNode, size: int) -> nir.NIRGraph:
+def _recurrent(cell: nir.NIRNode, weights: nir.NIRNode, shape: Shape) -> nir.NIRGraph:
     """A recurrent layer as a subgraph. Given the same loop in the open, snnTorch's importer miswires its input."""
-    shape = np.array([size])
+    ends = {"input": nir.Input(np.array(shape)), "output": nir.Output(np.array(shape))}
     return nir.NIRGraph(
-        nodes={"input": nir.Input(shape), "cell": cell, "loop": matrix, "output": nir.Output(shape)},
+        nodes=ends | {"cell": cell, "loop": weights},
         edges=[("input", "cell"), ("cell", "loop"), ("loop", "cell"), ("cell", "output")],
     )

@@ -6,32 +6,7 @@ import pytest
 import torch
 
 import snn
-
-nir = pytest.importorskip("nir")
-
-DT = 1e-3
-
-
-def imported(source, dt_ms=1.0, backend="reference", **options):
-    return snn.Model(snn.compile(snn.nir.from_nir(source, dt=dt_ms * snn.ms, **options)), backend=backend)
-
-
-def run(model, x, name="input"):
-    with torch.no_grad():
-        return model({name: torch.as_tensor(x).float()}).outputs
-
-
-def lif(size, tau=0.01, threshold=1.0, leak=0.0, reset=0.0):
-    tau, r, leak, threshold, reset = (np.full(size, value) for value in (tau, tau / DT, leak, threshold, reset))
-    return nir.LIF(tau=tau, r=r, v_leak=leak, v_threshold=threshold, v_reset=reset)
-
-
-def graph_of(edges, **nodes):
-    return nir.NIRGraph(nodes, [tuple(edge.split(">")) for edge in edges.split()], type_check=False)
-
-
-def noise(width, steps=80):
-    return np.random.default_rng(0).random((steps, 2, width)) < 0.3
+from tests.core.nir.helpers import DT, assert_survives_round_trips, graph_of, imported, lif, model_of, nir, noise, run
 
 
 @pytest.mark.parametrize("dt_ms", [0.1, 1])
@@ -100,7 +75,8 @@ def test_subgraphs_scalar_constants_image_shapes_and_odd_names_give_the_same_spi
     ("node", "message"),
     [
         (nir.Threshold(np.ones(2)), r"'node' \(Threshold\)"),
-        (nir.IF(np.ones(2), np.ones(2)), r"'node' \(IF\)"),
+        (nir.Conv1d(2, np.ones((1, 1, 1)), 1, 0, 1, 1, np.zeros(1)), r"'node' \(Conv1d\)"),
+        (nir.IF(np.ones(2), np.ones(2), np.full(2, 2.0)), r"'node' \(IF\): v_reset lies above v_threshold"),
         (nir.Delay(np.full(2, 1.5 * DT)), r"'node' \(Delay\): 0.0015 s is not a whole number of steps"),
         (nir.Delay(np.full(2, -DT)), "not a whole number of steps"),
         (lif(2, tau=DT / 2), "forward Euler would overshoot"),
@@ -148,10 +124,6 @@ def layer(neuron=None, synapse=None, dt_ms=1.0):
     net.connect(x, h.excitatory, name="x_h", synapse=synapse or snn.ExponentialCurrent(tau=5 * snn.ms))
     net.output("spikes", h.spikes)
     return net
-
-
-def model_of(net):
-    return snn.Model(snn.compile(net), backend="reference")
 
 
 def test_export_writes_time_constants_in_seconds():
@@ -229,6 +201,9 @@ def test_a_readout_is_refused_unless_its_sequence_is_asked_for(readout, reduce):
     [
         (layer(snn.LIF(refractory=2 * snn.ms)), None, "'h': NIR has no refractory period"),
         (layer(snn.LIF(reset="subtract", noise_mv=1)), None, "no subtractive reset and no membrane noise"),
+        (layer(snn.Leaky(0.9)), None, "'h': NIR has no subtractive reset; only reset='hard'"),
+        (layer(snn.IF(reset="subtract")), None, "'h': NIR has no subtractive reset"),
+        (layer(snn.Leaky([1, 1, 1, 0.5, 0.5], reset="hard")), None, "only some cells have beta=1"),
         (layer(snn.COBA_LIF(), snn.AMPA()), None, "'h': NIR has no COBA_LIF"),
         (layer(synapse=snn.DoubleExponentialCurrent()), None, "'x_h': NIR has no DoubleExponentialCurrent"),
         (layer(), ["h.voltage"], "'h.voltage': a NIR cell emits its spikes"),
@@ -249,3 +224,44 @@ def test_what_the_chosen_outputs_do_not_need_is_left_out():
     with pytest.raises(snn.SnnError, match="'readout_integrator': NIR has no soft reset"):
         snn.nir.to_nir(model_of(net), per_step=True)
     assert set(snn.nir.to_nir(model_of(net), outputs=["spikes"]).nodes) == {"x", "x_h", "h", "spikes"}
+
+
+@pytest.mark.parametrize(
+    ("r", "options"),
+    [(1.0, {}), (1.0, {"peer_dt": 1 * snn.s}), (1 / DT, {}), (1e4, {"peer_dt": 0.1 * snn.ms})],
+)
+def test_an_if_cell_adds_its_input_in_either_convention_and_fires_above_its_threshold(r, options):
+    graph = nir.NIRGraph.from_list(nir.IF(np.full(2, r), np.ones(2), np.array([0.0, 0.5])))
+    spikes = run(imported(graph, **options), np.full((10, 1, 2), 0.25))["output"][:, 0]
+    assert [cell.nonzero().ravel().tolist() for cell in spikes.T] == [[4, 9], [2, 5, 8]]
+
+
+def test_a_stated_step_holds_an_integrator_to_its_equation():
+    graph = nir.NIRGraph.from_list(nir.I(np.ones(1)))
+    voltage = run(imported(graph, peer_dt=1 * snn.ms), np.full((50, 1, 1), 3.0))["output"].ravel()
+    np.testing.assert_allclose(voltage, 3 * DT * np.arange(1, 51), rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["euler", "exact"])
+@pytest.mark.parametrize("synapse", [snn.Delta(), snn.ExponentialCurrent(tau=2 * snn.ms)], ids=repr)
+@pytest.mark.parametrize(
+    ("neuron", "kind"),
+    [
+        (snn.Leaky(snn.Learnable(np.linspace(0, 0.95, 5)), threshold=0.7, reset="hard"), "LIF"),
+        (snn.Leaky(1.0, reset="hard"), "IF"),
+        (snn.IF(threshold=np.linspace(1, 3, 5), reset="hard"), "IF"),
+    ],
+    ids=["leaky", "lossless", "if"],
+)
+def test_cells_without_units_survive_round_trips(neuron, kind, synapse, method, tmp_path):
+    net, rng = snn.Network("unitless", dt=0.5 * snn.ms), np.random.default_rng(0)
+    x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+    h = net.population("h", size=5, neuron=neuron)
+    y = net.population("y", size=2, neuron=neuron.__class__(), spiking=False)
+    weight, bias = rng.uniform(0, 0.4, (4, 5)), rng.uniform(0, 0.1, 5)
+    net.connect(x, h.excitatory, name="x_h", synapse=synapse, weight=weight, bias=bias, delay=1 * snn.ms)
+    net.connect(h.spikes, y.inhibitory, name="h_y", synapse=snn.Delta(), weight=rng.random((5, 2)), bias=[0.1, 0.2])
+    net.output("spikes", h.spikes)
+    net.output("voltage", y.voltage)
+    assert type(snn.nir.to_nir(model_of(net)).nodes["h"]).__name__.removeprefix("Cuba") == kind
+    assert_survives_round_trips(model_of(net), noise(4), tmp_path, method=method)
