@@ -5,22 +5,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
 
 import nir
 import numpy as np
 
-from snn.dynamics import CUBA_LIF, IF, Delta, Direct, ExponentialCurrent, Impulse, Leaky, LeakyIntegrator
+from snn.dynamics import Delta, Direct, ExponentialCurrent, Impulse, LeakyIntegrator
 from snn.errors import SnnError
 from snn.graph import Conv2d, OneToOne, Operation, Population, Projection
 from snn.graph.convolution import Convolution
-from snn.graph.shapes import for_each_cell
 from snn.graph.sparse import Sparse
 from snn.model import Model
-from snn.nir.conventions import Clock, Method, Names, by_channel, nudged, share_of, step_ms, tau_steps_of
+from snn.nir.conventions import Clock, Method, Names, by_channel, share_of, step_ms
+from snn.nir.membranes import check_cells, membrane, per_cell
 from snn.nir.nodes import POOLS, Shape
 from snn.storage import atomic_write
-from snn.units import Quantity, nearest_steps
+from snn.units import Quantity
 
 
 def to_nir(
@@ -119,7 +118,7 @@ class _Writer:
             name = self._operation(self.graph.operations[signal.owner])
         elif signal.owner in self.graph.populations:
             population = self.graph.populations[signal.owner]
-            self._check(population)
+            check_cells(self.model, population)
             if signal.variable not in (("spikes",) if population.spiking else ("voltage", "pre_reset_voltage")):
                 raise SnnError(
                     f"cannot export {signal_id!r}: a NIR cell emits its spikes or, if it has none, its voltage"
@@ -187,39 +186,6 @@ class _Writer:
             )
         return self.emit(operation.source)
 
-    def _check(self, population: Population) -> None:
-        neuron: Any = population.neuron
-        if type(neuron) is CUBA_LIF:
-            lacking = {
-                "refractory period": nearest_steps(neuron.value("refractory"), self.graph.dt_ms).any(),
-                "subtractive reset": neuron.reset != "hard",
-                "membrane noise": not neuron.always("noise_mv", 0),
-            }
-        elif type(neuron) is LeakyIntegrator:
-            soft = "soft reset, which MeanVoltage uses; choose signals before it with outputs="
-            lacking = {soft: neuron.soft_reset_threshold is not None}
-        elif type(neuron) in (Leaky, IF):
-            lossless = self._constant(population, "beta") == 1 if type(neuron) is Leaky else np.ones(1, bool)
-            lacking = {
-                "layer in which only some cells have beta=1": lossless.any() and not lossless.all(),
-                "subtractive reset; only reset='hard' can be exported": population.spiking and neuron.reset != "hard",
-            }
-        else:
-            known = "CUBA_LIF, LeakyIntegrator, Leaky and IF"
-            lacking = {f"{type(neuron).__name__} neuron; only {known} can be exported": True}
-        if any(lacking.values()):
-            features = " and no ".join(feature for feature, used in lacking.items() if used)
-            raise SnnError(f"cannot export population {population.id!r}: NIR has no {features}")
-
-    def _constant(self, element: Population | Projection, name: str) -> np.ndarray:
-        dynamics = element.neuron if isinstance(element, Population) else element.synapse
-        if name in dynamics.learnable:
-            return self._learned(f"{element.id}.{name}", element.size)
-        return np.broadcast_to(for_each_cell(dynamics.value(name), element.size), element.size)
-
-    def _learned(self, parameter_id: str, size: int) -> np.ndarray:
-        return for_each_cell(self.model.constant(parameter_id).detach().cpu().double().numpy(), size)
-
     def _weight(self, parameter_id: str) -> np.ndarray:
         """A weight as a [source, target] matrix."""
         return self.graph.connectivity(parameter_id).to_dense(self.weights[parameter_id].cpu().double()).numpy()
@@ -227,37 +193,8 @@ class _Writer:
     def _stored(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, dtype=self.dtype, order="C")
 
-    def _membrane(self, population: Population) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
-        """The fields of the cells' node; the mV that 1 nA adds in a step; and the mV that each step adds anyway."""
-
-        def constant(key: str) -> np.ndarray:
-            return self._constant(population, key)
-
-        neuron, zero, one = population.neuron, np.zeros(population.size), np.ones(population.size)
-        if isinstance(neuron, Leaky | IF):
-            share = 1 - constant("beta") if isinstance(neuron, Leaky) else zero
-            values = {"v_threshold": constant("threshold"), "v_reset": zero} if population.spiking else {}
-            if not share.any():
-                return values | {"r": one / self.clock.dt_s}, one, zero
-            return values | {"v_leak": zero, "tau": self.clock.tau_s(tau_steps_of(share)), "r": 1 / share}, one, zero
-
-        # NIR has no starting state, so the starting voltage becomes v_leak and the difference becomes a bias.
-        tau = constant("tau_mem" if isinstance(neuron, CUBA_LIF) else "tau") / self.graph.dt_ms
-        share = share_of(tau)
-        if isinstance(neuron, CUBA_LIF):
-            start = constant("resting_mv" if neuron.initial_voltage_mv is None else "initial_voltage_mv")
-            rest, gain = constant("resting_mv"), share * constant("tau_mem") / constant("capacitance_nf")
-        else:
-            start, rest, gain = constant("initial_voltage"), zero, share
-        values = {"v_leak": start}
-        if population.spiking:  # only spikes leave, so voltages can count from the start, as snnTorch requires
-            values = {"v_leak": zero, "v_reset": constant("reset_mv") - start}
-            values["v_threshold"] = nudged(constant("threshold_mv") - start, -1)
-        values |= {"tau": self.clock.tau_s(tau), "r": 1 / share}
-        return values, gain, share * (rest - start) + gain * constant("bias_na")
-
     def _population(self, population: Population, name: str) -> None:
-        values, gain, bias = self._membrane(population)
+        values, gain, bias = membrane(self.model, population, self.clock)
         shape, leaks = self.shapes[name], "tau" in values
         branches = [self._branch(projection, gain, shape) for projection in self._incoming(population)]
         for branch in [branch for branch in branches if branch.weight.ndim == 1 and branch.bias is not None]:
@@ -296,9 +233,9 @@ class _Writer:
         gain = np.broadcast_to(gains[kind], projection.size) * (1 if projection.port == "excitatory" else -1)
         branch = _Branch(projection.id, None, self._weight_with_gain(projection, gain, shape))
         if kind is ExponentialCurrent:
-            branch.tau_steps = tuple(self._constant(projection, "tau") / self.graph.dt_ms)
+            branch.tau_steps = tuple(per_cell(self.model, projection, "tau") / self.graph.dt_ms)
         if projection.bias:
-            branch.bias = self._learned(projection.bias, projection.size) * gain
+            branch.bias = per_cell(self.model, projection, "bias") * gain
         steps, owner = self._delays(projection), self.graph.signals[projection.source].owner
         if (level := self._level(projection)) is not None:
             return replace(branch, weight=level[None] @ branch.weight, delay=int(steps[0]))
@@ -345,10 +282,10 @@ class _Writer:
         population = self.graph.populations.get(owner)
         if population is None or type(population.neuron) is not LeakyIntegrator or len(population.cell_shape) > 1:
             return None
-        self._check(population)
-        level = self._constant(population, "initial_voltage")
+        check_cells(self.model, population)
+        level = per_cell(self.model, population, "initial_voltage")
         fed = any(k.target == owner for k in self.graph.projections.values())
-        return None if fed or (level != self._constant(population, "bias_na")).any() else level
+        return None if fed or (level != per_cell(self.model, population, "bias_na")).any() else level
 
     def _biases_merged(self, branches: list[_Branch], shape: Shape) -> list[_Branch]:
         """NIR keeps a bias only in an Affine or Conv2d node: that of a like branch, or else one of zero weights."""
