@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from snn.errors import SnnError
+from snn.storage import check_size
 
 _SPACE = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 _SLIDING = ("Conv", "MaxPool", "AvgPool")
@@ -22,17 +24,20 @@ def check_sequence(x: Any, what: str, cells: tuple[int | str, ...] | None = None
         got = f"a {x.layout} tensor of {x.dtype}" if isinstance(x, Tensor) else type(x).__name__
         raise SnnError(f"{what}: expected a dense tensor of real numbers, shaped (time, batch, ...), got {got}")
     _check_shape(tuple(x.shape), what, cells)
+    if not torch.compiler.is_compiling() and 0 in x.stride():  # an expanded input can be far larger than its memory
+        check_size(f"{what}: an input of shape {tuple(x.shape)}", 4 * x.numel())
 
 
 def check_fit(module: Any, shape: tuple[int, ...]) -> None:
     """Refuses a (time, batch, ...) input that one of PyTorch's own layers cannot take."""
-    what = f"OverTime({type(module).__name__})"
-    if type(module) is nn.Linear:
+    kind = type_before_parametrizations(module)
+    what = f"OverTime({kind.__name__})"
+    if kind is nn.Linear:
         _check_shape(shape, what, (*shape[2:-1], module.in_features))
-    if (axes := _AXES.get(type(module))) is None:
+    if (axes := _AXES.get(kind)) is None:
         return
     _check_shape(shape, what, (getattr(module, "in_channels", getattr(module, "num_features", "channels")), *axes))
-    if type(module) not in _HAS_WINDOW or module.padding == "same" or getattr(module, "ceil_mode", False):
+    if kind not in _HAS_WINDOW or module.padding == "same" or getattr(module, "ceil_mode", False):
         return
     sizes = module.kernel_size, getattr(module, "dilation", 1), 0 if module.padding == "valid" else module.padding
     each_axis = [[n] * len(axes) if isinstance(n, int) else [*n] * (len(axes) // len(n)) for n in sizes]

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from snn import kernels
+from snn.errors import SnnError
 from snn.kernels.program import Tensors
 
 _LEAST_CHANNELS = 8  # a pixel's channels are a vector of 16, so with fewer most of the work would be padding
@@ -109,7 +110,11 @@ def _relay(state: Tensors, drives: Tensors, constants: Tensors) -> tuple[Tensors
 
 @lru_cache(maxsize=256)
 def _program(kind: Any, shape: tuple[int, ...], options: tuple[Any, ...], has_bias: bool) -> kernels.Program:
-    link = kernels.Link("x", "relay", kind=(made := kind(shape, *options)))
+    try:
+        made = kind(shape, *options)
+    except ValueError as error:
+        raise SnnError(f"OverTime({kind.__name__}): {error}") from None
+    link = kernels.Link("x", "relay", kind=made)
     relay = kernels.Group(math.prod(made.out_shape), _relay, (), ("y",), learned=("bias",) if has_bias else ())
     return kernels.Program({"x": math.prod(shape)}, {"relay": relay}, {"link": link}, ("y",))
 

@@ -211,6 +211,7 @@ def state_of(layer, *shape):
     [
         (lambda: Neurons(snn.IF())(torch.ones(4, 10)), r"\(time, batch, \.\.\.\), got \(4, 10\); the time axis"),
         (lambda: Neurons(snn.IF())(torch.ones(0, 4, 10)), "empty axis"),
+        (lambda: Neurons(snn.IF())(torch.ones(()).expand(10**6, 10**3, 10**3)), "past the limit"),
         (lambda: Neurons(snn.IF())(np.ones((2, 2, 2))), "dense tensor.*ndarray"),
         (lambda: Neurons(snn.Leaky(Learnable(0.9)), 12)(torch.ones(4, 12, 9, 9)), r"beta has shape \(12,\).*\(9, 9\)"),
         (lambda: Recurrent(8, snn.IF())(torch.ones(4, 8)), r"\(time, batch, 8\), got \(4, 8\); the time axis"),

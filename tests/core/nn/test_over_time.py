@@ -88,6 +88,8 @@ def test_without_acceleration_the_layers_can_be_differentiated_twice():
     [
         # PyTorch would take this one as a single image with 2 channels.
         (nn.Conv2d(2, 8, 3), (1, 2, 9, 9), r"\(time, batch, 2, height, width\), got \(1, 2, 9, 9\); the time axis"),
+        (nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 8, 3)), (1, 2, 9, 9), "the time axis seems to be missing"),
+        (nn.Conv2d(2, 8, 3, stride=0), (4, 2, 2, 9, 9), r"stride.*at least 1; got \(0, 0\)"),
         (nn.MaxPool2d(2), (4, 2, 8, 8), "the time axis seems to be missing"),
         (nn.Conv2d(2, 8, 3), (4, 2, 3, 9, 9), r"Conv2d.*\(time, batch, 2, height, width\), got \(4, 2, 3, 9, 9\)"),
         (nn.Conv2d(2, 8, 5, dilation=2), (4, 2, 2, 9, 8), r"at least \(9, 9\), got .*\(4, 2, 2, 9, 8\)"),
