@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from snn.kernels.links.windows import Windowed, pair
 
@@ -41,12 +42,12 @@ class Conv2d(Windowed):
     def transpose(self, d_drive: Tensor, weight: Tensor) -> Tensor:
         shape = len(d_drive), *self.shape
         with cudnn_settings(d_drive.device):
-            return torch.nn.grad.conv2d_input(shape, weight, self.cell_images(d_drive), *self._options).flatten(1)
+            return conv2d_input(shape, weight, self.cell_images(d_drive), *self._options).flatten(1)
 
     def weight_gradient(self, x: Tensor, d_drive: Tensor, weight: Tensor) -> Tensor:
         images, d_images = self.source_images(x), self.cell_images(d_drive)
         with cudnn_settings(x.device):
-            return torch.nn.grad.conv2d_weight(images, weight.shape, d_images, *self._options)
+            return conv2d_weight(images, weight.shape, d_images, *self._options)
 
 
 @contextmanager

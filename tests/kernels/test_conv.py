@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import snn
 from snn.kernels import Conv2d, Group, Identity, Link, Pool2d, Program
 from snn.kernels.links.conv import cudnn_settings
 from snn.kernels.scan import schedule_of
@@ -80,6 +81,13 @@ def test_random_shapes_on_the_cpu_match_pytorch(make, threads):
         threads(1 + seed % 2)
         kind, function = make(rng)
         check_against(function, kind, rng, "cpu", "cpu")
+
+
+@pytest.mark.parametrize(("sources", "channels", "groups"), [(32, 32, 32), (20, 40, 20), (18, 12, 6), (17, 17, 17)])
+def test_narrow_groups_on_the_cpu_match_pytorch(sources, channels, groups):
+    kind = Conv2d((sources, 6, 7), channels, 3, padding=1, groups=groups)
+    for seed in range(4):
+        check_against(lambda x, w: F.conv2d(x, w, padding=1, groups=groups), kind, random.Random(seed), "cpu", "cpu")
 
 
 @pytest.mark.parametrize("make", [random_conv, random_pool])
@@ -165,6 +173,28 @@ def test_cudnn_is_as_precise_as_matrix_products(asked, given):
     finally:
         matmul.fp32_precision = usual
     assert (cudnn.conv.fp32_precision, cudnn.deterministic) == before
+
+
+def test_a_captured_call_follows_its_weights():
+    net = snn.Network("captured", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 4, 9, 9), signal_type="spikes")
+    for name, shape, groups in ("a", (4, 7, 7), 4), ("b", (5, 1, 1), 1):
+        cells = net.population(name, shape=shape, neuron=snn.Leaky(beta=0.5))
+        convolution = snn.Conv2d(3, groups=groups)
+        net.connect(x, cells.excitatory, name=f"to_{name}", synapse=snn.Delta(), connectivity=convolution)
+        x = snn.ops.pool(cells.spikes, size=2, operation="max", name="pooled") if name == "a" else cells.spikes
+    net.output("y", snn.readouts.SpikeCount(source=x, classes=2, name="out"))
+    models = [snn.Model(snn.compile(net), backend=backend) for backend in ("cpu", "reference")]
+    for call in range(6):
+        found = []
+        for model in models:
+            generator = torch.Generator().manual_seed(call)
+            for parameter in model.parameters():
+                parameter.data.copy_(torch.randint(-32, 64, parameter.shape, generator=generator) / 64)
+            y = model({"x": torch.rand(6, 2, 4, 9, 9, generator=generator) < 0.2}).outputs["y"]
+            found.append((y, *torch.autograd.grad(y.square().sum(), list(model.parameters()))))
+        assert all(gradient.any() for gradient in found[1])
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_only_the_maximum_of_spikes_is_stored_as_spikes():

@@ -198,9 +198,13 @@ class CpuConv2d(CpuLink):
 
     def __init__(self, kind: Conv2d, sources: int, cells: int) -> None:
         super().__init__(kind, sources, cells)
-        self._layout = ConvLayout(kind)
+        most = max(LANES * kind.groups // kind.channels, 1)
+        self._joined = max(n for n in range(1, most + 1) if kind.groups % n == 0)
+        """So many narrow groups, as in a depthwise convolution, fill a vector as one group, with zeros between."""
+        sizes = kind.kernel_size, kind.stride, kind.padding, kind.dilation
+        self._layout = ConvLayout(Conv2d(kind.shape, kind.channels, *sizes, kind.groups // self._joined))
         self._structure, needed = torch.from_numpy(self._layout.structure), Needed(room_bytes=self._layout.room_bytes)
-        share = min(self._layout.geometry.most_events * kind.groups / sources, 1)
+        share = min(self._layout.geometry.most_events * self._layout.kind.groups / sources, 1)
         choice = f"for each event, or GEMM for an image that is over {share:.0%} active"
         self._product = Routine(f"the kernel {choice}", _product, lambda *_: needed)
         self._transpose = Routine("GEMM", _transpose, lambda *_: needed)
@@ -219,7 +223,10 @@ class CpuConv2d(CpuLink):
         return self._structure
 
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
-        layout, groups = self._layout, self.kind.groups
+        layout, groups = self._layout, self._layout.kind.groups
+        if self._joined > 1:
+            given, weight = weight, weight.new_zeros(len(weight), layout.source_channels, *weight.shape[2:])
+            (blocks := self._blocks(weight)).copy_(given.reshape(blocks.shape))
         if routine is self._product:  # (group, tap, channel)
             packed = memory.empty(groups, layout.taps, layout.pitch // 4).zero_()
             packed[..., : layout.channels] = weight.reshape(groups, layout.channels, -1).transpose(1, 2)
@@ -232,8 +239,13 @@ class CpuConv2d(CpuLink):
         return packed
 
     def gradient_sums(self, slices: int) -> Tensor:
-        return memory.empty(slices, self.kind.groups, self._layout.taps, self._layout.pitch // 4)
+        return memory.empty(slices, self._layout.kind.groups, self._layout.taps, self._layout.pitch // 4)
 
     def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
         total = super().gradient(sums, weight)[..., : self._layout.channels]
-        return total.transpose(1, 2).contiguous().view(weight.shape)
+        return self._blocks(total.transpose(1, 2).contiguous()).reshape(weight.shape)
+
+    def _blocks(self, joined: Tensor) -> Tensor:
+        """The diagonal blocks of a weight whose groups are joined, as a view in the order of the kind's weight."""
+        shape = self._layout.kind.groups, self._joined, self._layout.channels // self._joined, self._joined, -1
+        return joined.view(shape).diagonal(dim1=1, dim2=3).movedim(-1, 1)

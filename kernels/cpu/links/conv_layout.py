@@ -20,7 +20,8 @@ SPAN = 64
 """Events are listed for so many columns of a line at a time, which are the bits of a word."""
 _L1_BYTES = 32 << 10
 _LONG_ROW = 128  # channels. Longer rows get an odd pitch, or a strip of their columns would use few of the cache's sets
-_EVENT_VECTOR, _FINDING = 2.4, 16  # the time to add one vector for an event, and to find an event, in GEMM vectors
+# The times to find an event, to start one of its runs, and to add one vector of a run. A GEMM's vector takes 1.
+_FINDING, _RUN, _RUN_VECTOR = 16, 4, 2.5
 
 
 class Geometry(NamedTuple):
@@ -198,7 +199,8 @@ class ConvLayout:
         common = math.gcd(kind.stride[0], kind.dilation[0])
         fits = kind.kernel_size[0] * min(line, SPAN * pitch) <= _L1_BYTES
         spans = np.pad(phase_of, (0, -width % SPAN), constant_values=-1).reshape(-1, 1, SPAN)
-        each_event = _FINDING + _EVENT_VECTOR * reached.sum() / height * vectors * len(back) / phases
+        each_line = (_RUN * len(runs) + _RUN_VECTOR * vectors * len(back)) / phases
+        each_event = _FINDING + each_line * reached.sum() / height
         return {
             "margin": margin,
             "phases": phases,
