@@ -3,17 +3,8 @@
 from snn.graph.bundle import Bundle, load_bundle
 from snn.graph.compiler import compile
 from snn.graph.convolution import Conv2d
-from snn.graph.elements import (
-    Connections,
-    Graph,
-    Input,
-    Operation,
-    Parameter,
-    Population,
-    Projection,
-    Signal,
-    SignalLike,
-)
+from snn.graph.elements import Input, Operation, Parameter, Population, Projection, Signal, SignalLike
+from snn.graph.graph import Connections, Graph
 from snn.graph.network import Network
 from snn.graph.rules import Edges, FixedIndegree, FixedProbability, FixedTotal, OneToOne
 from snn.graph.weights import Bounds, Constant, LowerClampedNormal, NonNegative, Normal, SignedNormal, Uniform, Zeros

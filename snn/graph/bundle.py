@@ -16,7 +16,7 @@ from snn import __version__
 from snn.errors import SnnError
 from snn.graph.capabilities import check_capabilities, required_capabilities
 from snn.graph.codec import Arrays, decode, digest, encode
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.graph.recipe import TrainSpec
 from snn.graph.report import headline, markdown
 from snn.storage import atomic_write, check_format, read_arrays, read_json, write_arrays, write_json

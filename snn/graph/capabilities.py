@@ -5,7 +5,8 @@ from typing import Any
 from snn.dynamics.base import REGISTRY, Dynamics
 from snn.errors import SnnError
 from snn.graph.convolution import Convolution
-from snn.graph.elements import Graph, Projection
+from snn.graph.elements import Projection
+from snn.graph.graph import Graph
 from snn.graph.sparse import Sparse
 
 SCHEMA = "snnfuse.capabilities/v1"

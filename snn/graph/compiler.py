@@ -9,7 +9,7 @@ from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.defaults import default_initializers
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.graph.learned_delays import from_one_step
 from snn.graph.network import Network
 from snn.graph.recipe import TrainSpec

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import networkx as nx
 
 from snn.dynamics.unitless import Unitless
-from snn.graph.elements import Graph, Operation, Projection, Signal
+from snn.graph.elements import Operation, Projection, Signal
+from snn.graph.graph import Graph
 from snn.graph.sparse import Background
 from snn.graph.weights import Constant, Initializer, LowerClampedNormal, Normal
 

@@ -16,7 +16,6 @@ from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
     LEARNED_DELAY_BYTES,
     SYNAPSE_UNITS,
-    Graph,
     Input,
     Operation,
     Parameter,
@@ -25,8 +24,8 @@ from snn.graph.elements import (
     Projection,
     Signal,
     SignalLike,
-    weights_size,
 )
+from snn.graph.graph import Graph, weights_size
 from snn.graph.learned_delays import delay_parameter
 from snn.graph.matrices import edges_and_values
 from snn.graph.parameters import (

@@ -7,7 +7,7 @@ from typing import Any
 from snn.dynamics import Surrogate
 from snn.errors import SnnError
 from snn.graph.codec import encode_model, record_type
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.graph.recipe_checks import check_recipe, default_groups, resolve_objective, with_delay_group
 from snn.graph.recipe_terms import (
     AdamW,

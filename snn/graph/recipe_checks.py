@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Signal
+from snn.graph.elements import Signal
+from snn.graph.graph import Graph
 from snn.graph.learned_delays import LEARNING_RATE_STEPS
 from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup, SpikeBudgetPenalty, StopGradient
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from snn.graph.elements import Graph, Parameter, Projection
+from snn.graph.elements import Parameter, Projection
+from snn.graph.graph import Graph
 
 Table = list[tuple[str, ...]]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.kernels import Program, Stream
 from snn.model.names import is_internal
 from snn.model.shapes import ResultShapes, as_rows

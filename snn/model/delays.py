@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.graph.elements import Connections, Graph, Projection
+from snn.graph.elements import Projection
+from snn.graph.graph import Connections, Graph
 from snn.kernels.program import Tensors
 from snn.units import nearest_steps, scalar
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.inputs.noise import fill_chance, fill_keys, fill_normal
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.model.interventions import AddPoissonSpikes, DropSpikes

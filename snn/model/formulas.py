@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.kernels import LinkKind
 from snn.model.names import Internal
 from snn.model.steps import Tally

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from snn.errors import SnnError
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.settings import checked_seed
 from snn.units import scalar
 

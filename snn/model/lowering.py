@@ -9,7 +9,8 @@ from snn.dynamics import Surrogate
 from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Population, Projection
+from snn.graph.elements import Population, Projection
+from snn.graph.graph import Graph
 from snn.graph.shapes import by_channel_or_cell, for_each_cell
 from snn.kernels import Dense, Group, Identity, Link, Program
 from snn.kernels.links.poisson import KEY_BYTES

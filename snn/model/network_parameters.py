@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snn.errors import SnnError
 from snn.graph.bundle import Bundle
-from snn.graph.elements import Connections
+from snn.graph.graph import Connections
 from snn.graph.learned_delays import LEARNING_RATE_STEPS
 from snn.model import delays, reparametrized
 from snn.model.constraints import bounded, clamp_

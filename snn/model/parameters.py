@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Parameter
+from snn.graph.elements import Parameter
+from snn.graph.graph import Graph
 from snn.settings import derive_seed
 from snn.storage import check_size
 

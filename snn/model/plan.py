@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.graph.shapes import for_each_cell
 from snn.kernels import Program
 from snn.kernels.program import Name, Tensors

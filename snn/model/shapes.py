@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.graph.shapes import CellShape
 from snn.kernels import Program, Stream
 from snn.kernels.program import Tensors

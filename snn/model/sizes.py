@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from snn.errors import SnnError
-from snn.graph.elements import Graph, Signal
+from snn.graph.elements import Signal
+from snn.graph.graph import Graph
 from snn.inputs.checks import MAX_STEPS
 from snn.model.synapses import synapse_uses
 from snn.storage import check_size

@@ -11,7 +11,7 @@ from torch import Tensor
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.codec import digest, encode
-from snn.graph.elements import Graph
+from snn.graph.graph import Graph
 from snn.storage import check_format, read_arrays, write_arrays
 
 FORMAT = 2

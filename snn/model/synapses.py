@@ -8,7 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from snn.dynamics.base import is_built_in
-from snn.graph.elements import Graph, Projection
+from snn.graph.elements import Projection
+from snn.graph.graph import Graph
 from snn.model.names import Internal, Purpose
 
 

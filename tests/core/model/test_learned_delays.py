@@ -232,7 +232,7 @@ def coincidence_accuracy(learn, seed=0):
         optimizer.zero_grad()
         functional.cross_entropy(model({"x": x}).outputs["v"].amax(0), labels).backward()
         optimizer.step()
-    x, labels = coincidence_task(1000, seed=1)
+    x, labels = coincidence_task(1000, seed=10**6)  # the settings were chosen on the samples of seed 1
     return (model({"x": x}).outputs["v"].amax(0).argmax(1) == labels).float().mean().item()
 
 
