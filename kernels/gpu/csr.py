@@ -63,7 +63,8 @@ def csr_of(kind: Sparse, device: torch.device, *, by_target: bool = False) -> Cs
         def copy(x: np.ndarray | None) -> Any:
             return None if x is None else torch.tensor(x.view(np.int16) if x.dtype == np.uint16 else x, device=device)
 
-        known[device, by_target] = Csr(copy(starts), copy(indices), copy(delays), kind.spread, copy(order))
+        # Another thread may have been first. Its copy stays, since a captured graph may hold its addresses.
+        known.setdefault((device, by_target), Csr(copy(starts), copy(indices), copy(delays), kind.spread, copy(order)))
     return known[device, by_target]
 
 

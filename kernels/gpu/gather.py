@@ -23,7 +23,7 @@ _VALUES, _STEPS, _SHIFT, _FIRST_LINK, _OUT, _ADD, _FIELDS = (tl.constexpr(csr.OW
 _RUNS = 16, 4  # steps that a thread may take. The sums of 16 fill 64 of its registers
 _LEAST_BATCH_FOR_RUNS = 8  # floats in a memory sector. With fewer, a run's loads would waste most of each
 REGISTERS = 128
-"""For each thread, so that a multiprocessor holds two programs of eight warps. Unasked, the compiler takes more."""
+"""For each thread, so that 16 warps run at once. Unasked, the compiler takes up to 255, or 64 and spills."""
 
 
 class Gathered(NamedTuple):
@@ -105,7 +105,8 @@ def _gather(
     batch, block = vectors * VECTOR, tl.program_id(0) % blocks
     run = tl.program_id(0) // blocks * LANES + tl.arange(0, LANES)[None, :]
     step = first + run // batch * STEPS
-    row = step * batch + run % batch
+    # The first form shows the compiler that rows are contiguous, whatever the batch size.
+    row = first * batch + run if STEPS == 1 else step * batch + run % batch
     last = csr.last_link(table + place, links, block, _FIELDS, LINKS)
     own = table + place + last * _FIELDS
     cells = tl.load(own + csr.ROWS)
@@ -126,7 +127,7 @@ def _gather(
                 read = values + (index * stride + (delay if BACKWARD else -delay).to(tl.int64) * batch)
                 weights = csr.weights(link, k, k < stop, TAPS)
                 if TAPS == 2 and not BACKWARD:
-                    read, weights = read - batch, (weights[1], weights[0])
+                    read, weights = read - batch, (weights[1], weights[0])  # the late tap reads the earlier step
                 totals = _add_terms(totals, read, batch, weights, tl.where(k < stop, end - step, 0))
     pitch, add = (cells + 15) // 16 * 16, tl.load(own + _ADD) != 0
     for s in tl.static_range(STEPS):
@@ -142,8 +143,7 @@ def _gather_kernel(backward: bool, taps: int, steps: int, lanes: int, vector: in
     warps = 2 if steps == 1 else 8
     tile = {"STEPS": steps, "UNROLLED": max(8 // steps, 1), "CELLS": 32 * warps * vector // lanes, "LANES": lanes}
     constants = {"TAPS": taps, "BACKWARD": backward, "VECTOR": vector}
-    registers = REGISTERS if taps == 2 else None
-    return Kernel(_gather, formats | constants | tile, num_warps=warps, num_stages=1, maxnreg=registers)
+    return Kernel(_gather, formats | constants | tile, num_warps=warps, num_stages=1, maxnreg=REGISTERS)
 
 
 def _kernel_for(links: Sequence[Gathered], length: int, batch: int, backward: bool) -> Kernel:

@@ -108,5 +108,5 @@ def _as_list(link: Link, weight: Weight) -> Sparse | Interpolated:
     if link not in _pairs:
         sources, cells = weight.shape
         targets = np.tile(np.arange(cells, dtype=index_type(cells)), sources)
-        _pairs[link] = Sparse(np.arange(sources + 1) * cells, targets, cells)
+        _pairs.setdefault(link, Sparse(np.arange(sources + 1) * cells, targets, cells))
     return _pairs[link]

@@ -20,9 +20,8 @@ def compile_offline(*flags):
 def test_the_tuned_kernels_use_tensor_cores_and_do_not_spill(chip):
     kernels = json.loads(compile_offline("--tuned", "--chips", chip))
     assert sum(kernel["name"] == "sweep" for kernel in kernels) == 24
-    assert {"_push", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw"} <= {
-        kernel["name"] for kernel in kernels
-    }
+    names = {kernel["name"] for kernel in kernels}
+    assert {"_push", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw"} <= names
     assert any(kernel["waits"] for kernel in kernels)
     for kernel in kernels:
         assert kernel["tensor_cores"] or kernel["name"] != "_matmul", kernel

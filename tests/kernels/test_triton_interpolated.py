@@ -114,6 +114,13 @@ def test_a_cycle_may_mix_learnable_delays_with_other_kinds(calls):  # noqa: F811
     assert calls.captures
 
 
+def test_a_cycle_with_a_long_shortest_delay_takes_runs_of_steps(monkeypatch):
+    monkeypatch.setattr(gather, "multiprocessors", lambda _: 1)
+    links = {"in": Link("x", "a"), "loop": Link("a.s", "a", 5, Interpolated(random_sparse(0, 6, 6, 15), 2))}
+    case = with_delays(fill(Program({"x": 5}, {"a": lif("a", 6)}, links, ("a.s",)), 12, 8, density=0.5))
+    assert_agree(case.everything("triton", DEVICE), case.everything("reference"))
+
+
 def test_a_graph_serves_the_delays_of_a_later_call(calls):  # noqa: F811
     for seed in range(2):
         case = delayed_layers((3, 4), 3, 1, spread=3, recurrent=True, seed=seed)

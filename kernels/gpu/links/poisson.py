@@ -95,7 +95,7 @@ class GpuPoisson(GpuLink):
         kind, known = self.kind, _words.setdefault(self.kind, {})
         if out.device not in known:
             words = np.concatenate([np.array(kind.salt, np.uint32), kind.thresholds])
-            known[out.device] = torch.tensor(words.view(np.int32), device=out.device)
+            known.setdefault(out.device, torch.tensor(words.view(np.int32), device=out.device))
         rows, cells, thresholds = keys.shape[0] * keys.shape[1], len(weight), len(kind.thresholds)
         kernel = _kernel(add, thresholds.bit_length(), min(power_of_two(max(cells, 32)), 256))
         programs = ceil_div(rows, kernel.constants["ROWS"]) * ceil_div(cells, kernel.constants["CELLS"])
