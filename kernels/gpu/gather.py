@@ -104,9 +104,15 @@ def _gather(
         first, end = steps - end, steps - first
     batch, block = vectors * VECTOR, tl.program_id(0) % blocks
     run = tl.program_id(0) // blocks * LANES + tl.arange(0, LANES)[None, :]
-    step = first + run // batch * STEPS
-    # The first form shows the compiler that rows are contiguous, whatever the batch size.
-    row = first * batch + run if STEPS == 1 else step * batch + run % batch
+    # The compiler puts neighbouring lanes in neighbouring threads only if it can prove that their rows are contiguous.
+    if STEPS == 1:
+        step, row = first + run // batch, first * batch + run
+    else:
+        slots = batch if VECTOR > 1 else (batch + LANES - 1) // LANES * LANES
+        step = first + run // slots * STEPS
+        row = step * batch + run % slots
+        if VECTOR == 1:
+            step = tl.where(run % slots < batch, step, end)
     last = csr.last_link(table + place, links, block, _FIELDS, LINKS)
     own = table + place + last * _FIELDS
     cells = tl.load(own + csr.ROWS)
@@ -161,7 +167,9 @@ def _kernel_for(links: Sequence[Gathered], length: int, batch: int, backward: bo
 
 def _tiles(kernel: Kernel, length: int, batch: int) -> int:
     """How many programs share the rows of a block of cells."""
-    return ceil_div(ceil_div(length, kernel.constants["STEPS"]) * batch, kernel.constants["LANES"])
+    steps, lanes, vector = (kernel.constants[name] for name in ("STEPS", "LANES", "VECTOR"))
+    slots = batch if steps == 1 or vector > 1 else ceil_div(batch, lanes) * lanes
+    return ceil_div(ceil_div(length, steps) * slots, lanes)
 
 
 def gather(table: Table, links: Sequence[Gathered], length: int, batch: int, backward: bool) -> Launch:

@@ -23,7 +23,7 @@ from snn.kernels.gpu.launch import HALF
 from tests.kernels.test_triton_sparse_circuits import DEVICE, GPU, calls, in_pieces, on_gpu, results  # noqa: F401
 from tests.kernels.test_triton_sparse_products import by_cell, ends, on_device, whole_numbers
 
-SHAPES = [(1, 1), (3, 5), (6, 8), (5, 9), (17, 12), (18, 10), (5, 104), (2, 4)]
+SHAPES = [(1, 1), (3, 5), (6, 8), (5, 33), (17, 12), (18, 10), (5, 104), (2, 4)]
 """Steps and batches that take each length of run, with and without vectors, and more than one piece of a gradient."""
 
 
