@@ -14,7 +14,6 @@ from snn.graph.connectivity import AllToAll, Connectivity, from_keywords
 from snn.graph.convolution import Conv2d, Convolution
 from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
-    LEARNED_DELAY_BYTES,
     SYNAPSE_UNITS,
     Input,
     Operation,
@@ -25,7 +24,7 @@ from snn.graph.elements import (
     Signal,
     SignalLike,
 )
-from snn.graph.graph import Graph, weights_size
+from snn.graph.graph import LEARNED_DELAY_BYTES, Graph, weights_size
 from snn.graph.learned_delays import delay_parameter
 from snn.graph.matrices import edges_and_values
 from snn.graph.parameters import (
