@@ -83,6 +83,18 @@ def _add_runs(vectors: int, builder: Any, *arguments: Any) -> None:
             sums.store()
 
 
+def _sum_runs(
+    vectors: int, builder: Any, out: Any, source: Any, offsets: Any, values: Any, first: Any, end: Any
+) -> None:
+    sums = Sums(builder, [offset(builder, out, v, VECTOR) for v in range(vectors)], I64(1))
+    with cgutils.for_range(builder, end, first) as event:
+        run = write.opaque(builder, builder.add(source, _entry(builder, offsets, event.index)))
+        factor = write.broadcast(builder, offset(builder, values, event.index, 4))
+        for v in range(vectors):
+            sums.add(v, factor, write.load(builder, offset(builder, run, v, VECTOR)))
+    sums.store()
+
+
 def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
     """16 x 16 floats, by four perfect shuffles."""
     for _ in range(4):
@@ -147,6 +159,8 @@ add_runs = one_of({v: partial(_add_runs, v) for v in range(1, MOST_VECTORS + 1)}
 
 It does so for several lines, which are `source_line` and `out_line` apart.
 """
+sum_runs = one_of({v: partial(_sum_runs, v) for v in range(1, MOST_VECTORS + 1)}, 6)
+"""As `add_runs` for one line, where all events add to the same vectors, which therefore stay in registers."""
 TO_PLANES, ADD_TO_PLANES, TO_PIXELS = range(3)
 turn = one_of(
     {TO_PLANES: partial(_to_planes, False), ADD_TO_PLANES: partial(_to_planes, True), TO_PIXELS: _to_pixels}, 6

@@ -77,28 +77,40 @@ def _padded_source(g: Any, x: int, element: int, room: int) -> int:
 
 
 @inlined
-def _list_events(g: Any, x: int, element: int, first: int, left: int, mask: int, lists: Any) -> int:
-    """Lists the events of all channels in one span of a line, and returns their number.
+def _event_lists(g: Any, room: int) -> tuple[int, int, int, int, int]:
+    """The addresses of each event's place in the drive, its place in the weight and its value; then of where each
+    span's events start, and of the spans that have any."""
+    spans, places = max(g.source_channels, g.height), room + g.drive_bytes + g.source_bytes
+    starts = places + 20 * SPAN * spans
+    return places, places + 8 * SPAN * spans, places + 16 * SPAN * spans, starts, starts + 8 * spans + 8
 
-    As in `rows.find_events`, neither pass branches on a spike. The span starts at source `first` and column `left`.
+
+@inlined
+def _list_events(g: Any, x: int, element: int, spans: Any, left: int, phase: int, lists: Any) -> int:
+    """Lists the events of one phase in spans that start at column `left`, and returns their number.
+
+    `spans` are the first one's source, their number, and how far apart they are in the source and in the drive.
+    As in `rows.find_events`, neither pass branches on a spike.
     """
-    places, weights, values, words = lists
-    plane, sources = g.height * g.width, g.source_channels * g.height * g.width
+    (places, weights, values, starts, words), (first, count, step, drive_step) = lists, spans
+    sources, mask = g.source_channels * g.height * g.width, read_word(g.masks + 8 * (left // SPAN * g.phases + phase))
     place_table, channel_weights = g.event_places + 8 * left, g.channel_weights
     events, word = 0, words
-    for c in range(g.source_channels):
-        k = first + c * plane
+    for span in range(count):
+        k = first + span * step
         bits = mask & simd.high_bits(nonzero_bits(x, k, sources, element), k if sources < SPAN else 0)
         write_word(word, bits)
-        write_word(word + 8, c)
+        write_word(word + 8, span)
+        write_word(starts + 8 * span, events)
         word += 16 * (bits != 0)
         events += simd.count_bits(bits)
+    write_word(starts + 8 * count, events)
     word, bits = words, read_word(words)
     for e in range(events):
-        c, column, following = read_word(word + 8), simd.lowest_bit(bits), read_word(word + 16)
-        write_word(places + 8 * e, read_word(place_table + 8 * column))
-        write_word(weights + 8 * e, c * channel_weights)
-        value = np.float32(1) if element == BOOLEANS else read_element(x, first + c * plane + column, element)
+        span, column, following = read_word(word + 8), simd.lowest_bit(bits), read_word(word + 16)
+        write_word(places + 8 * e, read_word(place_table + 8 * column) + span * drive_step)
+        write_word(weights + 8 * e, span * channel_weights)
+        value = np.float32(1) if element == BOOLEANS else read_element(x, first + span * step + column, element)
         simd.write_float(values + 4 * e, value)
         bits &= bits - 1
         word += 16 * (bits == 0)
@@ -109,14 +121,14 @@ def _list_events(g: Any, x: int, element: int, first: int, left: int, mask: int,
 @internal
 def _add_events(g: Any, x: int, element: int, room: int, weight: int, to_weight: bool) -> None:
     """Each event adds its weights to the drive in the room; or that drive, which is a gradient, `to_weight`."""
-    most, places = g.source_channels * SPAN, room + g.drive_bytes + g.source_bytes
-    weights, values, words = places + 8 * most, places + 16 * most, places + 20 * most
+    lists = _event_lists(g, room)
+    places, weights, values = lists[:3]
     for y in range(g.height):
         lines, reached = g.lines + 24 * y, read_word(g.lines + 24 * y)
         for left in range(0, g.width if reached else 0, SPAN):
             for phase in range(g.phases):
-                mask = read_word(g.masks + 8 * (left // SPAN * g.phases + phase))
-                events = _list_events(g, x, element, y * g.width + left, left, mask, (places, weights, values, words))
+                channels = y * g.width + left, g.source_channels, g.height * g.width, np.int64(0)
+                events = _list_events(g, x, element, channels, left, phase, lists)
                 first, end = read_word(g.run_ends + 8 * phase), read_word(g.run_ends + 8 * phase + 8)
                 for k in range(0, reached if events else 0, g.lines_at_once):
                     line = room + read_word(lines + 8) + k * g.drive_step
@@ -126,6 +138,29 @@ def _add_events(g: Any, x: int, element: int, room: int, weight: int, to_weight:
                         taps = kernel_line + read_word(run + 16), weights, g.kernel_step
                         sides = taps + drive if to_weight else drive + taps
                         image_tiles.add_runs(read_word(run), (*sides, values, events, min(reached, g.lines_at_once)))
+
+
+@internal
+def _sum_by_channel(g: Any, x: int, element: int, room: int, sums: int) -> None:
+    """As `_add_events` to the weight, for a stride of one line. A channel's events all add to the same weights."""
+    lists, line = _event_lists(g, room), g.margin + g.out_width * g.pitch
+    places, _, values, starts, _ = lists
+    kernel_height, dilation = g.channel_weights // g.kernel_step, -g.drive_step // line
+    for c in range(g.source_channels):
+        for left in range(0, g.width, SPAN):
+            for phase in range(g.phases):
+                _list_events(
+                    g, x, element, (c * g.height * g.width + left, g.height, g.width, line), left, phase, lists
+                )
+                first, end = read_word(g.run_ends + 8 * phase), read_word(g.run_ends + 8 * phase + 8)
+                for k in range(kernel_height):
+                    top = k * dilation - g.top  # the source line that this kernel line joins to the drive's first
+                    begin = read_word(starts + 8 * min(max(top, 0), g.height))
+                    stop = read_word(starts + 8 * min(max(top + g.out_height, 0), g.height))
+                    drive, taps = room + g.margin - top * line, sums + c * g.channel_weights + k * g.kernel_step
+                    for run in range(g.runs + 24 * first, g.runs + 24 * end if stop > begin else 0, 24):
+                        sides = taps + read_word(run + 16), drive + read_word(run + 8)
+                        image_tiles.sum_runs(read_word(run), (*sides, places, values, begin, stop))
 
 
 @inlined
@@ -187,7 +222,10 @@ def _weight_gradient(address: int) -> None:
             if few:
                 for margin in range(room, room + g.drive_bytes + 1, g.margin + g.out_width * g.pitch):
                     clear_row(margin, g.margin // 4)
-                _add_events(g, x, element, room, sums, np.bool_(True))
+                if g.by_channel:
+                    _sum_by_channel(g, x, element, room, sums)
+                else:
+                    _add_events(g, x, element, room, sums, np.bool_(True))
             else:
                 taps = _padded_source(g, x, element, room), g.tap_places, g.windows
                 _gemm((sums, g.rows, g.vectors), taps, (room, g.pitch), (g.taps, vectors, pixels), np.bool_(True))

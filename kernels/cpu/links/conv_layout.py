@@ -18,7 +18,7 @@ from snn.kernels.links import Conv2d
 
 SPAN = 64
 """Events are listed for so many columns of a line at a time, which are the bits of a word."""
-_L1_BYTES = 32 << 10
+_L1_BYTES, _L2_BYTES = 32 << 10, 512 << 10
 _LONG_ROW = 128  # channels. Longer rows get an odd pitch, or a strip of their columns would use few of the cache's sets
 # The times to find an event, to start one of its runs, and to add one vector of a run. A GEMM's vector takes 1.
 _FINDING, _RUN, _RUN_VECTOR = 16, 4, 2.5
@@ -56,6 +56,8 @@ class Geometry(NamedTuple):
     lines_at_once: int
     """An event adds to all of its lines before the next does, so that it seldom waits for the last one's sums. If
     those lines would not stay in the L1 cache, all events add to one line first."""
+    by_channel: bool
+    """Whether the weight's gradient takes events channel by channel. Each then sweeps a drive that is in the cache."""
     most_events: int
     """An image with more is multiplied as a GEMM."""
     columns: int
@@ -136,7 +138,9 @@ class ConvLayout:
             fields[name], address = address, address + table.nbytes
         self.geometry = Geometry(**fields)
         self.structure[: len(Geometry._fields)] = self.geometry
-        sources = self.source_channels * max(4 * kind.shape[1] * kind.shape[2], 20 * SPAN + 16)
+        sources = max(
+            4 * math.prod(kind.shape) // kind.groups, max(self.source_channels, kind.shape[1]) * (20 * SPAN + 24)
+        )
         self.room_bytes = self.geometry.drive_bytes + self.geometry.source_bytes + sources + 2 * VECTOR
 
     def _sizes(self) -> dict[str, Any]:
@@ -204,6 +208,7 @@ class ConvLayout:
         return {
             "margin": margin,
             "phases": phases,
+            "by_channel": kind.stride[0] == 1 and out_height * line <= _L2_BYTES,
             "most_events": int(out_height * out_width * self.taps * vectors / each_event),
             "drive_bytes": out_height * line + margin,
             "mirrored": margin + (out_width - 1) * pitch + _grid((out_height, line), (out_width, -pitch)),
