@@ -35,6 +35,10 @@ class Recipe:
     backend: str = "auto"
     epochs: int | None = None
 
+    @property
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load((files("snn.recipes") / f"{self.name}.yaml").read_text(encoding="utf-8"))
+
     def check(self, data_dir: Path, seeds: Sequence[int]) -> None:
         """Refuse settings or snapshots that could not be trained and tested. Nothing is written."""
         if self.epochs is not None and self.epochs < 1:
@@ -68,7 +72,7 @@ class Recipe:
     def _build(
         self, data_dir: Path, out_dir: Path, seed: int, **trainer_options: Any
     ) -> tuple[SpikingModule, SnapshotFolder, Trainer]:
-        config = yaml.safe_load((files("snn.recipes") / f"{self.name}.yaml").read_text(encoding="utf-8"))
+        config = self.config
         module = SpikingModule(self.network(**config["model"].get("arguments", {})), seed, self.backend)
         data = SnapshotFolder(**config["data"] | {"folder": data_dir, "seed": seed})
         options = {"out_dir": out_dir, "max_epochs": self.epochs, **device_options(self.device, self.backend)}
@@ -110,7 +114,7 @@ def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
         claims.enter_context(splits_folder(data_dir, overwrite=True, sources=args.sources))
         for run_dir in run_dirs.values():
             claims.enter_context(training_folder(run_dir))
-        splits = read_dataset(recipe.name, args.sources)
+        splits = read_dataset(recipe.config["data"]["dataset"], args.sources)
         counts = write_splits(splits, data_dir, overwrite=True, check=lambda draft: recipe.check(draft, args.seeds))
         del splits  # Training reads the snapshots, so this copy need not stay in memory.
         print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")

@@ -59,14 +59,15 @@ def test_the_shd_recipe_learns_a_generated_file_in_the_published_layout(tmp_path
     assert metrics["last"]["train_loss"] < math.log(20) / 2
 
 
-def test_the_nmnist_recipe_learns_generated_recordings(tmp_path):
+@pytest.mark.parametrize("recipe", ["nmnist", "nmnist_conv"])
+def test_an_nmnist_recipe_learns_generated_recordings(recipe, tmp_path):
     rng = np.random.default_rng(0)
     for index in range(24):
         folder = tmp_path / ("Train" if index < 20 else "Test") / str(index % 2)
         folder.mkdir(parents=True, exist_ok=True)
         events = rng.integers([17 * (index % 2), 0, 0, 0], [17 + 17 * (index % 2), 34, 2, 300_000], (4000, 4))
         (folder / f"{index}.bin").write_bytes(nmnist_bytes(*events.tolist()))
-    assert run_script("nmnist", [tmp_path], tmp_path / "out", epochs=6)["test_accuracy"] == 1
+    assert run_script(recipe, [tmp_path], tmp_path / "out", epochs=6)["test_accuracy"] == 1
 
 
 def test_the_mnist_recipe_learns_real_digits_in_two_epochs(real_data, tmp_path):
