@@ -84,7 +84,7 @@ class _Builder:
         self.unconnected: list[tuple[Population, _Cell, Terms]] = []
 
     def add_input(self, key: str, signal_type: str) -> None:
-        shape = ("time", "batch", *self.wiring.emitted[key])
+        shape: list[str | int] = ["time", "batch", *self.wiring.emitted[key]]
         self.signals[key] = self.net.input(self.ids[key], shape=shape, signal_type=signal_type)
 
     def add_cells(self, key: str, cell: _Cell) -> None:

@@ -183,11 +183,12 @@ def _delayed(node: Node, terms: Terms, steps: np.ndarray) -> Iterator[tuple[Rout
     distinct = np.unique(steps).tolist()
     size = sum(m.nbytes for m in terms.values() if m.ndim == 2)
     check_size(f"{node}, with a matrix for each of its {len(distinct)} delays,", size * len(distinct))
-    for route, m in terms.items():
-        if m.ndim == 2:
-            yield from ((_with_delay(route, np.add(route.delay, delay)), m * (steps == delay)) for delay in distinct)
-        else:
-            yield _with_delay(route, np.add(route.delay, steps)), m
+    for delay in distinct:
+        for route, m in terms.items():
+            if m.ndim == 2:
+                yield _with_delay(route, np.add(route.delay, delay)), m * (steps == delay)
+            elif delay == distinct[0]:
+                yield _with_delay(route, np.add(route.delay, steps)), m
 
 
 def _with_delay(route: Route, steps: np.ndarray) -> Route:

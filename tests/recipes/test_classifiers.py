@@ -59,13 +59,15 @@ def test_the_shd_recipe_learns_a_generated_file_in_the_published_layout(tmp_path
     assert metrics["last"]["train_loss"] < math.log(20) / 2
 
 
-@pytest.mark.parametrize("recipe", ["nmnist", "nmnist_conv"])
-def test_an_nmnist_recipe_learns_generated_recordings(recipe, tmp_path):
+@pytest.mark.parametrize(("recipe", "rows"), [("nmnist", (0, 34)), ("nmnist_conv", (14, 20))])
+def test_an_nmnist_recipe_learns_generated_recordings(recipe, rows, tmp_path):
+    """Events fall on the left or on the right. A kernel needs them as close together as a digit's strokes have them."""
     rng = np.random.default_rng(0)
     for index in range(24):
         folder = tmp_path / ("Train" if index < 20 else "Test") / str(index % 2)
         folder.mkdir(parents=True, exist_ok=True)
-        events = rng.integers([17 * (index % 2), 0, 0, 0], [17 + 17 * (index % 2), 34, 2, 300_000], (4000, 4))
+        left = 17 * (index % 2)
+        events = rng.integers([left, rows[0], 0, 0], [left + 17, rows[1], 2, 300_000], (4000, 4))
         (folder / f"{index}.bin").write_bytes(nmnist_bytes(*events.tolist()))
     assert run_script(recipe, [tmp_path], tmp_path / "out", epochs=6)["test_accuracy"] == 1
 
