@@ -129,6 +129,11 @@ class Program:
         return {s: max((link.longest_delay for link in links if link.source == s), default=0) for s in self.widths}
 
     @cached_property
+    def spread(self) -> int:
+        """The widest of any link."""
+        return max((link.kind.spread for link in self.links.values()), default=0)
+
+    @cached_property
     def delayed(self) -> tuple[Name, ...]:
         """The inputs and signals that have a history."""
         return tuple(signal for signal, lag in self.lags.items() if lag)

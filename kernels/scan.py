@@ -7,11 +7,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from snn.kernels.backends import choose_backend
 from snn.kernels.fused.engine import Engine
 from snn.kernels.fused.run import FusedScan
 from snn.kernels.fused.schedule import Schedule
+from snn.kernels.private.pytorch import is_transformed
 from snn.kernels.program import KernelError, Key, Program, Result, Role, Stream
 from snn.kernels.reference import reference_scan
 
@@ -82,6 +84,9 @@ def scan(
         with torch.autocast(like.device.type, enabled=False):
             return reference_scan(program, inputs, weights, learned, start, past, steps, progress)
 
+    tensors = (x for x in arguments.values() if isinstance(x, Tensor))
+    if is_transformed() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise KernelError("the fused backends have no forward-mode derivatives; use backend='reference'")
     return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress)
 
 

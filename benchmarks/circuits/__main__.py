@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         add(flag, nargs="+", choices=list(names), default=list(names), help="default: all")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu; with cuda, only snnfuse runs")
     add("--threads", type=int, default=cores(), help="CPU threads for every system (default: all cores)")
-    add("--timeout", type=float, default=900, help="seconds allowed for a row (default: 900)")
+    add("--timeout", type=float, default=1800, help="seconds allowed for a row (default: 1800)")
     add("--out", type=Path, default=Path("runs/circuits"), help="default: runs/circuits")
     add("--update", action="store_true", help="keep the rows in DEVICE.json that this run does not measure again")
     for name, system in APART.items():

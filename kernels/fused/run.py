@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from snn.kernels.fused.engine import Buffers, Engine, with_taps
 from snn.kernels.fused.padding import fill, padded, unpadded
 from snn.kernels.fused.passes import Buffer, Holds
 from snn.kernels.fused.schedule import Needs, Schedule
+from snn.kernels.links import Identity
 from snn.kernels.private.pytorch import retains_graph
 from snn.kernels.program import Key, Name, Result, Role, Stream, Tensors, fitted, read_stream
 
@@ -76,9 +76,7 @@ class FusedScan:
         engine, step = self.engine, self.engine.batch * self.program.step_bytes
         # Each chunk works through a link's spread again, and keeps a history that long. Shorter chunks would save
         # little memory, and their time would grow with the longest delay.
-        least = 1 + 4 * max((link.kind.spread for link in self.program.links.values()), default=0) * (
-            self.budget is None
-        )
+        least = 1 + 4 * self.program.spread if self.budget is None else 1
         if not keep:
             inputs, lags = self.program.inputs, self.program.lags
             copied = sum(
@@ -91,6 +89,19 @@ class FusedScan:
             return self.steps
         # Checkpoints grow with the number of chunks, so the least memory is near the square root.
         return max(min(engine.recompute_bytes, budget) // step, int(self.steps**0.5), least)
+
+    def read_again(self) -> list[Tensor]:
+        """The arguments that must not change before the backward pass.
+
+        An input that is only passed on as a drive may, as in `h += layer(h)`, unless chunks will be run again.
+        """
+        multiplied = {link.source for link in self.program.links.values() if type(link.kind) is not Identity}
+        return [
+            x
+            for (role, name), x in self.arguments.items()
+            if isinstance(x, Tensor) and not x.is_inference()
+            if role is not Role.INPUT or name in multiplied or len(self.chunks) > 1
+        ]
 
     def _learned(self, group: Name) -> Tensors:
         return {name: self.arguments[Role.LEARNED, name] for name in self.program.groups[group].learned}
@@ -288,13 +299,12 @@ def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scan: FusedScan, *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.scan = scan
+        ctx.scan, results = scan, scan.forward(keep=True)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(x for x in scan.arguments.values() if isinstance(x, Tensor) and not x.is_inference()))
-        return tuple(scan.forward(keep=True))
+        ctx.save_for_backward(*scan.read_again())
+        return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> Sequence[Tensor | None]:
         ctx.saved_tensors  # noqa: B018  (reading them raises if one has changed since the forward pass)
         scan: FusedScan = ctx.scan
@@ -303,7 +313,26 @@ class _Node(torch.autograd.Function):
             return [None] * (1 + len(scan.wanted))
         if not (retain := retains_graph()):
             del ctx.scan  # a loss that is kept must not keep the inputs
-        if not torch.is_autocast_enabled(scan.engine.device.type):
+        device, creates_graph = scan.engine.device.type, torch.is_grad_enabled()
+        if not creates_graph and not torch.is_autocast_enabled(device):
             return None, *scan.backward(d_results, retain)
-        with torch.autocast(scan.engine.device.type, enabled=False):
-            return None, *scan.backward(d_results, retain)
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            gradients = scan.backward(d_results, retain)
+        if creates_graph:
+            sources = *(scan.arguments[key] for key in scan.wanted), *d_results.values()
+            gradients = [None if g is None else _FirstOrder.apply(g, *sources) for g in gradients]
+        return None, *gradients
+
+
+class _FirstOrder(torch.autograd.Function):
+    """Ties a gradient to what it depends on. Differentiating it is then an error, rather than silently zero."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "the fused kernels cannot differentiate twice; use backend='reference', and accelerate=False in OverTime"
+        )

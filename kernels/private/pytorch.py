@@ -101,6 +101,11 @@ def operations_are_watched() -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is under way, neither of which can see into a kernel."""
+    return CAN_CAPTURE and (_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
 def bare_apply(function: Any) -> Any:
     """An autograd function's `apply`, without the checks that only `torch.func` transforms need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

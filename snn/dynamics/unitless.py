@@ -29,6 +29,9 @@ class Unitless(Neuron):
     sets the voltage to 0. Only "subtract" passes a gradient from the reset to the spike."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, torch.nn.Parameter):  # it would be read once, and then never learn
+                raise SnnError(f"{type(self).__name__}({name}=): pass snn.Learnable(value), not a Parameter")
         super().__post_init__()
         if self.reset not in RESETS:
             raise SnnError(f"{type(self).__name__}(reset=): expected one of {RESETS}, got {self.reset!r}")

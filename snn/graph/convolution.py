@@ -51,7 +51,7 @@ def _places(source: CellShape, span: Pair, stride: Pair, padding: Pair, window: 
 class Conv2d(Stored, stored_as="Conv2d"):
     """Connects as `torch.nn.Conv2d` does. The source and the target give the numbers of channels.
 
-    Each size is a number, or (height, width). `padding` may also be "same", which keeps the height and the width.
+    Each size is a number, or (height, width). `padding` may also be "valid", for none, or "same", to keep the size.
     """
 
     kernel_size: Any
@@ -67,7 +67,7 @@ class Conv2d(Stored, stored_as="Conv2d"):
     def __post_init__(self) -> None:
         for name in ("kernel_size", "stride", "dilation"):
             object.__setattr__(self, name, _pair(getattr(self, name), f"Conv2d({name}=)"))
-        padding = self.padding
+        padding: Any = 0 if isinstance(self.padding, str) and self.padding == "valid" else self.padding
         if isinstance(padding, str) and padding == "same":
             if self.stride != (1, 1) or not all(size % 2 for size in self.span):
                 got = f"a stride of {_shown(self.stride)} and a span of {_shown(self.span)}"

@@ -55,6 +55,7 @@ class Neurons(nn.Module):
     """
 
     _loop: Mapping[str, Any] | None = None
+    _like: Tensor
 
     @strict_keywords
     def __init__(
@@ -88,6 +89,7 @@ class Neurons(nn.Module):
         self.cell, self.synapse = self._constants.cell, self._constants.synapse
         self.spiking, self.surrogate, self.dt, self.backend = spiking, surrogate, dt, backend
         self._lowerings: dict[Rows, Lowering] = {}
+        self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), even without parameters
 
         graph = self._first_lowering().graph
         signals = graph.populations[CELLS].signal_names
@@ -173,7 +175,7 @@ class Neurons(nn.Module):
     def _run(self, x: Tensor, state: Mapping[str, Tensor] | None, return_state: bool) -> Any:
         self._check(x)
         # State is never narrower than float32. The output has the input's type, which the next layer expects.
-        what, result_type = type(self).__name__, x.dtype if x.is_floating_point() else torch.get_default_dtype()
+        what, result_type = type(self).__name__, x.dtype if x.is_floating_point() else self._like.dtype
         dtype = torch.promote_types(result_type, torch.float32)
         backend = kernels.choose_backend(self.backend, x.device, dtype)
         shapes = self._constants.aligned(tuple(x.shape[2:]))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from snn.errors import SnnError
+from snn.kernels.private.pytorch import is_transformed
 from snn.nn.checks import check_fit, check_sequence
 from snn.nn.neurons import Neurons
 from snn.nn.windows import AsLinks, suits_convolution
@@ -65,7 +66,8 @@ class OverTime(nn.Sequential):
     def _apply_layer(self, module: nn.Module, x: Tensor) -> Any:
         if not x.is_floating_point() and not isinstance(module, nn.Embedding):  # spikes, as booleans or counts
             x = x.to(next((weight.dtype for weight in self.parameters()), torch.get_default_dtype()))
-        if not self._accelerates(module) or x.ndim != 4:
+        # An image one pixel wide gains nothing, and can crash PyTorch's channels-last convolution.
+        if not self._accelerates(module) or x.ndim != 4 or 1 in x.shape[2:]:
             return module(x)
         as_link = _may_run_links(x) and x.dtype == torch.float32
         if isinstance(module, nn.Conv2d) and not (as_link and suits_convolution(module.out_channels, module.groups)):
@@ -77,4 +79,4 @@ class OverTime(nn.Sequential):
 
 
 def _may_run_links(x: Tensor) -> bool:
-    return x.is_cpu and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and not torch.is_autocast_enabled("cpu") and (torch.compiler.is_compiling() or not is_transformed())
