@@ -69,6 +69,8 @@ class OverTime(nn.Sequential):
         # An image one pixel wide gains nothing, and can crash PyTorch's channels-last convolution.
         if not self._accelerates(module) or x.ndim != 4 or 1 in x.shape[2:]:
             return module(x)
+        if not torch.compiler.is_compiling() and is_transformed():
+            return module(x)
         as_link = _may_run_links(x) and x.dtype == torch.float32
         if isinstance(module, nn.Conv2d) and not (as_link and suits_convolution(module.out_channels, module.groups)):
             return module(x.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
@@ -79,4 +81,4 @@ class OverTime(nn.Sequential):
 
 
 def _may_run_links(x: Tensor) -> bool:
-    return x.is_cpu and not torch.is_autocast_enabled("cpu") and (torch.compiler.is_compiling() or not is_transformed())
+    return x.is_cpu and not torch.is_autocast_enabled("cpu")
