@@ -84,10 +84,13 @@ def scan(
         with torch.autocast(like.device.type, enabled=False):
             return reference_scan(program, inputs, weights, learned, start, past, steps, progress)
 
-    tensors = (x for x in arguments.values() if isinstance(x, Tensor))
-    if is_transformed() and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+    if is_transformed() and any(map(_has_tangent, arguments.values())):
         raise KernelError("the fused backends have no forward-mode derivatives; use backend='reference'")
     return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress)
+
+
+def _has_tangent(x: Tensor | Stream) -> bool:
+    return isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None
 
 
 def _check(program: Program, arguments: Mapping[Key, Any], steps: int, batch: int, like: Tensor) -> None:

@@ -185,11 +185,9 @@ class FusedScan:
                 events.append(
                     engine.events(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal], start)
                 )
-            # A state that no backward pass will start from stays among the spare buffers, and advances in place.
-            state = {
-                name: (buffers.pop if keep else buffers.__getitem__)(Buffer(Holds.CARRY, name))
-                for name in program.groups
-            }
+            state = {name: buffers[Buffer(Holds.CARRY, name)] for name in program.groups}
+            if keep:  # a backward pass may start from this state, so the next chunk must not advance it in place
+                buffers = {buffer: x for buffer, x in buffers.items() if buffer.holds is not Holds.CARRY}
             history = {
                 s: engine.read_signal(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed
             }

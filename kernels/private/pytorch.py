@@ -94,10 +94,9 @@ def operations_are_watched() -> bool:
     return bool(
         _dispatch_modes()
         or _any_autocast()
-        or _transforms_active()
+        or is_transformed()
         or _saved_tensors_hooks(True)
         or torch.is_anomaly_enabled()
-        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
