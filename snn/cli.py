@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from snn import __version__
+from snn.invocation import COMMAND_LINE
 
 # Each of these light modules has COMMANDS: {name: ("module:function", summary)}.
 # The function takes the remaining arguments and parses them itself.
@@ -30,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     module, function = commands[name][0].split(":")
     usual_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"snn {name}: warning: {message}\n"
+    outer_command = COMMAND_LINE.set(("snn", *arguments))
     try:
         getattr(import_module(module), function)(arguments[1:])
         sys.stdout.flush()
@@ -41,4 +43,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     finally:
+        COMMAND_LINE.reset(outer_command)
         warnings.formatwarning = usual_format

@@ -12,9 +12,11 @@ from snn.storage.files import (
 )
 from snn.storage.folder import OutputFolder
 from snn.storage.limits import check_size
+from snn.storage.run_provenance import PROVENANCE_FILE, protocol_facts, provenance
 
 __all__ = [
     "CHECKPOINT_FORMAT",
+    "PROVENANCE_FILE",
     "OutputFolder",
     "array_names",
     "atomic_write",
@@ -22,6 +24,8 @@ __all__ = [
     "check_size",
     "file_digest",
     "output_file",
+    "protocol_facts",
+    "provenance",
     "read_array",
     "read_arrays",
     "read_checkpoint",
