@@ -79,9 +79,13 @@ def _leading_axes(signal: Signal) -> tuple[str, ...]:
 def reduce(
     source: SignalLike, *, operation: str, over: str, name: str, window: str = "full", mask: SignalLike | None = None
 ) -> Signal:
-    """The "sum" or "mean" over "time", of all steps or of those where `mask` is true."""
+    """The "sum", "mean" or "max" over "time", of all steps or of those where `mask` is true."""
     net, signal, what = locate(source, name, "reduction")
-    choices = (("operation", operation, ("sum", "mean")), ("over", over, ("time",)), ("window", window, ("full",)))
+    choices = (
+        ("operation", operation, ("sum", "mean", "max")),
+        ("over", over, ("time",)),
+        ("window", window, ("full",)),
+    )
     for keyword, value, allowed in choices:
         if value not in allowed:
             raise SnnError(f"{what}: {keyword} must be {' or '.join(map(repr, allowed))}, got {value!r}")

@@ -1,4 +1,4 @@
-"""The five standard ways from a signal over time to class scores.
+"""The standard ways from a signal over time to class scores.
 
 Each takes `weight=` as `connect` does, and names its parameter `<name>_projection.weight`.
 """
@@ -18,7 +18,7 @@ from snn.graph.weights import Bounds, NonNegative, Normal, with_scaling
 from snn.settings import whole_number
 from snn.units import Quantity, ms, scalar
 
-__all__ = ["CumulativePotential", "FinalVoltage", "MeanVoltage", "Readout", "SpikeCount", "SpikeRate"]
+__all__ = ["CumulativePotential", "FinalVoltage", "MaxVoltage", "MeanVoltage", "Readout", "SpikeCount", "SpikeRate"]
 
 _NOMINAL_COUNT = NOMINAL_RATE * 200  # spikes in a presentation of 200 ms
 _FINAL_TAU = 20 * ms
@@ -59,6 +59,15 @@ def _integrate(
     return cells, projection.parameter_ids + cells.parameter_ids
 
 
+def _free_membrane(
+    net: Network, source: Signal, classes: int, name: str, tau: Quantity, weight: Any
+) -> tuple[Population, tuple[str, ...]]:
+    """A leaky membrane for each class, with signed weights and no reset."""
+    if weight is None and source.signal_type == "spikes":
+        weight = _scaled(source, 4 * NOMINAL_RATE)
+    return _integrate(net, source, classes, name, LeakyIntegrator(tau=tau), with_scaling(weight, "direct"), None)
+
+
 def _summed(source: Signal, weight: Any, dt_ms: float) -> Any:
     """The default weight of a readout that sums over time."""
     if weight is not None:
@@ -96,11 +105,27 @@ def FinalVoltage(
         raise SnnError(f"{what}: tau applies only to a source of spikes; {signal.id} is read at the last step as it is")
     with net.all_or_nothing():
         if signal.signal_type == "spikes":
-            weight = with_scaling(_scaled(signal, 4 * NOMINAL_RATE) if weight is None else weight, "direct")
-            cells, parameters = _integrate(net, signal, classes, name, LeakyIntegrator(tau=tau), weight, None)
+            cells, parameters = _free_membrane(net, signal, classes, name, tau, weight)
             return Readout(ops.select_final(cells.voltage, name=name), parameters)
         projected, parameters = _project(net, signal, classes, name, weight)
         return Readout(ops.select_final(projected, name=name), parameters)
+
+
+@strict_keywords
+def MaxVoltage(
+    *,
+    source: SignalLike,
+    classes: int,
+    name: str,
+    tau: Quantity = _FINAL_TAU,
+    mask: SignalLike | None = None,
+    weight: Any = None,
+) -> Readout:
+    """The highest voltage of a leaky membrane that nothing resets, over all steps or over those in `mask`."""
+    net, signal, _ = ops.locate(source, name, "readout")
+    with net.all_or_nothing():
+        cells, parameters = _free_membrane(net, signal, classes, name, tau, weight)
+        return Readout(ops.reduce(cells.voltage, operation="max", over="time", name=name, mask=mask), parameters)
 
 
 @strict_keywords

@@ -10,12 +10,15 @@ from snn.graph.graph import Graph
 from snn.graph.sparse import Sparse
 
 SCHEMA = "snnfuse.capabilities/v1"
-_OPERATIONS = ("linear", "reduce_sum", "reduce_mean", "select_final", "cumulative_sum", "duration_normalise", "pool")
+OPERATIONS = (
+    *("linear", "pool", "reduce_sum", "reduce_mean", "reduce_max"),
+    *("select_final", "cumulative_sum", "duration_normalise"),
+)
 _FIXED = {
     *("connection:feedforward", "connection:recurrent", "delay:none", "delay:explicit"),
     *("connectivity:sparse", "delay:per_connection", "source:poisson", "constant:drawn"),
-    *("connectivity:conv2d", "delay:learned", "projection:bias", "shape:axes"),
-    *(f"operation:{kind}" for kind in _OPERATIONS),
+    *("connectivity:conv2d", "delay:learned", "projection:bias", "projection:dropout", "shape:axes"),
+    *(f"operation:{kind}" for kind in OPERATIONS),
 }
 
 
@@ -45,6 +48,8 @@ def _of_projection(graph: Graph, projection: Projection) -> list[str]:
         features.append("connectivity:conv2d")
     if projection.bias:
         features.append("projection:bias")
+    if projection.dropout:
+        features.append("projection:dropout")
     return features if projection.source else [*features, "source:poisson"]
 
 

@@ -13,6 +13,7 @@ from snn.graph.convolution import Pooling
 from snn.graph.delays import Delays
 from snn.graph.shapes import CellShape
 from snn.graph.weights import Bounds, Initializer
+from snn.units import scalar
 
 Shape = tuple[str | int, ...]
 """("time", "batch", *cells), ("batch", *cells), or ("time", "batch") for a mask."""
@@ -182,6 +183,8 @@ class Projection(Element, stored_as="Projection"):
     """A parameter id."""
     learned_delay: str | None = None
     """A parameter id, in place of `delay_ms`."""
+    dropout: float = 0.0
+    """The chance of dropping each source at each step, in training mode."""
 
     @property
     def constant_ids(self) -> tuple[str, ...]:
@@ -206,9 +209,17 @@ class Projection(Element, stored_as="Projection"):
         return self.signal
 
 
+def checked_dropout(value: Any, what: str) -> float:
+    """The `dropout` of the projection that `what` names."""
+    chance = scalar(value, "1", f"the dropout of {what}")
+    if not 0 <= chance < 1:
+        raise SnnError(f"the dropout of {what}: expected a chance from 0 to below 1, got {chance:g}")
+    return chance
+
+
 @dataclass(frozen=True)
 class Operation(Element, stored_as="Operation"):
-    """A map of a signal: linear, pool, reduce_sum, reduce_mean, select_final, cumulative_sum or duration_normalise."""
+    """A map of a signal. Its `kind` is one of `capabilities.OPERATIONS`."""
 
     id: str
     kind: str

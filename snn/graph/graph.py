@@ -15,7 +15,7 @@ from snn.graph.codec import Stored, digest, encode
 from snn.graph.connectivity import Connectivity
 from snn.graph.convolution import Convolution, Pooling
 from snn.graph.delays import steps_around
-from snn.graph.elements import Input, Operation, Parameter, Population, Projection, Signal
+from snn.graph.elements import Input, Operation, Parameter, Population, Projection, Signal, checked_dropout
 from snn.graph.sparse import Background, Sparse
 from snn.graph.weights import Bounds
 from snn.kernels import Interpolated, LinkKind
@@ -160,6 +160,7 @@ class Graph(Stored, stored_as="Graph"):
         for k in graph.projections.values():
             if (k.source is None) != isinstance(graph.connectivity(k.weight), Background):
                 raise SnnError(f"projection {k.id!r} must have either a source or a Poisson background")
+            checked_dropout(k.dropout, f"projection {k.id!r}")
             if k.delays:
                 k.delays.check(graph.connectivity(k.weight), graph.dt_ms, f"the delay of projection {k.id!r}")
         graph._check_shapes()

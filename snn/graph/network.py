@@ -10,7 +10,7 @@ from snn.dynamics import Learnable, Neuron, Synapse
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
-from snn.graph.connectivity import AllToAll, Connectivity, from_keywords
+from snn.graph.connectivity import AllToAll, Connectivity
 from snn.graph.convolution import Conv2d, Convolution
 from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
@@ -23,10 +23,10 @@ from snn.graph.elements import (
     Projection,
     Signal,
     SignalLike,
+    checked_dropout,
 )
 from snn.graph.graph import LEARNED_DELAY_BYTES, Graph, weights_size
 from snn.graph.learned_delays import delay_parameter
-from snn.graph.matrices import edges_and_values
 from snn.graph.parameters import (
     as_initializer,
     bias_parameter,
@@ -38,11 +38,12 @@ from snn.graph.parameters import (
 from snn.graph.report import summary
 from snn.graph.rules import Rule
 from snn.graph.shapes import population_shape
-from snn.graph.sparse import Background, Sparse
+from snn.graph.sparse import Background
 from snn.graph.weights import Bounds, with_scaling
+from snn.graph.wiring import choose_connectivity
 from snn.settings import checked_seed, derive_seed, flag, whole_number
 from snn.storage import check_size
-from snn.units import Quantity, is_sparse, ms, scalar
+from snn.units import Quantity, ms, scalar
 
 
 class Network:
@@ -132,6 +133,7 @@ class Network:
         constraint: Bounds | Literal["auto"] | None = "auto",
         bias: Any = None,
         trainable: bool = True,
+        dropout: float = 0.0,
         delay: Any = None,
         mask: Any = None,
         p: float | None = None,
@@ -154,6 +156,8 @@ class Network:
             bias: True, or starting values, for a learned `<name>.bias` that is added to what arrives at each step. It
                 has a value for each target, or for each channel of a convolution.
             trainable: If false, the weight and the bias are frozen.
+            dropout: The chance of dropping each source at each step, while the model is in training mode. What is kept
+                is scaled by `1 / (1 - dropout)`.
             delay: One time; times shaped like the weight, [source, target] or [source, 1]; or an initialiser with
                 units. Each is rounded to the nearest step. On a cycle that is at least one, except for `0 * ms`.
                 `Learnable(times, low=, high=)` makes them the parameter `<name>.delay`, in ms, which is not rounded.
@@ -172,31 +176,17 @@ class Network:
         if connection not in (None, "feedforward", "recurrent", "feedback"):
             raise SnnError(f"{what}: connection must be 'feedforward', 'recurrent' or 'feedback', got {connection!r}")
         seed = derive_seed(checked_seed(seed, f"the seed of {what}"), name)
-        skip_autapses = not flag(allow_autapses, f"allow_autapses of {what}") and signal.owner == population.id
-        shape = signal.width, population.size
-        if is_sparse(weight) and connectivity is not None:
-            raise SnnError(f"{what}: a sparse matrix of weights gives the connections too; leave out connectivity=")
-        if is_sparse(weight) and mask is None and p is None:
-            connectivity, weight = edges_and_values(weight, shape, f"the weight of {what}")
-        joined: Connectivity
-        if connectivity is None:
-            joined = from_keywords(*shape, mask, p, seed, what)
-            joined = joined.without_autapses() if skip_autapses else joined
-        elif not isinstance(connectivity, Rule | Conv2d):
-            raise SnnError(f"{what}: expected a connectivity, such as snn.FixedProbability(0.1), got {connectivity!r}")
-        elif mask is not None or p is not None:
-            raise SnnError(f"{what}: give only one of connectivity=, mask= and p=")
-        elif isinstance(connectivity, Conv2d):
-            joined = Convolution(*shape, connectivity, signal.cell_shape, population.cell_shape, skip_autapses)
-        else:
-            joined = Sparse(*shape, connectivity, seed, skip_autapses)
-        joined.check(what)
+        allow_autapses = flag(allow_autapses, f"allow_autapses of {what}")
+        joined, weight = choose_connectivity(
+            signal, population, connectivity, weight, mask, p, seed, allow_autapses, what
+        )
         convolves, trainable = isinstance(joined, Convolution), flag(trainable, f"trainable of {what}")
         if convolves and not (delay is None or (isinstance(delay, Quantity) and isinstance(delay.value, float))):
             raise SnnError(
                 f"the delay of {what}: a convolution takes one fixed time, such as 2 * snn.ms, got {delay!r}"
             )
         more: dict[str, Any] = {"enabled": flag(enabled, f"enabled of {what}"), "connection": connection}
+        more["dropout"] = checked_dropout(dropout, what)
         others = []
         if offset := bias_parameter(name, bias, population.cell_shape, synapse, what, by_channel=convolves):
             others.append(replace(offset, trainable=trainable))

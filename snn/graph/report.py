@@ -36,7 +36,8 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
         else:
             delay = "default" if k.delay_ms is None else f"{k.delay_ms:g} ms"
         synapse = repr(k.synapse) if k.enabled else "disabled"
-        return k.id, k.source or "Poisson", f"{k.target}.{k.port}", synapse, delay, connectivity.describe()
+        connections = connectivity.describe() + f", dropout {k.dropout:g}" * bool(k.dropout)
+        return k.id, k.source or "Poisson", f"{k.target}.{k.port}", synapse, delay, connections
 
     tables: dict[str, Table] = {
         "Inputs": [

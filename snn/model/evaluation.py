@@ -14,7 +14,7 @@ from snn.kernels.program import Tensors, read_stream
 from snn.model.constraints import values_to_check
 from snn.model.formulas import Results
 from snn.model.interventions import ScaleProjection
-from snn.model.names import SMOOTHING, is_internal
+from snn.model.names import ANNEALED, is_internal
 from snn.model.plan import Plan
 
 _CAPTURED = {"cpu": "cpu", "cuda": "triton"}
@@ -129,8 +129,8 @@ class Evaluation(NamedTuple):
         plan, program = self.plan, self.plan.program
         if not program.groups:
             return kernels.Result({}, {}, {}, {})
-        if SMOOTHING in inputs:  # it comes with the inputs, so that a capture reads it anew at each call
-            values = values | {SMOOTHING: cast(Tensor, inputs[SMOOTHING])}
+        # These come with the inputs, so that a capture reads them anew at each call.
+        values = values | {name: cast(Tensor, inputs[name]) for name in ANNEALED if name in inputs}
         weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
         start = {}
         for name, group in program.groups.items():
@@ -138,8 +138,10 @@ class Evaluation(NamedTuple):
                 start[name] = plan.start(name, learned, self.device, self.dtype)
             else:
                 carried = [variables[variable] for variable in group.states if not is_internal(variable)]
-                tallies = len(group.states) - len(carried)
-                start[name] = torch.stack(carried + [torch.zeros_like(carried[0])] * tallies)
+                if len(carried) < len(group.states):  # the internal states come last, and start again
+                    fresh = plan.start(name, learned, self.device, self.dtype)[len(carried) :]
+                    carried += fresh.detach().expand(-1, self.batch, -1).unbind()
+                start[name] = torch.stack(carried)
         return kernels.scan(
             program,
             {name: inputs[name] for name in program.inputs},

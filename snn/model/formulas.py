@@ -1,7 +1,9 @@
 """How a run's outputs, recordings and counts are computed from what the scan records and sums."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -26,6 +28,9 @@ class Results:
 
 
 Formula = Callable[[Results], Tensor]
+
+_TALLIES: dict[str, Any] = {"reduce_sum": "sum", "reduce_mean": "sum", "reduce_max": "max", "select_final": "last"}
+"""The operation of the tally that each kind of reduction reads."""
 
 
 def _for_each_row(kind: LinkKind, x: Tensor) -> Tensor:
@@ -58,8 +63,8 @@ class Formulas:
 
     def _operation(self, signal: str) -> Formula:
         op, dt_s = self.graph.operations[self.graph.origin(signal)], self.graph.dt_ms / 1000
-        if op.kind in ("reduce_sum", "reduce_mean", "select_final"):
-            inner = self.tally(Tally(op.source, op.mask, last=op.kind == "select_final"))
+        if op.kind in _TALLIES:
+            inner = self.tally(Tally(op.source, op.mask, _TALLIES[op.kind]))
         else:
             inner = self.value(op.source)
 
@@ -80,18 +85,25 @@ class Formulas:
 
     def tally(self, tally: Tally) -> Formula:
         op = self.graph.operations.get(self.graph.origin(tally.signal))
-        if op is None or (op.pooling and self.graph.is_stepwise(tally.signal)):
-            rounds = not tally.last and self.graph.signals[tally.signal].signal_type != "spikes"
+        commutes = op is not None and op.kind == "linear" and tally.operation != "max"
+        if op is None or (self.graph.is_stepwise(tally.signal) and not commutes):
+            rounds = tally.operation == "sum" and self.graph.signals[tally.signal].signal_type != "spikes"
             self.tallies[replace(tally, compensated=rounds)] = None
             name = tally.name
             return lambda run: run.tallies[name]
-        if op.kind == "linear":  # sum first, and project once
-            inner = self.tally(Tally(op.source, tally.mask, tally.last))
+        if commutes:  # sum first, and project once
+            inner = self.tally(Tally(op.source, tally.mask, tally.operation))
             return self._stop(tally.signal, lambda run: inner(run) @ run.weights[str(op.weight)])
         whole = self.value(tally.signal)
-        if tally.last:
+        if tally.operation == "last":
             return lambda run: whole(run)[-1]
         if isinstance(mask := tally.mask, str):
             self.recorded[mask] = None
-            return lambda run: (whole(run) * run.sequences[mask][..., None]).sum(0)
-        return lambda run: whole(run).sum(0)
+
+        def reduced(run: Results) -> Tensor:
+            x, valid = whole(run), run.sequences[mask][..., None] if isinstance(mask, str) else None
+            if tally.operation == "max":
+                return (x if valid is None else x.masked_fill(valid == 0, -math.inf)).max(0).values
+            return (x if valid is None else x * valid).sum(0)
+
+        return reduced

@@ -16,8 +16,9 @@ from snn.kernels import Dense, Group, Identity, Link, Program
 from snn.kernels.links.poisson import KEY_BYTES
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import DelayedWeight, smoothing_states
+from snn.model.dropout import Dropout, dropouts
 from snn.model.formulas import Formulas
-from snn.model.names import CLOCK, COUNT_MASK, DT, KEYS, SMOOTHING, Internal, Purpose
+from snn.model.names import CLOCK, COUNT_MASK, DT, KEYS, SLOPE, SMOOTHING, Internal, Purpose
 from snn.model.plan import Plan
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
@@ -44,11 +45,13 @@ def _cells(
     )
 
 
-def _link(graph: Graph, projection: Projection, drive: str) -> Link:
-    return Link(projection.source or KEYS, projection.target, *graph.link(projection.id), drive)
+def _link(graph: Graph, projection: Projection, drive: str, copy: Dropout | None) -> Link:
+    return Link(
+        copy.signal if copy else projection.source or KEYS, projection.target, *graph.link(projection.id), drive
+    )
 
 
-def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[Name, ...]]:
+def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensors, tuple[Name, ...]]:
     """A group's fixed constants, and the names of its learned ones."""
     fixed: Tensors = {DT: torch.tensor(dt_ms, dtype=torch.float64)}
     fixed |= {Internal(Purpose.SURROGATE, name): value for name, value in cells.surrogate.tensors(dt_ms).items()}
@@ -59,6 +62,8 @@ def _constants(cells: Cells, dt_ms: float) -> tuple[Tensors, tuple[Name, ...]]:
         learned += use.first.constant_ids
     if any(use.first.learned_delay for use, _ in cells.synapses):
         learned += (SMOOTHING,)
+    if annealed_slope and cells.population.spiking:
+        learned += (SLOPE,)
     return {name: _as_row(x, cells.population, name) for name, x in fixed.items() if name not in learned}, learned
 
 
@@ -80,6 +85,8 @@ def make_plan(
     edits: tuple[tuple[str, bool], ...],
     no_grad: bool,
     spike_times: tuple[str, ...],
+    dropout: bool,
+    annealed_slope: bool,
 ) -> Plan:
     """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
 
@@ -96,11 +103,20 @@ def make_plan(
         p.id: _cells(graph, p, uses, surrogate, edits) for p in graph.populations.values()
     }
     sizes = {p.id: p.size for p in graph.populations.values()}
-    links: dict[Any, Link] = {name: _link(graph, k, use.name) for use in uses for name, k in use.links.items()}
+    copies = dropouts(graph, dropout)
+    links: dict[Any, Link] = {
+        name: _link(graph, k, use.name, copies.get(k.id)) for use in uses for name, k in use.links.items()
+    }
     widths: dict[Name, int] = {COUNT_MASK: 1, KEYS: KEY_BYTES}
     widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
     listed = tuple(f"{name}.spikes" for name in spike_times)
-    emitted = {*recorded, *listed, *(link.source for link in links.values())}
+    emitted = {*recorded, *listed, *(link.source for link in links.values()), *(c.source for c in copies.values())}
+    for copy in copies.values():
+        if copy.source in widths:
+            widths[copy.signal] = widths[copy.source]
+        elif copy.mask:
+            widths[copy.mask] = graph.signals[copy.source].width
+            links[copy.mask] = Link(copy.mask, graph.origin(copy.source), kind=Identity())
     for op in reversed(list(graph.operations.values())):  # each is declared after its source
         if op.signal.id in emitted or any(tally.signal == op.signal.id for tally in formulas.tallies):
             bodies[op.id], sizes[op.id] = Relay(op.signal.id, op.id), op.signal.width
@@ -119,16 +135,18 @@ def make_plan(
     for name, body in bodies.items():
         tallies = tuple(tally for tally in formulas.tallies if graph.origin(tally.signal) == name)
         signals = tuple(s for s in graph.signals if s in emitted and s not in widths and graph.origin(s) == name)
+        sent = tuple(copy for copy in copies.values() if copy.source in signals)
+        signals += tuple(copy.signal for copy in sent)
         fixed, learned, states = Tensors(), tuple[Name, ...](), tuple[Name, ...]()
         if isinstance(body, Cells):
-            fixed, learned = _constants(body, graph.dt_ms)
+            fixed, learned = _constants(body, graph.dt_ms, annealed_slope)
             parts = (body.neuron, *(part for _, part in body.synapses))
             states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
             states += tuple(state for use, _ in body.synapses for state in smoothing_states(use.first))
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
                 widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
         states += tuple(state for tally in tallies for state in tally.states)
-        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad)
+        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent)
         groups[name] = Group(
             sizes[name], steps[name], states, signals, fixed, learned, isinstance(body, Cells) and body.custom
         )
@@ -153,5 +171,6 @@ def make_plan(
         tuple(name for name, body in bodies.items() if isinstance(body, Cells) and body.noise),
         RunSize(graph, record),
         {name: DelayedWeight(graph, k) for use in uses for name, k in use.links.items() if k.learned_delay},
-        ResultShapes.of(graph, program, record),
+        ResultShapes.of(graph, program, record, {copy.signal: copy.source for copy in copies.values()}),
+        copies,
     )

@@ -17,10 +17,11 @@ from snn.kernels.links.poisson import KEY_BYTES
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
 from snn.model.delays import checked_smoothing, smoothing_decay
 from snn.model.draws import Keys, noise_seed, random_inputs
+from snn.model.dropout import dropout_inputs
 from snn.model.evaluation import Evaluation
 from snn.model.explanation import explanation
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
-from snn.model.names import CLOCK, COUNT_MASK, KEYS, SMOOTHING
+from snn.model.names import CLOCK, COUNT_MASK, KEYS, SLOPE, SMOOTHING
 from snn.model.network_parameters import NetworkParameters
 from snn.model.plan import Plan
 from snn.model.planner import Planner, Wishes, shared_planner
@@ -28,7 +29,7 @@ from snn.model.shapes import state_as_rows
 from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
 from snn.settings import checked_seed, whole_number
-from snn.units import Quantity, ms
+from snn.units import Quantity, ms, scalar
 
 
 class BackendError(SnnError, kernels.KernelError):
@@ -66,6 +67,7 @@ class Model(NetworkParameters):
     """
 
     _smoothing_ms = 0.0
+    _slope: float | None = None
 
     def __init__(
         self,
@@ -94,8 +96,11 @@ class Model(NetworkParameters):
 
     @classmethod
     def short_lived(cls, bundle: Bundle, seed: int, backend: str) -> Self:
-        """A model that shares what it traces with the other such models of its bundle, as each simulation's does."""
-        model = cls(bundle, seed, backend)
+        """A model that shares what it traces with the other such models of its bundle, as each simulation's does.
+
+        It is in evaluation mode, so it has no dropout.
+        """
+        model = cls(bundle, seed, backend).eval()
         model._planner = shared_planner(bundle)
         return model
 
@@ -110,6 +115,34 @@ class Model(NetworkParameters):
     def surrogate(self) -> Surrogate | None:
         """The surrogate in use, or None where each population has its default."""
         return self._planner.surrogate
+
+    @property
+    def surrogate_slope(self) -> float | None:
+        """A slope for the surrogate of every population, in place of its own; by default None.
+
+        Changing it from one number to another compiles nothing. It is not stored with the weights.
+        """
+        return self._slope
+
+    @surrogate_slope.setter
+    def surrogate_slope(self, slope: float | None) -> None:
+        if slope is not None:
+            if (slope := scalar(slope, "1", "surrogate_slope")) <= 0:
+                raise SnnError(f"surrogate_slope: expected a positive number or None, got {slope:g}")
+            if self.surrogate and "slope" not in self.surrogate.rules:
+                raise SnnError(f"surrogate_slope: {type(self.surrogate).__name__} has no constant called slope")
+        self._slope = slope
+
+    def _annealed(self, like: Tensor) -> dict[Any, Tensor]:
+        """The present value of each constant in `ANNEALED` that this model's calls supply."""
+        graph, numbers = self.bundle.graph, {} if self._slope is None else {SLOPE: self._slope}
+        if graph.learned_delays:
+            numbers[SMOOTHING] = smoothing_decay(self._smoothing_ms / graph.dt_ms)
+        return {name: like.new_full((), number) for name, number in numbers.items()}
+
+    def _modes(self) -> tuple[bool, bool]:
+        """The last two `Wishes`, which come from the model rather than from a call's arguments."""
+        return self.training and self._planner.has_dropout, self._slope is not None
 
     @property
     def delay_smoothing(self) -> Quantity:
@@ -157,7 +190,7 @@ class Model(NetworkParameters):
             count: Populations whose spikes to count without recording them.
             count_mask: (time, batch), true at the steps to count. By default, all.
             seed: For membrane noise and Poisson backgrounds. By default that of `state`, or else a new one from
-                PyTorch's global generator.
+                PyTorch's global generator. Dropout follows it too, but is never taken from `state`.
             steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
             progress: Called now and then with the number of steps that are done.
@@ -180,10 +213,11 @@ class Model(NetworkParameters):
             batch = 32 if self.bundle.graph.inputs else 1
         steps, batch = whole_number(steps, "explain(steps=)"), whole_number(batch, "explain(batch=)")
         backend, like = self.backend, self._working()
-        plan = self._planner.plan(Wishes(), fused=backend != "reference")
+        dropout, annealed_slope = self._modes()
+        plan = self._planner.plan(Wishes(dropout=dropout, annealed_slope=annealed_slope), fused=backend != "reference")
         with torch.enable_grad():
             values: dict[Any, Tensor] = {name: self.parameter(name).to(like.dtype) for name in self._keys}
-            weights, learned = plan.weights(values), plan.learned(values | {SMOOTHING: like})
+            weights, learned = plan.weights(values), plan.learned(values | self._annealed(like))
         lines = explanation(plan, weights, learned, steps, batch, like.device, backend, self.memory_budget)
         print(*lines, sep="\n", file=file)
 
@@ -215,9 +249,8 @@ class Model(NetworkParameters):
             sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
         added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
         no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
-        wishes = Wishes(
-            record, count, COUNT_MASK in sources, added, no_grad, tuple(dict.fromkeys(ids(spike_times, "spike_times")))
-        )
+        timed = tuple(dict.fromkeys(ids(spike_times, "spike_times")))
+        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad, timed, *self._modes())
         plan = self._planner.plan(wishes, fused=backend != "reference")
         kept = valid_steps(graph, sources, steps, like.dtype)
         if state is not None:
@@ -232,10 +265,11 @@ class Model(NetworkParameters):
             sources[KEYS] = Keys((steps, batch, KEY_BYTES), first, f"background {stream}")
         for name in self._planner.stopped & sources.keys():
             sources[name] = x.detach() if isinstance(x := sources[name], Tensor) else x
+        if plan.dropouts:
+            sources |= dropout_inputs(graph, plan.dropouts, sources, seed, first, steps, batch)
         if CLOCK in plan.program.inputs:
             sources[CLOCK] = like.expand(steps, batch, 1)
-        if graph.learned_delays:
-            sources[SMOOTHING] = like.new_full((), smoothing_decay(self._smoothing_ms / graph.dt_ms))
+        sources |= self._annealed(like)
 
         if wishes not in self._captured or self._captured[wishes][0] is not plan:
             self._captured[wishes] = plan, CapturedCalls()

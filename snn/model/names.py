@@ -15,6 +15,8 @@ class Purpose(StrEnum):
     """A second link of a projection that shares its synapse, for recording that projection alone."""
     SPIKE_EDIT = auto()
     """An input, and its link, of an intervention by its index."""
+    DROPOUT = auto()
+    """An input, and its link, of a projection."""
     MASK = auto()
     """The link of a (mask, group) pair."""
     TALLY = auto()
@@ -46,6 +48,10 @@ DT = Internal(Purpose.DT)
 """The constant that holds the time step, in ms."""
 SMOOTHING = Internal(Purpose.SMOOTHING)
 """The constant, supplied by each call, that sets how widely learned delays are smoothed."""
+SLOPE = Internal(Purpose.SURROGATE, "slope")
+"""The surrogate's slope. Each call supplies it, if the model has a `surrogate_slope`."""
+ANNEALED = (SMOOTHING, SLOPE)
+"""The constants that may change from call to call, without being parameters. New values compile nothing."""
 
 
 def is_internal(name: Hashable) -> bool:

@@ -14,6 +14,7 @@ from snn.graph.shapes import for_each_cell
 from snn.kernels import Program
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import DelayedWeight
+from snn.model.dropout import Dropout
 from snn.model.fingerprint import Fingerprint, fingerprint
 from snn.model.formulas import Formula
 from snn.model.interventions import ScaleProjection
@@ -43,6 +44,8 @@ class Plan:
     """By link, for those whose delays are learned."""
     shapes: ResultShapes | None
     """None if the cells of every input and population form a row."""
+    dropouts: Mapping[str, Dropout]
+    """By projection."""
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
 
@@ -52,6 +55,9 @@ class Plan:
         for scale in scales:
             for link in (link for link, owner in self.owners.items() if owner.id == scale.projection_id):
                 weights[link] = weights[link] * scale.factor
+        for link, owner in self.owners.items() if self.dropouts else ():
+            if (copy := self.dropouts.get(owner.id)) and copy.probability:
+                weights[link] = weights[link] * (1 / (1 - copy.probability))
         for link, delayed in self.delayed_weights.items():
             weights[link] = delayed.stacked(weights[link], values[delayed.parameter])
         return weights
@@ -104,6 +110,7 @@ class Plan:
         return self._stack(name, self.constants[key] | learned, like)
 
     def _stack(self, name: str, constants: Tensors, like: Tensor) -> Tensor:
-        group, values = self.program.groups[name], self.steps[name].body.initial(constants)
+        group, values = self.program.groups[name], self.steps[name].initial(constants)
         zero = like.new_zeros(1, group.size)
-        return torch.stack([zero + values.get(k, 0.0) for k in group.states]) if group.states else zero[None][:0]
+        rows = [zero + values.get(k, 0.0) for k in group.states]
+        return torch.stack(torch.broadcast_tensors(*rows)) if rows else zero[None][:0]

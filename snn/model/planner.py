@@ -27,6 +27,10 @@ class Wishes(NamedTuple):
     no_grad: bool = False
     """Whether a user's step runs without gradients. Built-in steps do the same either way, so they share one plan."""
     spike_times: tuple[str, ...] = ()
+    dropout: bool = False
+    """Whether projections drop their sources. A network without dropout has one plan for both modes."""
+    annealed_slope: bool = False
+    """Whether each call supplies the surrogate's slope."""
 
 
 class Planner:
@@ -40,6 +44,7 @@ class Planner:
         neurons = (population.neuron for population in self.graph.populations.values())
         models = (*neurons, *(projection.synapse for projection in self.graph.projections.values()), self.surrogate)
         self.has_custom_steps = not all(is_built_in(type(model)) for model in models if model is not None)
+        self.has_dropout = any(projection.dropout for projection in self.graph.projections.values())
         self._plans: dict[Hashable, tuple[Plan, list[Fingerprint]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -50,8 +50,10 @@ class ResultShapes(NamedTuple):
     history: Shapes
 
     @classmethod
-    def of(cls, graph: Graph, program: Program, recorded: Mapping[str, str]) -> "ResultShapes | None":
-        """For a program that records these signals by name. None if every signal is a row already."""
+    def of(
+        cls, graph: Graph, program: Program, recorded: Mapping[str, str], copies: Mapping[str, str]
+    ) -> "ResultShapes | None":
+        """For a program that records and copies these signals, by name. None if every signal is a row already."""
         signals = {name: signal.cell_shape for name, signal in graph.signals.items()}
         if all(len(shape) <= 1 for shape in signals.values()):
             return None
@@ -62,7 +64,7 @@ class ResultShapes(NamedTuple):
             populations,
             {},
             {state: shape for name, shape in populations.items() for state in program.groups[name].states},
-            signals,
+            signals | {name: signals[signal] for name, signal in copies.items()},
         )
 
     def restore(self, results: Sequence[Tensors]) -> list[Tensors]:

@@ -73,6 +73,8 @@ def signature(graph: Graph) -> str:
             wiring[k.id] += [encode(k.delays)[0], encode(graph.connectivity(k.weight).parameter_entries())[0]]
         if k.learned_delay:  # their values may differ, as weights may
             wiring[k.id] += ["learned", graph.delay_limits(k)[1]]
+        if k.dropout and graph.delay_limits(k)[1]:  # it has a history of its own
+            wiring[k.id] += ["dropout"]
     return digest([graph.dt_ms, cells, wiring])
 
 

@@ -1,9 +1,11 @@
 """The step function of one kernel group: synapses, then the neuron, then the sums over time."""
 
+import math
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,31 +16,36 @@ from snn.dynamics.probe import probe
 from snn.graph.elements import Population
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import smoothed
+from snn.model.dropout import Dropout
 from snn.model.names import DT, SMOOTHING, Internal, Purpose
 from snn.model.synapses import SynapseUse
 
 
 @dataclass(frozen=True)
 class Tally:
-    """A state that follows a signal: its sum over time, perhaps under a mask, or its last value."""
+    """A state that follows a signal: its sum or its maximum over time, perhaps under a mask, or its last value."""
 
     signal: str
     mask: Name | None = None
-    last: bool = False
+    operation: Literal["sum", "max", "last"] = "sum"
     compensated: bool = False
     """Carry each addition's rounding error into the next (Kahan). A long sum of like terms would otherwise drift."""
 
     @cached_property
     def name(self) -> Internal:
-        return Internal(Purpose.TALLY, (self.signal, self.mask, self.last))
+        return Internal(Purpose.TALLY, (self.signal, self.mask, self.operation))
 
     @property
     def states(self) -> tuple[Internal, ...]:
         return (self.name, Internal(Purpose.ROUNDING_ERROR, self.name)) if self.compensated else (self.name,)
 
-    def advance(self, state: Tensors, value: Tensor) -> Tensors:
+    def advance(self, state: Tensors, value: Tensor, valid: Tensor | None) -> Tensors:
+        if self.operation == "max":  # of equal values the first gets the gradient, and a NaN stays for good
+            higher = (value > state[self.name]) | value.isnan()
+            return {self.name: torch.where(higher if valid is None else higher & (valid > 0), value, state[self.name])}
+        value = value if valid is None else value * valid
         if not self.compensated:
-            return {self.name: value if self.last else state[self.name] + value}
+            return {self.name: value if self.operation == "last" else state[self.name] + value}
         name, error = self.states
         value = value + state[error].detach()
         total = state[name] + value
@@ -124,7 +131,7 @@ class Cells:
                 parts[kind] = parts[kind] - value if kind in parts else -value
             else:
                 parts[kind] = parts[kind] + value if kind in parts else value
-        shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)] for name in self.surrogate.rules})
+        shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)].detach() for name in self.surrogate.rules})
 
         def spike(u: Tensor) -> Tensor:
             return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)
@@ -172,14 +179,22 @@ class GroupStep:
     stopped: frozenset[str]
     no_grad: bool
     """Run the body under `torch.no_grad`, even while it is traced, since a user's step may ask which mode it is in."""
+    dropouts: tuple[Dropout, ...] = ()
+    """The copies of its signals that projections with dropout read."""
+
+    def initial(self, constants: Tensors) -> dict[Name, Tensor | float]:
+        """The starting value of each state. One that is left out starts at zero."""
+        lowest = {tally.name: -math.inf for tally in self.tallies if tally.operation == "max"}
+        return {**self.body.initial(constants), **lowest}
 
     def __call__(self, state: Tensors, drives: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
         with torch.no_grad() if self.no_grad else nullcontext():
             new, signals = self.body.advance(state, drives, constants, self.stopped)
         signals = {name: value.detach() if name in self.stopped else value for name, value in signals.items()}
         for tally in self.tallies:
-            value = signals[tally.signal]
-            if tally.mask:
-                value = value * drives[Internal(Purpose.MASK, (tally.mask, self.name))]
-            new |= tally.advance(state, value)
+            valid = drives[Internal(Purpose.MASK, (tally.mask, self.name))] if tally.mask else None
+            new |= tally.advance(state, signals[tally.signal], valid)
+        for copy in self.dropouts:
+            value = signals[copy.source]
+            signals[copy.signal] = torch.where(drives[copy.mask] > 0, value, 0.0) if copy.mask else value
         return {name: new[name] for name in self.states}, {name: signals[name] for name in self.signals}

@@ -145,6 +145,7 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
             delay = ["learned delay", "{:g} to {:g} ms".format(*graph.delay_bounds(link.learned_delay))]
         if isinstance(connectivity := graph.connectivity(link.weight), Convolution):
             steps += textwrap.wrap(connectivity.describe(), 24)
+        steps += [f"dropout {link.dropout:g}"] if link.dropout else []
         label = "\n".join([*steps, type(link.synapse).__name__, *delay])
         wires.append(_Wire(start, ("population", link.target), link.port, label, link.enabled))
     for name, signal in graph.outputs.items():
