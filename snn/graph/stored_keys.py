@@ -59,6 +59,9 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     "cosine": ("epochs", "warmup_epochs", "floor"),
     "step": ("gamma", "every"),
     "delay_smoothing": ("width_ms", "epochs"),
+    "rate_target": ("signals", "strength", "target_hz", "floor_hz", "ceiling_hz"),
+    "one_cycle": ("epochs", "rise", "start", "floor"),
+    "slope_annealing": ("start", "end", "epochs"),
     # The interventions in a simulation's metrics.json, by their "kind".
     "drop_spikes": ("population_id", "probability", "seed"),
     "add_poisson_spikes": ("population_id", "rate_hz", "seed"),

@@ -1,4 +1,4 @@
-"""Checks what a model is called with. Values are not scanned, so nothing here waits for a GPU, except a mask."""
+"""Checks what a model is called with. Values are not scanned, so nothing here waits for a GPU, but a float mask."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -67,7 +67,10 @@ def checked_mask(what: str, mask: Any, shape: tuple[int, int], like: Tensor) -> 
 
 
 def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torch.dtype) -> dict[str, Tensor]:
-    """How many steps each mask keeps, shaped (batch, 1). Refuses an empty window, or a duration the run lacks."""
+    """How many steps each mask keeps, shaped (batch, 1). Refuses a duration that the run lacks.
+
+    On the CPU it refuses an empty window too. On a GPU that check would wait for the device, so a mean is NaN instead.
+    """
     counts: dict[str, Tensor] = {}
     for op in graph.operations.values():
         if op.duration_s is not None and abs(op.duration_s * 1000 / graph.dt_ms - steps) > 0.5 + 1e-6:
@@ -77,7 +80,7 @@ def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torc
             )
         if op.mask and op.mask not in counts:
             counts[op.mask] = kept = inputs[op.mask].sum(0, dtype=dtype)
-            if not kept.all():
+            if kept.is_cpu and not kept.all():
                 empty = (kept[:, 0] == 0).nonzero()[:10, 0].tolist()
                 mask = graph.origin(op.mask)
                 raise SnnError(f"{op.id!r} has an empty window: mask {mask!r} has no valid step in samples {empty}")

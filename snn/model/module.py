@@ -117,21 +117,20 @@ class Model(NetworkParameters):
         return self._planner.surrogate
 
     @property
-    def surrogate_slope(self) -> float | None:
-        """A slope for the surrogate of every population, in place of its own; by default None.
+    def slope_factor(self) -> float:
+        """Multiplies the slope of every population's surrogate; by default 1.
 
-        Changing it from one number to another compiles nothing. It is not stored with the weights.
+        Once it has been set, changing it compiles nothing. It is not stored with the weights.
         """
-        return self._slope
+        return 1.0 if self._slope is None else self._slope
 
-    @surrogate_slope.setter
-    def surrogate_slope(self, slope: float | None) -> None:
-        if slope is not None:
-            if (slope := scalar(slope, "1", "surrogate_slope")) <= 0:
-                raise SnnError(f"surrogate_slope: expected a positive number or None, got {slope:g}")
-            if self.surrogate and "slope" not in self.surrogate.rules:
-                raise SnnError(f"surrogate_slope: {type(self.surrogate).__name__} has no constant called slope")
-        self._slope = slope
+    @slope_factor.setter
+    def slope_factor(self, factor: float) -> None:
+        if (factor := scalar(factor, "1", "slope_factor")) <= 0:
+            raise SnnError(f"slope_factor: expected a positive number, got {factor:g}")
+        if self.surrogate and "slope" not in self.surrogate.rules:
+            raise SnnError(f"slope_factor: {type(self.surrogate).__name__} has no constant called slope")
+        self._slope = factor
 
     def _annealed(self, like: Tensor) -> dict[Any, Tensor]:
         """The present value of each constant in `ANNEALED` that this model's calls supply."""

@@ -25,6 +25,7 @@ class Purpose(StrEnum):
     """A state that compensates a tally."""
     DT = auto()
     SMOOTHING = auto()
+    SLOPE = auto()
     SURROGATE = auto()
     """A constant of the surrogate, by its name."""
 
@@ -48,8 +49,8 @@ DT = Internal(Purpose.DT)
 """The constant that holds the time step, in ms."""
 SMOOTHING = Internal(Purpose.SMOOTHING)
 """The constant, supplied by each call, that sets how widely learned delays are smoothed."""
-SLOPE = Internal(Purpose.SURROGATE, "slope")
-"""The surrogate's slope. Each call supplies it, if the model has a `surrogate_slope`."""
+SLOPE = Internal(Purpose.SLOPE)
+"""The constant that multiplies the surrogate's slope. Each call supplies it, once `Model.slope_factor` is set."""
 ANNEALED = (SMOOTHING, SLOPE)
 """The constants that may change from call to call, without being parameters. New values compile nothing."""
 

@@ -30,7 +30,7 @@ class Wishes(NamedTuple):
     dropout: bool = False
     """Whether projections drop their sources. A network without dropout has one plan for both modes."""
     annealed_slope: bool = False
-    """Whether each call supplies the surrogate's slope."""
+    """Whether each call supplies a factor for the surrogate's slope."""
 
 
 class Planner:

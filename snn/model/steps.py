@@ -17,7 +17,7 @@ from snn.graph.elements import Population
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import smoothed
 from snn.model.dropout import Dropout
-from snn.model.names import DT, SMOOTHING, Internal, Purpose
+from snn.model.names import DT, SLOPE, SMOOTHING, Internal, Purpose
 from snn.model.synapses import SynapseUse
 
 
@@ -131,7 +131,9 @@ class Cells:
                 parts[kind] = parts[kind] - value if kind in parts else -value
             else:
                 parts[kind] = parts[kind] + value if kind in parts else value
-        shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)].detach() for name in self.surrogate.rules})
+        shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)] for name in self.surrogate.rules})
+        if SLOPE in constants:
+            shape.slope = shape.slope * constants[SLOPE].detach()
 
         def spike(u: Tensor) -> Tensor:
             return self.surrogate.spike(u, shape) if self.population.spiking else torch.zeros_like(u)

@@ -115,10 +115,10 @@ def test_a_new_slope_acts_as_a_new_surrogate_and_traces_nothing(monkeypatch):
         value_and_gradients(snn.Model(bundle, backend="reference", surrogate=snn.FastSigmoid(slope=slope)), x)
         for slope in slopes
     ]
-    model = snn.Model(bundle, surrogate=snn.FastSigmoid(slope=30.0))
+    model = snn.Model(bundle, surrogate=snn.FastSigmoid(slope=4.0))
     for slope, wanted in zip(slopes, expected, strict=True):
-        model.surrogate_slope = slope
+        model.slope_factor = slope / 4
         torch.testing.assert_close(value_and_gradients(model, x), wanted)
         monkeypatch.setattr("snn.kernels.fused.schedule.trace", None)
-    with pytest.raises(snn.SnnError, match="surrogate_slope: expected a positive"):
-        model.surrogate_slope = 0
+    with pytest.raises(snn.SnnError, match="slope_factor: expected a positive"):
+        model.slope_factor = 0
