@@ -15,13 +15,19 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "snn.graph.recipe": (
+        "Activity",
         "AdamW",
         "CosineSchedule",
         "CrossEntropy",
         "DelaySmoothing",
         "MeanSquaredError",
+        "Objective",
+        "OneCycleSchedule",
         "ParameterGroup",
         "PoissonLikelihood",
+        "RateTarget",
+        "Regularizer",
+        "SlopeAnnealing",
         "SpikeBudgetPenalty",
         "StepSchedule",
         "StopGradient",

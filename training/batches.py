@@ -46,15 +46,25 @@ Samples = Snapshot | ArraySamples
 class Share:
     """One process's part of a batch."""
 
-    def __init__(self, batch: Batch, samples: int, weight: float) -> None:
+    def __init__(self, batch: Batch, samples: int, weight: float = 1.0, processes: int = 1) -> None:
         self.batch = batch
         self.samples = samples
         """0 if the batch ran out before this process, which then runs a stand-in to keep in step."""
         self.weight = weight
         """The factor on its mean loss that makes the mean over processes the whole batch's."""
+        self.processes = processes
 
     def to(self, device: torch.device, **_: Any) -> "Share":
-        return Share(self.batch.to(device), self.samples, self.weight)
+        return Share(self.batch.to(device), self.samples, self.weight, self.processes)
+
+    def batch_mean(self, values: Tensor) -> Tensor:
+        """The mean of (batch, ...) values over all processes. Its gradient is that of this process's own mean."""
+        own = values.mean(0)
+        if self.processes == 1:
+            return own
+        whole = own.detach() * (self.weight / self.processes)
+        torch.distributed.all_reduce(whole)
+        return whole + (own - own.detach())
 
 
 class _Request(NamedTuple):
@@ -62,6 +72,7 @@ class _Request(NamedTuple):
     epoch: int
     samples: int
     weight: float
+    processes: int
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ class _Encode(Dataset):
 
     def __getitem__(self, request: _Request) -> Share:
         batch = self.source.batch(request.positions, epoch=request.epoch, augment=self.augment)
-        return Share(batch, request.samples, request.weight)
+        return Share(batch, request.samples, request.weight, request.processes)
 
 
 @dataclass(frozen=True)
@@ -101,7 +112,8 @@ class _Plan:
         for start in range(done * self.batch_size, end, self.batch_size):
             whole = order[start : start + self.batch_size]
             own = whole[rank::processes]
-            yield _Request(own if len(own) else whole[:1], epoch, len(own), len(own) * processes / len(whole))
+            weight = len(own) * processes / len(whole)
+            yield _Request(own if len(own) else whole[:1], epoch, len(own), weight, processes)
 
 
 class ResumableBatches:

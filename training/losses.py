@@ -4,12 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snn.errors import SnnError
 from snn.graph import Graph
-from snn.graph.recipe import CrossEntropy, PoissonLikelihood, SpikeBudgetPenalty
-from snn.graph.recipe_terms import Objective
+from snn.graph.recipe import MeanSquaredError, Objective, PoissonLikelihood
 from snn.inputs.targets import Target
 
 
@@ -24,23 +22,17 @@ def objective_loss(objective: Objective, output: Tensor, target: Tensor, mask: T
     mask = mask if output.dim() == 3 else None
     if mask is not None:  # whatever the padding holds must not reach a gradient
         output = torch.where(mask[..., None], output, 0.0)
-    if isinstance(objective, CrossEntropy):
-        if output.dim() == 2:
-            return functional.cross_entropy(output, target)
-        labels = target.expand(output.shape[:2])
-        losses = functional.cross_entropy(output.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
-    else:
-        if output.shape[-1] == 1 and (target.dim() == 1 or target.shape == output.shape[:-1]):
-            target = target[..., None]
-        poisson = isinstance(objective, PoissonLikelihood)
-        losses = (output.exp() - target * output if poisson else (output - target).square()).mean(-1)
-    return _time_mean(losses, mask).mean()
-
-
-def budget_penalty(penalty: SpikeBudgetPenalty, counts: list[Tensor], seconds: float | Tensor) -> Tensor:
-    """`counts` holds the (batch, cells) spike totals of each signal, over `seconds`: one time, or one a sample."""
-    rates = torch.stack([count.mean(1) for count in counts]) / seconds
-    return penalty.strength * torch.relu(rates - penalty.ceiling_hz).square().mean()
+    losses = objective.loss(output, target, mask)
+    axes = output.shape[:-1]
+    if isinstance(losses, Tensor) and losses.shape[: len(axes)] == axes:
+        losses = losses.flatten(len(axes)).mean(-1) if losses.dim() > len(axes) else losses
+        return (_time_mean(losses, mask) if len(axes) == 2 else losses).mean()
+    if not isinstance(losses, Tensor) or losses.shape not in ((), axes[-1:]):
+        raise SnnError(
+            f"{type(objective).__name__}.loss must return one number, or a tensor that starts with the axes "
+            f"{tuple(axes)} of its output; got {getattr(losses, 'shape', losses)}"
+        )
+    return losses.mean()
 
 
 def predicted_labels(output: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -75,12 +67,12 @@ def check_target(objective: Objective, graph: Graph, targets: Mapping[str, Targe
         expected = f"{steps} steps" if output.is_sequence else "one value a sample"
         raise SnnError(f"{what} has a value at each of {len(values)} steps, but the output has {expected}")
     trailing = values.shape[1 + per_step :]
-    if isinstance(objective, CrossEntropy):
+    if objective.classifies:
         if values.dtype.kind not in "biu" or trailing:
             raise SnnError(f"{what} must hold integer labels; got {values.dtype} of shape {values.shape}")
         if values.min() < 0 or values.max() >= output.width:
             raise SnnError(f"{what} must lie in 0 to {output.width - 1}; got labels {values.min()} to {values.max()}")
-    elif (trailing or (1,)) != output.cell_shape:
+    elif isinstance(objective, MeanSquaredError | PoissonLikelihood) and (trailing or (1,)) != output.cell_shape:
         size = f"{output.width} wide" if len(output.cell_shape) == 1 else f"shaped {output.cell_shape}"
         raise SnnError(f"{what} must be {size}, like the output; got shape {values.shape}")
     elif isinstance(objective, PoissonLikelihood) and values.min() < 0:

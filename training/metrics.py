@@ -24,14 +24,13 @@ class SampleMeans(Metric):
         self.names = list(names)
         self.add_state("sums", torch.zeros(len(names) + 1), dist_reduce_fx="sum")
 
-    def update(self, totals: Sequence[Tensor], samples: int) -> None:
-        """Add the totals of `samples` samples, one for each name."""
-        if samples:
-            self.sums.add_(torch.stack([*totals, self.sums.new_full((), samples)]))
+    def update(self, totals: Tensor) -> None:
+        """Add a sum over samples for each name, followed by the number of those samples."""
+        self.sums.add_(totals)
 
     def restore(self, sums: Tensor, first_process: bool) -> None:
         """Go on from the `sums` of all processes together. One process takes them, so that they count once."""
-        self.update(sums[:-1].to(self.sums).unbind(), int(sums[-1]) if first_process else 0)
+        self.update(sums.to(self.sums) * first_process)
 
     def compute(self) -> dict[str, float]:
         *totals, samples = self.sums.tolist()

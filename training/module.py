@@ -4,8 +4,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import reduce
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -17,12 +16,10 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 
 from snn.errors import SnnError
 from snn.graph import Bundle, load_bundle
-from snn.graph.recipe import CrossEntropy, TrainSpec
+from snn.graph.recipe import TrainSpec
 from snn.graph.recipe_checks import trained_parameters
-from snn.inputs import Batch
 from snn.model import Model, Run
 from snn.storage import read_checkpoint
-from snn.training import losses
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
@@ -32,6 +29,7 @@ from snn.training.metrics import SampleMeans, activity_problems
 from snn.training.optimizer import build_optimizer, seek_schedule, with_schedule
 from snn.training.private import QuickHooksModule, batches_per_epoch
 from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint
+from snn.training.scoring import Scorer
 from snn.units import ms
 
 _LARGEST_CONFUSION = 100  # classes
@@ -61,16 +59,10 @@ class SpikingModule(QuickHooksModule):
         for name in self.graph.parameters:
             self.model.parameter(name).requires_grad_(name in trained)
         self._trained = [name for name in self.graph.parameters if name in trained]
-        self._spiking = tuple(name for name, population in self.graph.populations.items() if population.spiking)
-        self._masks = [name for name, declared in self.graph.inputs.items() if declared.signal_type == "mask"]
-        self._classifiers = [objective for objective in self.recipe.objectives if isinstance(objective, CrossEntropy)]
-
-        accuracies = [
-            f"accuracy/{o.prediction}/{o.target}" if i else "accuracy" for i, o in enumerate(self._classifiers)
-        ]
-        names = ["loss", *accuracies, *(f"rate_hz/{name}" for name in self._spiking)]
-        self.means = nn.ModuleDict({f"{stage}_": SampleMeans(names) for stage in ("train", "val", "test")})
-        classes = self.graph.outputs[self._classifiers[0].prediction].width if self._classifiers else math.inf
+        self.scorer = Scorer(self.graph, self.recipe)
+        self.means = nn.ModuleDict({f"{stage}_": SampleMeans(self.scorer.names) for stage in ("train", "val", "test")})
+        classifiers = self.scorer.classifiers
+        classes = self.graph.outputs[classifiers[0].prediction].width if classifiers else math.inf
         small = classes <= _LARGEST_CONFUSION
         self.confusion = MulticlassConfusionMatrix(int(classes), validate_args=False) if small else None
 
@@ -78,7 +70,7 @@ class SpikingModule(QuickHooksModule):
         """Those of the latest epoch's last update, before clipping."""
         self.problems: dict[tuple[str, str], str] = {}
         self._confusion_matrix: list[list[int]] | None = None
-        self._pending: list[tuple[Tensor, list[Tensor], int]] = []  # the batches whose update is still to be made
+        self._pending: list[tuple[Tensor, Tensor]] = []  # the batches whose update is still to be made
         self._resumed_sums: Tensor | None = None
         settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
         # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
@@ -86,11 +78,14 @@ class SpikingModule(QuickHooksModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **options: Any) -> Self:  # type: ignore[override]
-        """The network that a checkpoint holds, on the CPU. `options` are `backend` and `memory_budget`."""
+        """The network that a checkpoint holds, on the CPU and in evaluation mode.
+
+        `options` are `backend` and `memory_budget`.
+        """
         saved = read_checkpoint(checkpoint_path)["snnfuse"]
         module = cls(Bundle.from_payload(saved["bundle"]), saved["protocol"]["seeds"]["execution"], **options)
         module.model.load_weights(saved["weights"])
-        return module
+        return module.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Run:
         return self.model(*args, **kwargs)
@@ -100,6 +95,8 @@ class SpikingModule(QuickHooksModule):
             raise SnnError("a SpikingModule takes its data from a SnapshotData; pass one as datamodule=")
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
+        for term in (*self.recipe.objectives, *self.recipe.regularizers) if stage != "predict" else ():
+            term.check_registered()
         check_pruning_callbacks(self.trainer)
         self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
         self._confusion_matrix, self._pending, self._resumed_sums = None, [], None
@@ -114,6 +111,7 @@ class SpikingModule(QuickHooksModule):
     on_validation_start = on_test_start = on_fit_start
 
     def on_train_start(self) -> None:
+        self.model.train()  # Lightning leaves the mode as it finds it, and dropout must not stay off unnoticed.
         self._updated: dict[str, nn.Parameter] = {}
         for name in self._trained:
             self._updated |= self.model.stored_parameters(name)
@@ -124,8 +122,9 @@ class SpikingModule(QuickHooksModule):
                 seek_schedule(config.scheduler, self.global_step)
 
     def training_step(self, share: Share, index: int) -> Tensor:
-        loss, totals = self._step(share, "train_", index)
-        self._pending.append((loss.detach(), totals, share.samples))
+        with self._annealed(training=True):
+            loss, totals, _ = self.scorer(self.model, share, self._seed(self.current_epoch, index))
+        self._pending.append((loss.detach(), totals))
         return loss if share.weight == 1 else loss * share.weight
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -134,14 +133,15 @@ class SpikingModule(QuickHooksModule):
             super().backward(loss, *args, **kwargs)
 
     def validation_step(self, share: Share, index: int) -> None:
-        self._means("val_").update(self._step(share, "val_", index)[1], share.samples)
+        self._evaluate(share, "val_", index)
 
     def test_step(self, share: Share, index: int) -> None:
-        self._means("test_").update(self._step(share, "test_", index)[1], share.samples)
+        self._evaluate(share, "test_", index)
 
     def predict_step(self, share: Share, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         """The samples' indices in the snapshot, and every output."""
-        outputs = self._run(share, "test_", index).outputs
+        with self._annealed(training=False):
+            outputs = self.model(share.batch.inputs, record="none", seed=self._seed(-1, index)).outputs
         axes = {name: int(signal.is_sequence) for name, signal in self.graph.outputs.items()}
         own = {name: value.narrow(axes[name], 0, share.samples).cpu() for name, value in outputs.items()}
         return share.batch.indices[: share.samples], own
@@ -149,64 +149,39 @@ class SpikingModule(QuickHooksModule):
     def _means(self, stage: str) -> SampleMeans:
         return cast(SampleMeans, self.means[stage])
 
-    def _valid_steps(self, batch: Batch) -> Tensor | None:
-        """The (time, batch) steps that are not padding: the snapshot's, or those that any mask input keeps."""
-        if batch.mask is not None or not self._masks:
-            return batch.mask
-        return reduce(torch.logical_or, (cast(Tensor, batch.inputs[name]).bool() for name in self._masks))
+    def _evaluate(self, share: Share, stage: str, index: int) -> None:
+        with self._annealed(training=False):
+            _, totals, predicted = self.scorer(self.model, share, self._seed(-1, index))
+        self._means(stage).update(totals)
+        if self.confusion is not None and predicted is not None and predicted.dim() == 1:
+            labels = share.batch.targets[self.scorer.classifiers[0].target]
+            self.confusion.update(predicted[: share.samples], labels[: share.samples])
 
-    def _run(self, share: Share, stage: str, index: int, valid: Tensor | None = None) -> Run:
-        epoch = self.current_epoch if stage == "train_" else -1
-        noise_seed = zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
-        with self._smoothing(stage) if self.graph.learned_delays else nullcontext():
-            return self.model(share.batch.inputs, record="none", count=self._spiking, count_mask=valid, seed=noise_seed)
+    def _seed(self, epoch: int, index: int) -> int:
+        """For a batch's noise and dropout. It depends on no earlier draw, so a resumed run has the same."""
+        return zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
 
     @contextmanager
-    def _smoothing(self, stage: str) -> Iterator[None]:
+    def _annealed(self, *, training: bool) -> Iterator[None]:
         """Only training smooths delays, so that every score is that of the network which a checkpoint holds."""
-        own = self.model.delay_smoothing
-        if stage != "train_":
-            self.model.delay_smoothing = 0 * ms
-        elif self.recipe.delay_smoothing:
-            self.model.delay_smoothing = self.recipe.delay_smoothing.at(self.global_step, self._updates_per_epoch)
+        model, recipe, values = self.model, self.recipe, {}
+        if training:
+            terms = {"delay_smoothing": recipe.delay_smoothing, "slope_factor": recipe.slope_annealing}
+            values = {name: term.at(self.global_step, self._updates_per_epoch) for name, term in terms.items() if term}
+        elif self.graph.learned_delays:
+            values = {"delay_smoothing": 0 * ms}
+        own = {name: getattr(model, name) for name in values}
         try:
+            for name, value in values.items():
+                setattr(model, name, value)
             yield
         finally:
-            self.model.delay_smoothing = own
-
-    def _step(self, share: Share, stage: str, index: int) -> tuple[Tensor, list[Tensor]]:
-        """The batch's loss, and each metric's total over its samples."""
-        batch, valid = share.batch, self._valid_steps(share.batch)
-        run = self._run(share, stage, index, valid)
-        steps = next(iter(batch.inputs.values())).shape[0] if valid is None else valid.sum(0)
-        seconds = steps * self.graph.dt_ms / 1000  # one number, or one for each sample
-        terms: list[Tensor] = []
-        totals: list[Tensor] = []
-        for objective in self.recipe.objectives:
-            output, target = run.outputs[objective.prediction], batch.targets[objective.target]
-            if (axes := len(self.graph.outputs[objective.prediction].cell_shape)) > 1:
-                output, target = output.flatten(-axes), target.flatten(-axes)
-            mask = batch.mask if objective.mask is None else cast(Tensor, batch.inputs[objective.mask])
-            term = losses.objective_loss(objective, output, target, mask)
-            terms.append(term if objective.weight == 1 else objective.weight * term)
-            if isinstance(objective, CrossEntropy):
-                predicted = losses.predicted_labels(output.detach(), target, mask)
-                if not totals and stage != "train_" and self.confusion is not None and target.dim() == 1:
-                    self.confusion.update(predicted[: share.samples], target[: share.samples])
-                totals.append(losses.correct_samples(predicted, target, mask))
-        for penalty in self.recipe.regularizers:
-            counts = [run.counts[self.graph.signals[signal].owner].flatten(1) for signal in penalty.signals]
-            stated = self.recipe.presentation_ms
-            terms.append(losses.budget_penalty(penalty, counts, stated / 1000 if stated else seconds))
-        loss = sum(terms[1:], terms[0])
-        for name in self._spiking:
-            spikes, size = run.counts[name].detach().flatten(1), self.graph.populations[name].size
-            totals.append(spikes.sum() / (size * seconds) if valid is None else (spikes.mean(1) / seconds).sum())
-        return loss, [loss.detach() * share.samples, *totals]
+            for name, value in own.items():
+                setattr(model, name, value)
 
     def on_train_epoch_end(self) -> None:
         means = self._log_epoch("train_")
-        rates = {name: means[f"rate_hz/{name}"] for name in self._spiking if means}
+        rates = {name: means[f"rate_hz/{name}"] for name in self.scorer.spiking if means}
         for key, message in activity_problems(self.graph, rates).items():
             if key not in self.problems:
                 self.problems[key] = f"epoch {self.current_epoch}: {message}"
@@ -250,11 +225,11 @@ class SpikingModule(QuickHooksModule):
         parameters = self._updated
         if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
             self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
-        loss = sum((later for later, _, _ in self._pending[1:]), self._pending[0][0])
+        loss = sum((later for later, _ in self._pending[1:]), self._pending[0][0])
         check_and_clip(parameters, loss, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
         # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
-        for _, totals, samples in self._pending:
-            self._means("train_").update(totals, samples)
+        for _, totals in self._pending:
+            self._means("train_").update(totals)
         self._pending.clear()
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:

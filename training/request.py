@@ -14,7 +14,6 @@ from snn.errors import SnnError
 from snn.execution.sources import load_network
 from snn.execution.spec import ExecutionSpec
 from snn.graph import Bundle
-from snn.graph.recipe import CrossEntropy
 from snn.graph.recipe_terms import check_count
 from snn.inputs import DatasetSnapshotBinding, resolve_target_array_bindings
 from snn.inputs.resolve import check_dense_size
@@ -71,7 +70,7 @@ class TrainResult:
     """What a run ends with. Tensors are by parameter id, on the CPU."""
 
     model: Model
-    """With the last update's weights or, under weight averaging, their average."""
+    """In evaluation mode, with the last update's weights or, under weight averaging, their average."""
     parameters: dict[str, Tensor]
     best_parameters: dict[str, Tensor]
     """Those that had the best score."""
@@ -144,7 +143,7 @@ def _result(trainer: Trainer, module: SpikingModule, folder: Path, kept: bool) -
         module.model.load_weights(stored["weights"])  # Lightning loads the average only if there was more to train.
     weights = module.model.weights()
     return TrainResult(
-        model=module.model,
+        model=module.model.eval(),
         parameters=weights,
         best_parameters=weights if best is None else read_checkpoint(best)["snnfuse"]["weights"],
         gradients={name: gradient.cpu() for name, gradient in module.gradients.items()},
@@ -185,7 +184,7 @@ def _training_data(spec: ExecutionSpec, bundle: Bundle) -> DatasetSnapshotBindin
     targets = {}
     for objective in bundle.training.objectives:
         tensor, output = tensors[objective.target], bundle.graph.outputs[objective.prediction]
-        per_sample = () if isinstance(objective, CrossEntropy) else output.cell_shape
+        per_sample = () if objective.classifies else output.cell_shape
         per_step = tensor.dim() > 1 and tensor.shape != (axes[1], *per_sample) and tensor.shape[1] == axes[1]
         targets[objective.target] = Target(objective.target, tensor.numpy(), int(per_step))
     arrays = {**inputs, **tensors}

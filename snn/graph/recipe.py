@@ -1,5 +1,6 @@
 """`TrainSpec`: what to optimise and how. It is compiled into a bundle and checked against the graph."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,33 +10,36 @@ from snn.errors import SnnError
 from snn.graph.codec import encode_model, record_type
 from snn.graph.graph import Graph
 from snn.graph.recipe_checks import check_recipe, default_groups, resolve_objective, with_delay_group
-from snn.graph.recipe_terms import (
-    AdamW,
-    CosineSchedule,
+from snn.graph.recipe_losses import (
+    Activity,
     CrossEntropy,
-    DelaySmoothing,
+    LossTerm,
     MeanSquaredError,
     Objective,
-    ParameterGroup,
     PoissonLikelihood,
+    RateTarget,
+    Regularizer,
     SpikeBudgetPenalty,
-    StepSchedule,
-    StopGradient,
-    Term,
     UpperRatePenalty,
-    check_count,
-    check_number,
 )
+from snn.graph.recipe_schedules import CosineSchedule, DelaySmoothing, OneCycleSchedule, SlopeAnnealing, StepSchedule
+from snn.graph.recipe_terms import AdamW, ParameterGroup, StopGradient, Term, check_count, check_number
 from snn.units import Quantity, ms, scalar
 
 __all__ = [
+    "Activity",
     "AdamW",
     "CosineSchedule",
     "CrossEntropy",
     "DelaySmoothing",
     "MeanSquaredError",
+    "Objective",
+    "OneCycleSchedule",
     "ParameterGroup",
     "PoissonLikelihood",
+    "RateTarget",
+    "Regularizer",
+    "SlopeAnnealing",
     "SpikeBudgetPenalty",
     "StepSchedule",
     "StopGradient",
@@ -45,7 +49,10 @@ __all__ = [
 
 FORMAT = 1
 _OBJECTIVES = (CrossEntropy, PoissonLikelihood, MeanSquaredError)
-_SCHEDULES = (CosineSchedule, StepSchedule)
+_REGULARIZERS = (SpikeBudgetPenalty, RateTarget)
+_SCHEDULES = (CosineSchedule, OneCycleSchedule, StepSchedule)
+_ANNEALINGS: dict[str, type[Term]] = {"delay_smoothing": DelaySmoothing, "slope_annealing": SlopeAnnealing}
+_CUSTOM = "custom"  # the kind of a user's own objective or regularizer
 
 
 @dataclass(frozen=True)
@@ -59,43 +66,49 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
         surrogate: The derivative of a spike. Defaults to the model's.
         presentation_duration: What spike budgets divide counts by. Defaults to the length of the run.
         delay_smoothing: Lets learned delays feel spikes that are further than a step away, early in training.
+        slope_annealing: Sharpens or widens the surrogate as training goes on.
     """
 
     objectives: Sequence[Objective]
     parameter_groups: Sequence[ParameterGroup] = ()
     optimizer: AdamW = field(default_factory=AdamW)
-    regularizers: Sequence[SpikeBudgetPenalty] = ()
+    regularizers: Sequence[Regularizer] = ()
     stop_gradients: Sequence[StopGradient] = ()
     epochs: int = 1
     gradient_clip: float | None = None
     surrogate: Surrogate | None = None
     presentation_duration: Quantity | None = None
-    schedule: CosineSchedule | StepSchedule | None = None
+    schedule: CosineSchedule | OneCycleSchedule | StepSchedule | None = None
     delay_smoothing: DelaySmoothing | None = None
+    slope_annealing: SlopeAnnealing | None = None
 
     def __post_init__(self) -> None:
         lists: dict[str, tuple[type, ...]] = {
-            "objectives": _OBJECTIVES,
+            "objectives": (*_OBJECTIVES, Objective),
             "parameter_groups": (ParameterGroup,),
-            "regularizers": (SpikeBudgetPenalty,),
+            "regularizers": (*_REGULARIZERS, Regularizer),
             "stop_gradients": (StopGradient,),
         }
         for name, kinds in lists.items():
             terms = getattr(self, name)
-            if not isinstance(terms, Sequence) or not all(type(term) in kinds for term in terms):
+            if not isinstance(terms, Sequence) or not all(isinstance(term, kinds) for term in terms):
                 raise SnnError(f"TrainSpec: {name} must be a list of {_either(kinds)}; got {terms!r}")
             object.__setattr__(self, name, tuple(terms))
         singles: dict[str, tuple[type, ...]] = {
             "optimizer": (AdamW,),
             "surrogate": (Surrogate, type(None)),
             "schedule": (*_SCHEDULES, type(None)),
-            "delay_smoothing": (DelaySmoothing, type(None)),
+            **{name: (kind, type(None)) for name, kind in _ANNEALINGS.items()},
         }
         for name, kinds in singles.items():
             if not isinstance(getattr(self, name), kinds):
                 raise SnnError(f"TrainSpec: {name} must be {_either(kinds)}; got {getattr(self, name)!r}")
         if not self.objectives:
             raise SnnError("TrainSpec: objectives is empty; give at least one, such as CrossEntropy")
+        for term in (*self.objectives, *self.regularizers):
+            _tagged(term)  # It refuses a class that has no name to be stored under.
+        if self.slope_annealing and self.surrogate and "slope" not in self.surrogate.rules:
+            raise SnnError(f"TrainSpec: slope_annealing needs a surrogate with a slope; got {self.surrogate!r}")
         check_count(self, "epochs")
         if self.gradient_clip is not None:
             check_number(self, "gradient_clip", 0, above=True)
@@ -130,12 +143,14 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
             "objectives": [_tagged(objective) for objective in self.objectives],
             "parameter_groups": [_plain(group) for group in self.parameter_groups],
             "optimizer": _plain(self.optimizer),
-            "regularizers": [_plain(penalty) for penalty in self.regularizers],
+            "regularizers": [
+                _plain(term) if type(term) is SpikeBudgetPenalty else _tagged(term) for term in self.regularizers
+            ],
             "stop_gradients": [stop.signal for stop in self.stop_gradients],
             "surrogate": self.surrogate and encode_model(self.surrogate, fresh=fresh),
             "presentation_ms": self.presentation_ms,
             "schedule": self.schedule and _tagged(self.schedule),
-            **({"delay_smoothing": _plain(self.delay_smoothing)} if self.delay_smoothing else {}),
+            **{name: _plain(term) for name in _ANNEALINGS if (term := getattr(self, name))},
         }
 
     @classmethod
@@ -144,17 +159,19 @@ class TrainSpec(Term, stored_as="recipe", keys={"presentation_duration": "presen
             if data["format"] != FORMAT:
                 raise SnnError(f"the training recipe has format {data['format']!r}; this release reads format {FORMAT}")
             terms = {
-                "objectives": [_untagged(objective, _OBJECTIVES) for objective in data["objectives"]],
+                "objectives": [_loss_term(objective, Objective, _OBJECTIVES) for objective in data["objectives"]],
                 "parameter_groups": [ParameterGroup.from_record(group) for group in data["parameter_groups"]],
                 "optimizer": AdamW.from_record(data["optimizer"]),
-                "regularizers": [SpikeBudgetPenalty.from_record(penalty) for penalty in data["regularizers"]],
+                "regularizers": [  # A spike budget was the only kind at first, and so is stored without one.
+                    _loss_term({"kind": SpikeBudgetPenalty.stored_as, **penalty}, Regularizer, _REGULARIZERS)
+                    for penalty in data["regularizers"]
+                ],
                 "stop_gradients": [StopGradient(signal) for signal in data["stop_gradients"]],
                 "surrogate": data["surrogate"] and Surrogate.from_json(data["surrogate"]),
                 "presentation_ms": data["presentation_ms"] and data["presentation_ms"] * ms,
                 "schedule": data["schedule"] and _untagged(data["schedule"], _SCHEDULES),
             }
-            if smoothing := data.get("delay_smoothing"):
-                terms["delay_smoothing"] = DelaySmoothing.from_record(smoothing)
+            terms |= {name: kind.from_record(data[name]) for name, kind in _ANNEALINGS.items() if data.get(name)}
             return cls.from_record({key: value for key, value in data.items() if key != "format"} | terms)
         except (KeyError, TypeError, AttributeError) as error:
             raise SnnError(f"the training recipe is damaged: {type(error).__name__}: {error}") from error
@@ -169,7 +186,13 @@ def _plain(term: Term) -> dict[str, Any]:
 
 
 def _tagged(term: Term) -> dict[str, Any]:
+    if isinstance(term, LossTerm) and type(term) not in (*_OBJECTIVES, *_REGULARIZERS):
+        return {"kind": _CUSTOM, **json.loads(json.dumps(term.to_named()))}
     return {"kind": record_type(term), **_plain(term)}
+
+
+def _loss_term(data: Mapping[str, Any], role: type[LossTerm], built_in: Sequence[type[Term]]) -> Term:
+    return role.from_named(data["name"], data["values"]) if data["kind"] == _CUSTOM else _untagged(data, built_in)
 
 
 def _untagged(data: Mapping[str, Any], classes: Sequence[type[Term]]) -> Term:

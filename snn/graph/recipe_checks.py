@@ -1,7 +1,7 @@
 """Checks a training recipe against its graph, and finds the parameters that its loss can reach."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -9,7 +9,8 @@ from snn.errors import SnnError
 from snn.graph.elements import Signal
 from snn.graph.graph import Graph
 from snn.graph.learned_delays import LEARNING_RATE_STEPS
-from snn.graph.recipe_terms import CrossEntropy, Objective, ParameterGroup, SpikeBudgetPenalty, StopGradient
+from snn.graph.recipe_losses import Objective, RateTarget, Regularizer
+from snn.graph.recipe_terms import ParameterGroup, StopGradient
 
 
 class Terms(Protocol):
@@ -22,7 +23,7 @@ class Terms(Protocol):
     def parameter_groups(self) -> Sequence[ParameterGroup]: ...
 
     @property
-    def regularizers(self) -> Sequence[SpikeBudgetPenalty]: ...
+    def regularizers(self) -> Sequence[Regularizer]: ...
 
     @property
     def stop_gradients(self) -> Sequence[StopGradient]: ...
@@ -34,18 +35,31 @@ def check_recipe(spec: Terms, graph: Graph) -> None:
     for stop in spec.stop_gradients:
         _signal(graph, stop.signal, "StopGradient")
     for penalty in spec.regularizers:
-        for name in penalty.signals:
-            signal = _signal(graph, name, "SpikeBudgetPenalty")
-            if signal.variable != "spikes" or signal.owner not in graph.populations:
-                raise SnnError(f"SpikeBudgetPenalty: {name!r} is not the spikes of a population")
-    for term, signals in _terms(spec, graph):
-        if not _reached(spec, graph, signals):
+        _check_regularizer(penalty, graph)
+    for term, reached in _terms(spec, graph):
+        if not reached:
             raise SnnError(f"{term} reaches no trainable parameter: all on its way are frozen or behind a StopGradient")
 
 
 def trained_parameters(spec: Terms, graph: Graph) -> set[str]:
     """The parameters of a resolved recipe that are not frozen and that a gradient can reach."""
-    return _reached(spec, graph, [signal for _, signals in _terms(spec, graph) for signal in signals])
+    return {name for _, reached in _terms(spec, graph) for name in reached}
+
+
+def _check_regularizer(penalty: Regularizer, graph: Graph) -> None:
+    what = type(penalty).__name__
+    for name in penalty.signals:
+        signal = _signal(graph, name, what)
+        if signal.variable != "spikes" or signal.owner not in graph.populations:
+            raise SnnError(f"{what}: {name!r} is not the spikes of a population")
+        cells = graph.populations[signal.owner].size
+        for limit in penalty.limits if isinstance(penalty, RateTarget) else ():
+            if limit.ndim and limit.size != cells:
+                raise SnnError(f"{what}: expected a rate for each of the {cells} cells of {name!r}, got {limit.size}")
+    for name in penalty.recorded:
+        _signal(graph, name, what)
+    if unknown := [name for name in penalty.parameters if name not in graph.parameters]:
+        raise SnnError(f"{what}: there is no parameter {unknown[0]!r}; there are {list(graph.parameters)}")
 
 
 def _signal(graph: Graph, name: str, what: str) -> Signal:
@@ -65,9 +79,9 @@ def resolve_objective(objective: Objective, graph: Graph) -> Objective:
             "Name it with net.output"
         )
     output = graph.outputs[name]
-    if isinstance(objective, CrossEntropy) and len(output.cell_shape) > 1:
+    if objective.classifies and len(output.cell_shape) > 1:
         raise SnnError(f"{what}: expected a row of class scores, but output {name!r} is {output.shape}; add a readout")
-    if isinstance(objective, CrossEntropy) and output.width < 2:
+    if objective.classifies and output.width < 2:
         raise SnnError(f"{what}: output {name!r} is 1 wide, and a softmax needs at least 2 classes")
     masks = [i for i in graph.inputs.values() if i.signal_type == "mask"]
     if objective.mask is not None:
@@ -115,17 +129,20 @@ def _check_groups(spec: Terms, graph: Graph) -> None:
         raise SnnError(f"the parameters {missing} are in no parameter group; add them to one, frozen or not")
 
 
-def _terms(spec: Terms, graph: Graph) -> list[tuple[str, Iterable[str]]]:
-    """Each term of the loss, described, with the signals that it reads."""
-    return [
-        *((f"{type(o).__name__} on {o.prediction!r}", [graph.outputs[o.prediction].id]) for o in spec.objectives),
-        *((f"SpikeBudgetPenalty on {list(penalty.signals)}", penalty.signals) for penalty in spec.regularizers),
-    ]
+def _terms(spec: Terms, graph: Graph) -> Iterator[tuple[str, set[str]]]:
+    """Each term of the loss, described, with the trainable parameters that its gradient reaches."""
+    for objective in spec.objectives:
+        reached = _reached(spec, graph, [graph.outputs[objective.prediction].id])
+        yield f"{type(objective).__name__} on {objective.prediction!r}", reached
+    for penalty in spec.regularizers:
+        signals = [*penalty.signals, *penalty.recorded]
+        reached = _reached(spec, graph, signals, penalty.parameters)
+        yield f"{type(penalty).__name__} on {[*signals, *penalty.parameters]}", reached
 
 
-def _reached(spec: Terms, graph: Graph, signals: Iterable[str]) -> set[str]:
+def _reached(spec: Terms, graph: Graph, signals: Iterable[str], parameters: Iterable[str] = ()) -> set[str]:
     seen = {stop.signal for stop in spec.stop_gradients}
-    found: set[str] = set()
+    found = set(parameters)
     pending = list(signals)
     while pending:
         if (signal := pending.pop()) in seen:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from snn.errors import SnnError
 from snn.inputs import checks
@@ -40,22 +41,35 @@ class Augmentation:
             raise SnnError(f"channel_dropout must be a probability below 1, got {dropout}")
         if shift_ms and not 0 < shift < steps:
             raise SnnError(f"time_shift_ms must be 1 to {steps - 1} steps of {dt_ms} ms, got {shift_ms} ms")
-        if shift and (binding.mask_key or binding.step_targets):
-            raise SnnError("time_shift_ms would move the input away from its mask and per-step targets")
+        if shift and binding.step_targets and not binding.mask_key:
+            raise SnnError("time_shift_ms leaves some steps without their per-step target; mark those with a mask_key")
         if shift and binding.encoder.kind == "rate_poisson":
             raise SnnError("time_shift_ms does not apply to rate_poisson, whose rates are constant in time")
         seed = checks.whole("augmentation_seed", binding.augmentation_seed)
         return cls(shift, dropout, seed) if shift or dropout else None
 
-    def apply(self, value: Value, samples: np.ndarray, epoch: int) -> Value:
+    def shifts(self, samples: np.ndarray, epoch: int, mask: np.ndarray | None) -> np.ndarray:
+        """How many steps later each sample comes. Given their (time, batch) `mask`, each keeps a valid step."""
+        draws = uniforms(self.seed, epoch, TIME_SHIFT, samples, 1)[:, 0]
+        shifts = (draws * (2 * self.max_shift_steps + 1)).astype(np.int64) - self.max_shift_steps
+        if mask is None:
+            return shifts
+        first, last = mask.argmax(0), len(mask) - 1 - mask[::-1].argmax(0)
+        return shifts.clip(-last, len(mask) - 1 - first)
+
+    def apply(self, value: Value, samples: np.ndarray, epoch: int, shifts: np.ndarray) -> Value:
         if isinstance(value, PoissonStream):  # it draws only for the channels that could fire
             return replace(value, dropout=(self.seed, self.channel_dropout))
         steps, _, width = value.shape
         kept = uniforms(self.seed, epoch, DROPOUT, samples, width) >= self.channel_dropout
-        draws = uniforms(self.seed, epoch, TIME_SHIFT, samples, 1)[:, 0]
-        shifts = (draws * (2 * self.max_shift_steps + 1)).astype(np.int64) - self.max_shift_steps
         if isinstance(value, EventStream):
             return replace(value, events=_moved(value.events, shifts, kept, steps))
-        origin = np.arange(steps)[:, None] - shifts
-        moved = value.numpy()[origin % steps, np.arange(len(samples))]
-        return torch.from_numpy(moved * (kept & ((origin >= 0) & (origin < steps))[..., None]))
+        return shifted(value, torch.from_numpy(shifts)) * torch.from_numpy(kept)
+
+
+def shifted(values: Tensor, shifts: Tensor) -> Tensor:
+    """(time, batch, ...) values, with each sample later by its shift. Zeros fill the steps that it leaves."""
+    steps, batch = values.shape[:2]
+    origin = torch.arange(steps, device=values.device)[:, None] - shifts
+    inside = ((origin >= 0) & (origin < steps)).view(steps, batch, *[1] * (values.dim() - 2))
+    return values[origin % steps, torch.arange(batch, device=values.device)] * inside

@@ -16,7 +16,7 @@ from snn.errors import SnnError
 from snn.graph import Graph, Input
 from snn.graph.codec import stored_fields
 from snn.inputs import checks
-from snn.inputs.augment import Augmentation
+from snn.inputs.augment import Augmentation, shifted
 from snn.inputs.bindings import DatasetEncoder, DatasetSnapshotBinding, ResolvedDenseInputs, TargetArrayBinding
 from snn.inputs.binning import EventBin, EventCount
 from snn.inputs.encoders import (
@@ -107,14 +107,19 @@ class Snapshot:
         """Encode the samples at `positions` of the selection. A sample's input never depends on the others."""
         samples, epoch = self.selected[np.asarray(positions)], checks.whole("epoch", epoch)
         value = self.encoder.encode(samples, epoch)
+        mask = None if self.mask is None else torch.from_numpy(self.mask.take(samples, axis=1))
+        targets = {name: target.take(samples) for name, target in self.targets.items()}
         if augment and self.augmentation:
-            value = self.augmentation.apply(value, samples, epoch)
+            shifts = self.augmentation.shifts(samples, epoch, None if mask is None else mask.numpy())
+            value = self.augmentation.apply(value, samples, epoch, shifts)
+            if self.augmentation.max_shift_steps:
+                per_step = [name for name, target in self.targets.items() if target.sample_axis == 1]
+                targets |= {name: shifted(targets[name], torch.from_numpy(shifts)) for name in per_step}
+                mask = None if mask is None else shifted(mask, torch.from_numpy(shifts))
         if isinstance(value, PoissonStream) and math.prod(value.shape) <= _EAGER_CELLS:
             value = value.draw(0, self.steps)
-        mask = None if self.mask is None else torch.from_numpy(self.mask.take(samples, axis=1))
         inputs: dict[str, Value] = {} if mask is None else dict.fromkeys(self.inputs, mask)
         inputs[self.binding.input_id] = in_shape(value, self.inputs[self.binding.input_id].signal.cell_shape)
-        targets = {name: target.take(samples) for name, target in self.targets.items()}
         return Batch(inputs, targets, torch.from_numpy(samples), mask)
 
     def target_source(self, target_id: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.graph.recipe import CrossEntropy, TrainSpec
+from snn.graph.recipe import TrainSpec
 from snn.inputs import checks
 from snn.inputs.bindings import DatasetSnapshotBinding, TargetArrayBinding
 from snn.inputs.encoders import check_time_major
@@ -110,7 +110,7 @@ def resolve_target_array_bindings(
         raise SnnError("give targets either as bindings or as targets, not both")
     bindings += [TargetArrayBinding(name, value) for name, value in (targets or {}).items()]
     checks.exact_cover("recipe's targets", (binding.target_id for binding in bindings), _target_ids(training))
-    labelled = {objective.target for objective in training.objectives if isinstance(objective, CrossEntropy)}
+    labelled = {objective.target for objective in training.objectives if objective.classifies}
     tensors, rows = {}, []
     for binding in sorted(bindings, key=lambda binding: binding.target_id):
         name, what = binding.target_id, f"target {binding.target_id!r}"

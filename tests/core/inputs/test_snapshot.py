@@ -204,7 +204,12 @@ REFUSALS = {
     "float channel": ("events", ONE | dict(event_channel=[1.0]), {}, "event_channel.*integer"),
     "unequal lengths": ("events", ONE | dict(event_channel=[1, 2]), {}, "equal lengths"),
     "shifted rates": ("rate", {}, dict(time_shift_ms=2), "constant in time"),
-    "shifted mask": ("events", dict(m=np.ones((12, 20))), dict(time_shift_ms=2, mask_key="m"), "away from its mask"),
+    "shifted targets": (
+        "events",
+        dict(y=np.ones((12, 20))),
+        dict(time_shift_ms=2, step_targets={"y": "y"}),
+        "mask_key",
+    ),
     "shift past the end": ("events", {}, dict(time_shift_ms=12), "1 to 11 steps"),
     "certain dropout": ("events", {}, dict(channel_dropout=1), "below 1"),
     "empty mask": ("events", dict(m=np.zeros((12, 20))), dict(mask_key="m"), "sample 0 with no valid step"),
@@ -312,3 +317,22 @@ def test_a_setting_of_the_wrong_type_is_named(tmp_path, duration, shuffle, messa
     binding = snapshot(tmp_path, arrays, snn.DatasetEncoder("rate_poisson", duration, 100), shuffle=shuffle)
     with pytest.raises(snn.SnnError, match=message):
         encoded(graph(), binding)
+
+
+@pytest.mark.parametrize("case", ["prebinned", "events"])
+def test_a_time_shift_takes_the_mask_and_the_step_targets_along(tmp_path, case):
+    arrays, encoder = CASES[case]
+    valid, clock = np.arange(12)[:, None] < np.arange(20) % 12 + 1, np.arange(1, 13)[:, None].repeat(20, 1)
+    keywords = dict(time_shift_ms=4, mask_key="valid", step_targets={"clock": "clock"})
+    opened = snn.open_snapshot(
+        graph(), snapshot(tmp_path, arrays | dict(valid=valid, clock=clock), encoder, **keywords)
+    )
+    seen = set()
+    for epoch in range(6):
+        batch = opened.batch(range(20), epoch=epoch, augment=True).to("cpu")
+        assert batch.mask.any(0).all() and torch.equal(batch.mask, batch.targets["clock"] > 0)
+        steps, samples = batch.mask.numpy().nonzero()
+        origins = batch.targets["clock"].numpy()[steps, samples] - 1
+        np.testing.assert_array_equal(batch.inputs["x"][steps, samples], X[origins, samples])
+        seen |= set(steps - origins)
+    assert seen == set(range(-4, 5))
