@@ -2,6 +2,7 @@
 
 from snn.kernels.backends import BACKENDS, choose_backend
 from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
+from snn.kernels.links.plastic import Plastic
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
@@ -16,6 +17,7 @@ __all__ = [
     "Link",
     "LinkKind",
     "Masked",
+    "Plastic",
     "Poisson",
     "Pool2d",
     "Program",

@@ -1,6 +1,6 @@
 """What a scan computes: groups of cells, each with an elementwise step function, joined by delayed links."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from functools import cached_property
@@ -13,6 +13,7 @@ from torch import Tensor
 from snn.kernels.cycles import components, find_cycle
 from snn.kernels.fused.padding import padded
 from snn.kernels.links import Dense, LinkKind
+from snn.kernels.links.plastic import Plastic
 
 Name = Hashable
 """What a program calls an input, group, link, signal, state or constant. Names are compared, and never parsed."""
@@ -90,6 +91,11 @@ class Link:
     def longest_delay(self) -> int:
         return self.delay + self.kind.spread
 
+    @property
+    def delayed_signals(self) -> tuple[Name, ...]:
+        """What it reads through its delay: its source, and for a plastic link what its rules read of that group."""
+        return (self.source, *self.kind.source_signals) if isinstance(self.kind, Plastic) else (self.source,)
+
 
 def fitted(link: Name, method: str, result: Tensor, shape: tuple[int, ...]) -> Tensor:
     """What a kind's method returned, checked. One source can be broadcast to all cells, so its gradient is a sum."""
@@ -114,8 +120,19 @@ class Program:
     @cached_property
     def owners(self) -> dict[Name, Name]:
         """The group that emits each signal that is linked, recorded or listed."""
-        used = {link.source for link in self.links.values()} | {*self.recorded, *self.listed}
+        used = self.linked | {*self.recorded, *self.listed}
         return {signal: name for name, group in self.groups.items() for signal in group.signals if signal in used}
+
+    @cached_property
+    def linked(self) -> frozenset[Name]:
+        """The inputs and signals that links read."""
+        of_targets = (signal for kind in self.plastic.values() for signal in (kind.fired, *kind.target_signals))
+        return frozenset((*(s for link in self.links.values() for s in link.delayed_signals), *of_targets))
+
+    @cached_property
+    def plastic(self) -> dict[Name, Plastic]:
+        """The kinds of the links whose weights change during a run."""
+        return {name: link.kind for name, link in self.links.items() if isinstance(link.kind, Plastic)}
 
     @cached_property
     def widths(self) -> dict[Name, int]:
@@ -125,8 +142,10 @@ class Program:
     @cached_property
     def lags(self) -> dict[Name, int]:
         """How many past steps of each input and used signal the links reach."""
-        links = self.links.values()
-        return {s: max((link.longest_delay for link in links if link.source == s), default=0) for s in self.widths}
+        lags = dict.fromkeys(self.widths, 0)
+        for link in self.links.values():
+            lags |= {s: max(lags[s], link.longest_delay) for s in link.delayed_signals if s in lags}
+        return lags
 
     @cached_property
     def spread(self) -> int:
@@ -140,7 +159,7 @@ class Program:
 
     @cached_property
     def weight_shapes(self) -> dict[Name, tuple[int, ...]]:
-        """By link, for those that have a weight."""
+        """By link, for those that have a weight. For a plastic link, it is that of one sample's weights."""
         shapes = {
             name: link.kind.weight_shape(self.widths[link.source], self.groups[link.target].size)
             for name, link in self.links.items()
@@ -176,6 +195,8 @@ class Program:
         drives = {name: tuple(dict.fromkeys(map(self.drive_of, links))) for name, links in self.incoming.items()}
         if len({drive for names in drives.values() for drive in names}) < sum(map(len, drives.values())):
             raise KernelError("links into different groups cannot share a drive")
+        if any(self.drive_of(k) == self.drive_of(name) for name in self.plastic for k in self.links if k != name):
+            raise KernelError("a plastic link cannot share a drive")
         return drives
 
     @cached_property
@@ -194,14 +215,30 @@ class Program:
 
     @cached_property
     def recurrent(self) -> frozenset[Name]:
-        """The links that start and end in one stage."""
+        """The links that start and end in one stage, and the plastic ones, whose weights depend on their targets."""
         stage = {name: i for i, names in enumerate(self.stages) for name in names}
         inner = {k: link for k, link in self.links.items() if link.source in self.owners}
-        return frozenset(k for k, link in inner.items() if stage[self.owners[link.source]] == stage[link.target])
+        looped = (k for k, link in inner.items() if stage[self.owners[link.source]] == stage[link.target])
+        return frozenset((*looped, *self.plastic))
+
+    def groups_reached(self, arguments: Iterable[Key]) -> frozenset[Name]:
+        """The groups whose values depend on any of these arguments of a scan."""
+        names: dict[Role, set[Name]] = {role: set() for role in Role}
+        for role, name in arguments:
+            names[role].add(name)
+        sources = names[Role.INPUT] | names[Role.HISTORY]
+        groups = names[Role.STATE] | {k for k, g in self.groups.items() if names[Role.LEARNED] & {*g.learned}}
+        for name, link in self.links.items():
+            if name in names[Role.WEIGHT] or not sources.isdisjoint(link.delayed_signals):
+                groups.add(link.target)
+        edges = [(self.owners.get(link.source), link.target) for link in self.links.values()]
+        while later := {target for source, target in edges if source in groups} - groups:
+            groups |= later
+        return frozenset(groups)
 
 
 class Result(NamedTuple):
-    """What a scan returns. `state`, stacked, and `history` continue it."""
+    """What a scan returns. `state`, stacked, `history` and `weights` continue it."""
 
     recorded: Tensors
     """(time, batch, width) floats, by signal."""
@@ -211,3 +248,7 @@ class Result(NamedTuple):
     """(lag, batch, width) floats, oldest first, for each input and signal that a delayed link reads."""
     events: Tensors
     """For each listed signal, the result of `kernels.events.events_in` over the whole run."""
+    weights: Tensors = {}  # noqa: RUF012
+    """(batch, connections) for each plastic link, as the run left them."""
+    sampled_weights: Tensors = {}  # noqa: RUF012
+    """(times, batch, connections) for each plastic link, if the scan was given `sample_after`."""

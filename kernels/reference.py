@@ -3,14 +3,14 @@
 Autograd differentiates it, products included. So it also checks each kind's own `transpose` and `weight_gradient`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snn.kernels.events import events_in
-from snn.kernels.program import Link, Program, Result, Stream, Tensors, fitted
+from snn.kernels.program import Link, Name, Program, Result, Stream, Tensors, fitted
 
 _READ_STEPS = 64  # how much of a stream is in memory at once
 
@@ -24,10 +24,14 @@ def reference_scan(
     history: Mapping[Any, Tensor],
     steps: int,
     progress: Callable[[int], None] | None,
+    sample_after: Sequence[int] = (),
 ) -> Result:
     like = next(iter(state.values()))
     batch = like.shape[1]
     weights = {name: program.links[name].kind.prepare(weights[name]) for name in program.weight_shapes}
+    weights |= {name: weights[name].expand(batch, -1).clone() for name in program.plastic}
+    sampled: dict[Any, list[Tensor]] = {name: [] for name in program.plastic if sample_after}
+    sample_steps = set(sample_after)
     constants = {
         name: {k: v.to(like) for k, v in group.fixed.items()} | {k: learned[k] for k in group.learned}
         for name, group in program.groups.items()
@@ -37,8 +41,8 @@ def reference_scan(
     recorded: dict[Any, list[Tensor]] = {signal: [] for signal in program.recorded}
     listed: dict[Any, list[Tensor]] = {signal: [] for signal in program.listed}
 
-    def source_of(link: Link, now: Tensors) -> Tensor:
-        taps = [past[link.source][-d] if d else now[link.source] for d in range(link.delay, link.longest_delay + 1)]
+    def delayed(link: Link, signal: Name, now: Tensors) -> Tensor:
+        taps = [past[signal][-d] if d else now[signal] for d in range(link.delay, link.longest_delay + 1)]
         return torch.stack(taps, 1) if link.kind.spread else taps[0]
 
     def advance(now: Tensors, step: int) -> None:
@@ -46,11 +50,19 @@ def reference_scan(
             group, drives = program.groups[name], Tensors()
             for key in program.incoming[name]:
                 link, drive, shape = program.links[key], program.drive_of(key), (batch, group.size)
-                term = fitted(key, "product", link.kind.product(source_of(link, now), weights.get(key)), shape)
+                term = fitted(
+                    key, "product", link.kind.product(delayed(link, link.source, now), weights.get(key)), shape
+                )
                 drives[drive] = drives[drive] + term if drive in drives else term.expand(shape)
             states[name], signals = group.step(dict(states[name]), drives, dict(constants[name]))
             states[name] = {k: states[name][k].to(like).expand(batch, group.size) for k in group.states}
             now |= {k: signals[k].to(like).expand(batch, group.size) for k in group.signals}
+        for key, kind in program.plastic.items():
+            link = program.links[key]
+            source = {signal: delayed(link, signal, now) for signal in kind.source_signals}
+            weights[key] = kind.changed(weights[key], source, delayed(link, link.source, now), now)
+        for key, values in sampled.items() if step + 1 in sample_steps else ():
+            values.append(weights[key])
         for signal, values in past.items():
             values[:] = [*values[1:], now[signal]]
         for signal, values in recorded.items():
@@ -74,4 +86,6 @@ def reference_scan(
         {name: tuple(x.clone() for x in values.values()) for name, values in states.items()},
         {signal: torch.stack(values) for signal, values in past.items()},
         {signal: torch.cat(values, 1) for signal, values in listed.items()},
+        {name: weights[name] for name in program.plastic},
+        {name: torch.stack(values) for name, values in sampled.items()},
     )

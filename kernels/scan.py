@@ -1,6 +1,6 @@
 """The entry point: run a program over time on a chosen backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,6 +13,7 @@ from snn.kernels.backends import choose_backend
 from snn.kernels.fused.engine import Engine
 from snn.kernels.fused.run import FusedScan
 from snn.kernels.fused.schedule import Schedule
+from snn.kernels.plastic_gradients import guarding_plastic_links
 from snn.kernels.private.pytorch import is_transformed
 from snn.kernels.program import KernelError, Key, Program, Result, Role, Stream
 from snn.kernels.reference import reference_scan
@@ -51,19 +52,23 @@ def scan(
     backend: str = "auto",
     memory_budget: int | None = None,
     progress: Callable[[int], None] | None = None,
+    sample_after: Sequence[int] = (),
 ) -> Result:
     """Run `program` for as many steps as its inputs have. Gradients reach every float tensor given.
+
+    The exception is a gradient that would pass through the target of a plastic link. The backward pass refuses it.
 
     Build a program once and reuse it: what is derived from it lives as long as it does.
 
     Args:
         inputs: (time, batch, width) by name, at least one; bool, uint8 or floats, with any strides.
-        weights: By link, in the shape that its kind asks for.
+        weights: By link, in the shape that its kind asks for. A plastic link's has a first axis of batch or 1.
         learned: () or (size,) by name, for every group's `learned`. Names are unique in a program.
         state: (states, batch or 1, size) by group. Its device and dtype are those of the run.
         history: (lag, batch, width) by input or signal; silence where left out.
         memory_budget: Bytes kept for the backward pass. Past it, chunks of steps are run again instead.
         progress: Called now and then with the number of steps that are done.
+        sample_after: Ascending numbers of steps, from 1, after which to keep a copy of the plastic links' weights.
     """
     steps, batch, _ = next(iter(inputs.values())).shape
     if not steps or not batch:
@@ -77,16 +82,21 @@ def scan(
     arguments |= {(Role.HISTORY, s): x for s, x in (history or {}).items() if program.lags.get(s)}
     _check(program, arguments, steps, batch, like)
 
-    if backend == "reference":
+    if sample_after and not 0 < sample_after[0] <= sample_after[-1] <= steps:
+        raise KernelError(f"weights can be sampled after 1 to {steps} steps; got {sample_after}")
+
+    def run() -> Result:
+        if backend != "reference":
+            if is_transformed() and any(map(_has_tangent, arguments.values())):
+                raise KernelError("the fused backends have no forward-mode derivatives; use backend='reference'")
+            return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress, sample_after)
         silence = {s: like.new_zeros(program.lags[s], batch, program.widths[s]) for s in program.delayed}
         past = {s: arguments.get((Role.HISTORY, s), zeros) for s, zeros in silence.items()}
         start = {name: state[name].expand(-1, batch, -1) for name in program.groups}
         with torch.autocast(like.device.type, enabled=False):
-            return reference_scan(program, inputs, weights, learned, start, past, steps, progress)
+            return reference_scan(program, inputs, weights, learned, start, past, steps, progress, sample_after)
 
-    if is_transformed() and any(map(_has_tangent, arguments.values())):
-        raise KernelError("the fused backends have no forward-mode derivatives; use backend='reference'")
-    return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress)
+    return guarding_plastic_links(program, arguments, run) if program.plastic else run()
 
 
 def _has_tangent(x: Tensor | Stream) -> bool:
@@ -99,6 +109,7 @@ def _check(program: Program, arguments: Mapping[Key, Any], steps: int, batch: in
         shape: tuple[int, ...]
         if role is Role.WEIGHT:
             shape = program.weight_shapes[name]
+            shape = (1 if len(x) == 1 else batch, *shape) if name in program.plastic else shape
         elif role is Role.STATE:
             shape = len(program.groups[name].states), 1 if x.shape[1] == 1 else batch, program.groups[name].size
         elif role is Role.LEARNED:

@@ -12,12 +12,25 @@ from snn.kernels.cpu import records
 from snn.kernels.cpu.emit import compile_update, update_source
 from snn.kernels.cpu.links.base import Routine, strip_edges
 from snn.kernels.cpu.links.identity import CLEAR, COPY
+from snn.kernels.cpu.links.plastic import weight_update
 from snn.kernels.cpu.memory import odd_pitch
 from snn.kernels.cpu.records import BufferRecord, Operation, Phase, ViewRecord, When, Work
 from snn.kernels.cpu.threads import compiled
 from snn.kernels.cpu.workspace import Needed, workspace_bytes
 from snn.kernels.fused.padding import ceil_div, padded, power_of_two
-from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Product, Stage, Update, View, WeightGradient
+from snn.kernels.fused.passes import (
+    Buffer,
+    Holds,
+    LinkOperation,
+    Pass,
+    Product,
+    Stage,
+    Update,
+    View,
+    WeightGradient,
+    WeightUpdate,
+)
+from snn.kernels.links.plastic import Plastic
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
@@ -44,6 +57,11 @@ class CpuHolds(StrEnum):
 
 
 _ZEROS = View(Buffer(CpuHolds.ZEROS, None))
+
+
+def steps_ahead(operation: LinkOperation) -> int:
+    """How many later rows of its drive an operation reaches. A plastic link looks back at its source instead."""
+    return 0 if isinstance(operation.link.kind, Plastic) else operation.link.kind.spread
 
 
 class Limits(NamedTuple):
@@ -134,6 +152,8 @@ class Assembly:
                 for product in update.products:
                     self._product(product)
                 self._update(update)
+                for change in update.weight_updates:
+                    self._weight_update(change)
                 if self.strips > 1:  # a window is within the shortest delay, so each group can run through it alone
                     self._end_phase(When.EACH_STEP)
             self._end_phase(When.EACH_STEP)
@@ -175,9 +195,7 @@ class Assembly:
         function = compiled(routine.function, 1).address
         structure = View(Buffer(CpuHolds.STRUCTURE, operation.name, self.strips))
         at = (operation.at,) if isinstance(operation, Product) and operation.at else ()
-        record = Operation(
-            Work.TRANSPOSE_AT if at else work, 0, function, sources, cells, add, operation.link.kind.spread
-        )
+        record = Operation(Work.TRANSPOSE_AT if at else work, 0, function, sources, cells, add, steps_ahead(operation))
         self._add(record, (*views, structure, *at), 1)
         return routine
 
@@ -199,6 +217,7 @@ class Assembly:
         if lead and not product.add:  # the ring buffer's oldest row has been read, and now becomes its newest
             self._fill(CLEAR, View(product.target, lead), _ZEROS, self._work.widths[product.target], lead)
         weight = Buffer(CpuHolds.TRANSPOSED_WEIGHT if self._work.backward else CpuHolds.WEIGHT, product.name)
+        weight = Buffer(Holds.PLASTIC, product.name) if isinstance(product.link.kind, Plastic) else weight
         views = View(product.target), product.source, View(weight)
         self.weight_routines[weight] = self._call(Work.PRODUCT, product, views, product.add or lead > 0)
         self._meets |= product.source.buffer in self._work.emitted and product.link.delay < self._longest_window
@@ -218,6 +237,31 @@ class Assembly:
         function = compile_update(update_source(update, self._cell_bits))
         cells = self._work.widths[Buffer(Holds.CARRY, group)]
         self._add(Operation(Work.UPDATE, 0, function.address, 0, cells, False), views, len(views))
+
+    def _weight_update(self, update: WeightUpdate) -> None:
+        """Each strip changes the connections to its own cells, which only it reads."""
+        rule, widths = update.rule, self._work.widths
+        views = (
+            update.spikes,
+            View(Buffer(Holds.PLASTIC, update.name)),
+            View(Buffer(CpuHolds.STRUCTURE, update.name, self.strips)),
+            *update.own,
+            *update.other,
+            *(View(update.table, plane=i) for i in range(len(rule.rows))),
+        )
+        routine, sources = weight_update(len(views)), widths[Buffer(Holds.SIGNAL, update.link.source)]
+        cells = widths[Buffer(Holds.CARRY, update.link.target)]
+        self._products.append((routine, sources, cells))
+        record = Operation(
+            Work.WEIGHT_UPDATE, 0, compiled(routine.function, 1).address, sources, cells, False
+        )._replace(
+            rule=compile_update(update_source(Update(update.name, (), rule, (), ()), {})).address,
+            on_source=update.on_source,
+            own_signals=len(update.own),
+            other_signals=len(update.other),
+            constants=len(rule.rows),
+        )
+        self._add(record, views, 0)
 
     def layout(self, steps: int, batch: int, slices: int, limits: Limits) -> Layout:
         key = min(power_of_two(steps), _MOST_ROWS), batch, slices, limits

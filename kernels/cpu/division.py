@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from snn.kernels.cpu.assemble import Assembly
+from snn.kernels.cpu.assemble import Assembly, steps_ahead
 from snn.kernels.cpu.links.base import Routine
 from snn.kernels.cpu.segments import Compiled, Segment, cut, leaves, shared_buffers
 from snn.kernels.fused.passes import Buffer, Holds, LinkOperation, Pass, Product
@@ -46,7 +46,7 @@ def divide(work: Pass, routines: Routines, cell_bits: Mapping[Buffer, int], stri
     in_pytorch = {product.target for product in products if routines[product] is None}
     routines = {**routines, **{p: None for p in products if p.target in in_pytorch and p.link.kind.spread}}
     in_loop = {p.target for p in products if (routine := routines[p]) and not routine.hoist} - in_pytorch
-    rings = {drive: max(p.link.kind.spread for p in products if p.target == drive) for drive in in_loop}
+    rings = {drive: max(steps_ahead(p) for p in products if p.target == drive) for drive in in_loop}
 
     segments = cut(work.stages, lambda operation: routines[operation] is not None, in_loop)
     shared, assemblies = shared_buffers(segments), {}

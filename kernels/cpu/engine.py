@@ -315,6 +315,8 @@ def _record_of(buffer: Buffer, x: Tensor) -> BufferRecord:
     first, second = size * strides[0], size * strides[1]
     if buffer.holds is Holds.TABLE:
         return BufferRecord(address, plane_stride=first)
+    if buffer.holds is Holds.PLASTIC:
+        return BufferRecord(address, row_stride=first, sample_stride=first)
     if buffer.holds is Holds.CARRY:
         return BufferRecord(address, plane_stride=first, row_stride=second, sample_stride=second)
     if buffer.holds is Holds.TAPE:  # only the machine reads it, so it may order the rows as it likes

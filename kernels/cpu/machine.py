@@ -23,6 +23,7 @@ _TAKEN, _FINISHED = 0, 128
 _PATIENCE = 200  # turns, or a few microseconds, before a thread takes over a strip that nobody has started
 _NAP_MICROSECONDS, _MOST_NAPS = 100, 512
 _FETCHED_BITS = 8192
+_OPERATION_BYTES = OPERATION.itemsize
 
 
 def work(address: int) -> None:
@@ -146,10 +147,16 @@ def _run_window(job: Any, part: int, sample: int, samples: int, done: int, first
                 v = op.first_view
                 if op.cells == 0 or t + now < job.chunk_start - op.spread:
                     continue
+                addresses = base + 8 * (now * job.view_count + v)
+                strides = base + 8 * (job.block * job.view_count + v)
                 if op.work == Work.UPDATE:
-                    addresses = base + 8 * (now * job.view_count + v)
-                    strides = base + 8 * (job.block * job.view_count + v)
                     simd.call(op.function, addresses, strides, samples, op.cells)
+                    continue
+                call.strip, call.first_cell, call.cells = strip, op.first_cell, op.cells
+                call.operation = job.operations + _OPERATION_BYTES * (strip * job.operation_count + o)
+                if op.work == Work.WEIGHT_UPDATE:
+                    call.addresses, call.strides = addresses, strides
+                    simd.call(op.function, call_address, 0, 0, 0)
                     continue
                 for step in range(span):
                     for b in range(samples):
@@ -157,7 +164,6 @@ def _run_window(job: Any, part: int, sample: int, samples: int, done: int, first
                         lists.targets[r] = at[now + step, v] + b * at[job.block, v]
                         lists.sources[r] = at[now + step, v + 1] + b * at[job.block, v + 1]
                 call.rows, call.sources = span * samples, op.sources
-                call.strip, call.first_cell, call.cells = strip, op.first_cell, op.cells
                 call.element = buffers[views[v + 1].buffer].element
                 call.weight, call.weight_stride, call.structure = at[0, v + 2], at[job.block, v + 2], at[0, v + 3]
                 call.add = op.add != 0 and not (op.work == Work.WEIGHT_GRADIENT and fresh)

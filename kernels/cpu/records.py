@@ -11,7 +11,7 @@ import numpy as np
 
 BITS, BOOLEANS, BYTES, FLOATS = -1, 0, 1, 4
 """What the elements of a buffer are. Bytes hold counts. A boolean is true for any byte but 0. Only the routines of
-sparse links ever get bits."""
+sparse and plastic links ever get bits."""
 PACKED = -1
 """As a time stride: each tile of samples has its own stretch of memory, in which its steps follow without a gap."""
 
@@ -36,6 +36,8 @@ class Work(IntEnum):
     """The views are the drive's gradient, the source, the sums so far and the structure."""
     TRANSPOSE_AT = 3
     """The views are those of a product, then the signal that a link which is not linear read in the forward pass."""
+    WEIGHT_UPDATE = 4
+    """The views are the spikes, a plastic link's weights, its structure, and its rule's signals and table rows."""
 
 
 class BufferRecord(NamedTuple):
@@ -74,6 +76,13 @@ class Operation(NamedTuple):
     spread: int = 0
     """How many later steps it reaches. In a prologue it runs for that many steps before the chunk."""
     first_cell: int = 0
+    # The rest describe a weight update.
+    rule: int = 0
+    """The update that was generated for the rule."""
+    on_source: bool = False
+    own_signals: int = 0
+    other_signals: int = 0
+    constants: int = 0
 
 
 class Phase(NamedTuple):
@@ -161,6 +170,12 @@ class Call(NamedTuple):
     add: bool
     at_element: int
     """In the transpose of a link that is not linear, that of the forward source, whose rows `lists.spare` lists."""
+    operation: int
+    """The address of its record."""
+    addresses: int
+    """Where the addresses of its views are listed, for the tile's first sample at the present step."""
+    strides: int
+    """Likewise, the strides from one sample to the next."""
     # For a link with a spread, the rest describe the drive or its gradient, for `workspace.list_later_rows`.
     step: int
     """That of the first row."""

@@ -15,6 +15,7 @@ from snn.kernels.cpu.rows import list_spikes
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.kernels.fused.padding import ceil_div
 from snn.kernels.links import Sparse
+from snn.kernels.links.plastic import Plastic
 from snn.kernels.program import Name, Program
 
 _BYTES_A_THREAD = 1 << 20
@@ -24,10 +25,11 @@ WORDS = torch.int64
 
 
 def read_as_events(program: Program) -> frozenset[Name]:
-    """The signals that sparse links read, or that are listed, and that no other link reads."""
-    links = program.links.values()
-    sparse, other = ({link.source for link in links if (type(link.kind) is Sparse) == side} for side in (True, False))
-    return frozenset((sparse | {*program.listed}) - other - {*program.inputs})
+    """The signals that sparse or plastic links read as spikes, or that are listed, and that no other link reads."""
+    links, kinds = program.links.values(), (Sparse, Plastic)
+    sparse, other = ({link.source for link in links if (type(link.kind) in kinds) == side} for side in (True, False))
+    fired = {kind.fired for kind in program.plastic.values()}
+    return frozenset((sparse | fired | {*program.listed}) - other - {*program.inputs})
 
 
 def words_in(width: int) -> int:

@@ -12,9 +12,11 @@ from typing import NamedTuple
 from snn.kernels.program import Link, Name
 from snn.kernels.tracing.pointwise import Pointwise
 
+_ANY_STEPS = 1 << 20  # the shortest delay of a loop that only plastic links without a delay have made
+
 
 class Holds(StrEnum):
-    """What a buffer holds. The scan supplies the first six to an engine, and the engine makes the rest."""
+    """What a buffer holds. The scan supplies the first seven to an engine, and the engine makes the rest."""
 
     SIGNAL = auto()
     """An input or a signal, after its history: (lag + time, batch, width)."""
@@ -23,7 +25,9 @@ class Holds(StrEnum):
     CARRY = auto()
     """What a group carries from step to step, which is its state or that state's gradient: (planes, batch, width)."""
     TABLE = auto()
-    """A group's constants: (planes, width)."""
+    """A group's constants: (planes, width). Those of a plastic link's rule have a width of 16."""
+    PLASTIC = auto()
+    """The weights of a plastic link, which a pass changes in place: (batch, connections)."""
     D_RESULT = auto()
     """The gradient that a signal gets from outside the scan, as a recording or a history: (time, batch, width)."""
     D_INPUT = auto()
@@ -42,7 +46,7 @@ class Buffer(NamedTuple):
     holds: StrEnum
     name: Name
     number: int = 0
-    """Which of a group's distinct drive gradients it is."""
+    """Which of a group's distinct drive gradients it is. For a table, 1 and 2 are those of a link's rules."""
 
 
 class View(NamedTuple):
@@ -78,6 +82,24 @@ class WeightGradient(NamedTuple):
 LinkOperation = Product | WeightGradient
 
 
+class WeightUpdate(NamedTuple):
+    """Applies a rule to a plastic link's connections: those at which a spike arrives, or those whose target fires.
+
+    A connection reads the source's side, in `spikes` or a signal, as many more steps back as its own delay says.
+    """
+
+    name: Name
+    link: Link
+    on_source: bool
+    rule: Pointwise
+    """It carries the weight, and is fed `spikes`, `own` and `other`."""
+    spikes: View
+    own: tuple[View, ...]
+    """Signals of the cell that fired. These and the `other` ones are always floats."""
+    other: tuple[View, ...]
+    table: Buffer
+
+
 class Update(NamedTuple):
     """One group's step, after the `products` of its links within the stage. A feed of None is zero."""
 
@@ -86,6 +108,8 @@ class Update(NamedTuple):
     rule: Pointwise
     feeds: tuple[View | None, ...]
     emits: tuple[View, ...]
+    weight_updates: tuple[WeightUpdate, ...] = ()
+    """They follow the step, in this order, and come before the products of the next."""
 
 
 class Stage(NamedTuple):
@@ -107,7 +131,7 @@ class Stage(NamedTuple):
     @property
     def shortest_delay(self) -> int:
         """Among the delayed links inside the loop. So many steps can run without reading each other's results."""
-        return min(product.link.delay for product in self.recurrent if product.link.delay)
+        return min((product.link.delay for product in self.recurrent if product.link.delay), default=_ANY_STEPS)
 
     def buffers(self) -> Iterator[Buffer]:
         """Those that the stage reads or writes, in order, with repeats."""

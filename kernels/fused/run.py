@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ class _Chunk:
     stop: int
     state: Tensors
     history: Tensors
+    weights: Tensors
+    """Those of the plastic links."""
     buffers: Buffers | None = None
 
 
@@ -37,6 +39,8 @@ class FusedScan:
         self.schedule, self.program, self.arguments = schedule, schedule.program, arguments
         self.steps, batch, _ = arguments[Role.INPUT, next(iter(self.program.inputs))].shape
         weights = {name: x for (role, name), x in arguments.items() if role is Role.WEIGHT}
+        self.plastic = {name: weights.pop(name) for name in self.program.plastic}
+        """The plastic links' weights: at first those that were given, and after the run those that it left."""
         device = arguments[Role.STATE, next(iter(self.program.groups))].device
         self.engine = engine(self.program, weights, self.steps, batch, device)
         self.budget = budget
@@ -47,9 +51,11 @@ class FusedScan:
         self.tables: Buffers = {}
         self.events: dict[Name, list[Tensor]] = {signal: [] for signal in self.program.listed}
         self.progress: Callable[[int], None] | None = None
+        self.sample_after: Sequence[int] = ()
+        self.sampled: Tensors = {}
 
-    def __call__(self, progress: Callable[[int], None] | None = None) -> Result:
-        self.progress = progress
+    def __call__(self, progress: Callable[[int], None] | None = None, sample_after: Sequence[int] = ()) -> Result:
+        self.progress, self.sample_after = progress, sample_after
         if torch.is_grad_enabled():
             self.wanted = tuple(key for key, x in self.arguments.items() if isinstance(x, Tensor) and x.requires_grad)
         if self.wanted:
@@ -63,6 +69,8 @@ class FusedScan:
             {name: tuple(islice(outputs, len(group.states))) for name, group in self.program.groups.items()},
             dict(zip(self.program.delayed, outputs, strict=True)),
             {signal: torch.cat(self.events.pop(signal), 1) for signal in self.program.listed},
+            self.plastic,
+            self.sampled,
         )
 
     def result_keys(self) -> list[Key]:
@@ -140,6 +148,10 @@ class FusedScan:
             buffers[Buffer(Holds.CARRY, name)] = carry
             if name in needs.groups and (planes := self.schedule.rules[name].tape):
                 allocate(Buffer(Holds.TAPE, name), planes, steps, engine.batch, padded(group.size))
+        for name, weights in chunk.weights.items():
+            if weights is not spare.get(Buffer(Holds.PLASTIC, name)):
+                weights = engine.empty(engine.batch, weights.shape[1]).copy_(weights)
+            buffers[Buffer(Holds.PLASTIC, name)] = weights
         for signal, lag in program.lags.items():
             past = chunk.history.get(signal)
             if signal in program.inputs:
@@ -165,14 +177,19 @@ class FusedScan:
         program, engine, widths, lags = self.program, self.engine, self.program.widths, self.program.lags
         for name, table in self.schedule.tables.items():
             self.tables[Buffer(Holds.TABLE, name)] = table.values(self._learned(name), engine.device, engine.pads_cells)
+        for buffer, table in self.schedule.rule_tables.items():
+            self.tables[buffer] = table.values({}, engine.device, engine.pads_cells)
         state = {name: self.arguments[Role.STATE, name] for name in program.groups}
         history = {s: self.arguments[Role.HISTORY, s] for s in program.delayed if (Role.HISTORY, s) in self.arguments}
         recorded = [engine.empty(self.steps, engine.batch, widths[s]) for s in program.recorded]
         direct = {s: x for s, x in zip(program.recorded, recorded, strict=True) if s in self.schedule.written_in_place}
         length = self.chunk_steps(keep)
         buffers: Buffers = {}
-        for start in range(0, self.steps, length):
-            chunk = _Chunk(start, min(start + length, self.steps), state, history)
+        samples = {step: i for i, step in enumerate(self.sample_after)}
+        for name, weights in self.plastic.items() if samples else ():
+            self.sampled[name] = engine.empty(len(samples), engine.batch, weights.shape[1])
+        for start, stop in pairwise(sorted({*range(0, self.steps, length), *samples, self.steps})):
+            chunk = _Chunk(start, stop, state, history, self.plastic)
             last = chunk.stop == self.steps
             buffers = self._advance(chunk, self.needs if last else Needs(), buffers, direct)
             for signal, values in zip(program.recorded, recorded, strict=True):
@@ -186,8 +203,11 @@ class FusedScan:
                     engine.events(buffers[Buffer(Holds.SIGNAL, signal)][lags[signal] :], widths[signal], start)
                 )
             state = {name: buffers[Buffer(Holds.CARRY, name)] for name in program.groups}
+            self.plastic = {name: buffers[Buffer(Holds.PLASTIC, name)] for name in self.plastic}
+            for name, sampled in self.sampled.items() if stop in samples else ():
+                sampled[samples[stop]] = self.plastic[name]
             if keep:  # a backward pass may start from this state, so the next chunk must not advance it in place
-                buffers = {buffer: x for buffer, x in buffers.items() if buffer.holds is not Holds.CARRY}
+                buffers = {k: x for k, x in buffers.items() if k.holds not in (Holds.CARRY, Holds.PLASTIC)}
             history = {
                 s: engine.read_signal(buffers[Buffer(Holds.SIGNAL, s)][-lags[s] :], widths[s]) for s in program.delayed
             }

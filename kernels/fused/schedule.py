@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from snn.kernels.fused.padding import padded
-from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View, WeightGradient
+from snn.kernels.fused.passes import Buffer, Holds, Pass, Product, Stage, Update, View, WeightGradient, WeightUpdate
+from snn.kernels.fused.plasticity import traced_rules
 from snn.kernels.links import Identity
 from snn.kernels.program import Key, Link, Name, Program, Role
 from snn.kernels.tracing.pointwise import Rules
@@ -37,7 +38,7 @@ class Schedule:
             for name, group in program.groups.items()
         }
         self._alone = {name for name in program.groups if not program.recurrent & {*program.incoming[name]}}
-        read = {link.source for link in program.links.values()} | {*program.listed}
+        read = program.linked | {*program.listed}
         self.written_in_place = frozenset(s for s in program.recorded if s not in read and self._is_plain(s))
         """The signals that only their recording needs. Updates write them straight into it, as floats."""
         self._handed = {
@@ -55,7 +56,8 @@ class Schedule:
         """The links whose drive is an input as it is, with that input."""
         self.drive_inputs = frozenset(self._handed.values())
         """An update can read these where they are, if they are aligned, contiguous floats."""
-        self.binary = self._binary_signals() - self.written_in_place
+        gathered = {s for kind in program.plastic.values() for s in (*kind.source_signals, *kind.target_signals)}
+        self.binary = self._binary_signals() - self.written_in_place - gathered
         """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
         d_drives = {
             drive: Buffer(Holds.D_DRIVE, name, index)
@@ -65,10 +67,27 @@ class Schedule:
         self.d_drives = {link: d_drives[program.drive_of(link)] for link in program.links}
         """By link. Links whose drives are simply added have the same gradient, and share its buffer."""
         self.tables = {name: Table(group, self.rules[name]) for name, group in program.groups.items()}
+        self.rule_tables: dict[Buffer, Table] = {}
+        self._weight_updates = {name: tuple(self._traced_weight_updates(name)) for name in program.plastic}
         self.spare: dict[Buffer, Tensor] = {}
         """The tape of the last backward pass, for the next call to take."""
         self._needs: dict[tuple[Key, ...], Needs] = {}
         self._passes: dict[tuple[Needs, frozenset[Name], bool], Pass] = {}
+
+    def _traced_weight_updates(self, name: Name) -> Iterator[WeightUpdate]:
+        """Those of a plastic link. Their tables go into `rule_tables`."""
+        link, kind = self.program.links[name], self.program.plastic[name]
+
+        def view(signal: Name, of_source: bool) -> View:
+            return View(Buffer(Holds.SIGNAL, signal), self.program.lags[signal] - link.delay * of_source)
+
+        for rule in traced_rules(name, kind):
+            table = Buffer(Holds.TABLE, name, 1 if rule.on_source else 2)
+            self.rule_tables[table] = rule.table
+            spikes = view(link.source if rule.on_source else kind.fired, rule.on_source)
+            own = tuple(view(signal, rule.on_source) for signal in rule.own)
+            other = tuple(view(signal, not rule.on_source) for signal in rule.other)
+            yield WeightUpdate(name, link, rule.on_source, rule.update, spikes, own, other, table)
 
     def _is_plain(self, signal: Name) -> bool:
         """Whether an update can use the rows of a tensor from outside for this signal: they need no padding."""
@@ -91,15 +110,10 @@ class Schedule:
     def needs(self, wanted: tuple[Key, ...]) -> Needs:
         """What it takes to get the gradients of these arguments."""
         if wanted not in self._needs:
-            program = self.program
-            names = {role: {name for its_role, name in wanted if its_role is role} for role in Role}
-            links, sources = names[Role.WEIGHT], names[Role.INPUT] | names[Role.HISTORY]
-            groups = names[Role.STATE] | {k for k, g in program.groups.items() if names[Role.LEARNED] & {*g.learned}}
-            groups |= {link.target for name, link in program.links.items() if name in links or link.source in sources}
-            edges = [(program.owners.get(link.source), link.target) for link in program.links.values()]
-            while later := {target for source, target in edges if source in groups} - groups:
-                groups |= later
-            self._needs[wanted] = Needs(frozenset(groups), frozenset(links), frozenset(names[Role.INPUT]))
+            links, inputs = (
+                frozenset(name for its, name in wanted if its is role) for role in (Role.WEIGHT, Role.INPUT)
+            )
+            self._needs[wanted] = Needs(self.program.groups_reached(wanted), links, inputs)
         return self._needs[wanted]
 
     def forward(self, needs: Needs, in_place: frozenset[Name] = frozenset()) -> Pass:
@@ -150,7 +164,10 @@ class Schedule:
             feeds = tuple(handed.get(drive, View(drive)) for drive in drives)
             emits = [View(Buffer(Holds.SIGNAL, s), program.lags[s]) for s in self.signals[name]]
             emits += self._tape(name) if taping else ()
-            updates.append(Update(name, inner, rules.taping if taping else rules.forward, feeds, tuple(emits)))
+            learning = tuple(update for k in program.incoming[name] for update in self._weight_updates.get(k, ()))
+            updates.append(
+                Update(name, inner, rules.taping if taping else rules.forward, feeds, tuple(emits), learning)
+            )
         return Stage(tuple(before), tuple(updates))
 
     def _transposes(self, target: Buffer, results: frozenset[Name]) -> tuple[Product, ...]:

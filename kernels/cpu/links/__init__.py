@@ -6,10 +6,12 @@ from snn.kernels.cpu.links.dense import CpuDense
 from snn.kernels.cpu.links.identity import CpuIdentity
 from snn.kernels.cpu.links.interpolated import CpuInterpolated
 from snn.kernels.cpu.links.masked import CpuMasked
+from snn.kernels.cpu.links.plastic import CpuPlastic
 from snn.kernels.cpu.links.poisson import CpuPoisson
 from snn.kernels.cpu.links.pool import CpuPool2d
 from snn.kernels.cpu.links.sparse import CpuSparse
 from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
+from snn.kernels.links.plastic import Plastic
 
 FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Dense: CpuDense,
@@ -20,5 +22,6 @@ FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Interpolated: CpuInterpolated,
     Conv2d: CpuConv2d,
     Pool2d: CpuPool2d,
+    Plastic: CpuPlastic,
 }
 """By exact type, since a subclass may compute something else."""

@@ -1,0 +1,94 @@
+"""Plastic links on the fused backends, against the plain loop. tests/peers has the loop against Brian2."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from snn.kernels import Identity, KernelError, Link, Plastic, Program, Sparse
+from tests.kernels.plastic_programs import continued, plastic, plastic_case, with_traces
+from tests.kernels.programs import fill, smooth
+from tests.kernels.sparse_programs import random_sparse
+from tests.kernels.test_cpu_strips import assert_same_bits, strips  # noqa: F401
+
+
+def on_cpu(result):
+    return torch.utils._pytree.tree_map(torch.Tensor.cpu, result._asdict())
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(on_cpu(found), on_cpu(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_have_the_bits_of_the_reference(seed, backend, device):
+    case = plastic_case(seed)
+    expected = case.run("reference", sample_after=(1, 5, 12))
+    assert not torch.equal(expected.weights["ra"][:1], case.weights["ra"])
+    given = case.to(device, grad=False)
+    assert_equal(given.run(backend, sample_after=(1, 5, 12), memory_budget=[None, 1][seed % 2]), expected)
+    assert torch.equal(given.weights["ra"].cpu(), case.weights["ra"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_split_run_equals_the_whole_at_any_thread_count(seed, strips, threads):  # noqa: F811
+    case, cut = plastic_case(seed, steps=40, batches=(1, 1, 2), sizes=(40, 130, 1100)), 1 + 7 * seed
+    case.weights["xa"] = case.weights["xa"] * 0.7123  # so that the order of sums shows
+    threads(1)
+    whole = case.run("cpu")
+    threads(3)
+    first = replace(case, inputs={name: x[:cut] for name, x in case.inputs.items()}).run("cpu")
+    threads(4)
+    second = continued(case, first, cut).run("cpu")
+    recorded = {name: torch.cat([x, second.recorded[name]]) for name, x in first.recorded.items()}
+    assert_same_bits(second._replace(recorded=recorded), whole)
+    assert strips == {1, 3, 4}
+
+
+def layer(sources, cells, count, readout=False):
+    groups = {"r": with_traces("r", sources, relay=True), "a": with_traces("a", cells)}
+    kind = plastic(random_sparse(0, sources, cells, count), "r", "a")
+    links = {"x": Link("x", "r", kind=Identity()), "ra": Link("r.s", "a", kind=kind)}
+    if readout:
+        groups["c"], links["ac"] = smooth("c", 3), Link("a.s", "c")
+    case = fill(Program({"x": sources}, groups, links, ("c.h",) if readout else ("a.s",)), 10, 2, density=0.4)
+    case.weights["ra"] = case.weights["ra"].abs()[None]
+    return case
+
+
+@pytest.mark.parametrize(("sources", "cells"), [(2, 700), (700, 2)])
+def test_a_cell_with_more_connections_than_are_gathered_at_once(sources, cells, backend, device):
+    case = layer(sources, cells, 1300)
+    assert_equal(case.to(device, grad=False).run(backend), case.run("reference"))
+
+
+@pytest.mark.parametrize("budget", [None, 1])
+def test_what_follows_a_plastic_link_still_gets_gradients(budget, backend, device):
+    def gradient(case, backend):
+        case.weights["ac"].requires_grad_()
+        result = case.run(backend, memory_budget=budget)
+        result.recorded["c.h"].square().sum().backward()
+        return case.weights["ac"].grad.cpu(), result.weights["ra"].cpu()
+
+    found = gradient(layer(9, 12, 60, readout=True).to(device, grad=False), backend)
+    torch.testing.assert_close(found, gradient(layer(9, 12, 60, readout=True), "reference"))
+    assert found[0].any()
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_gradient_through_a_plastic_link_is_refused_by_name(backend):
+    case = layer(9, 12, 60)
+    case.inputs["x"] = case.inputs["x"].float().requires_grad_()
+    spikes = case.run(backend).recorded["a.s"]
+    with pytest.raises(KernelError, match=r"plastic projection 'ra', but the input of 'x' requires one"):
+        spikes.sum().backward()
+
+
+def test_an_operation_that_cannot_be_compiled_is_named():
+    one = Sparse(np.array([0, 1]), np.zeros(1, np.uint16), 1)
+    kind = Plastic(one, "a.s", lambda w, *_: w.cumsum(-1), None)
+    case = fill(Program({"x": 1}, {"a": with_traces("a", 1)}, {"xa": Link("x", "a", kind=kind)}), 3, 1)
+    case.weights["xa"] = case.weights["xa"][None]
+    with pytest.raises(KernelError, match=r"xa \(its plasticity rule\).* uses the operation cumsum"):
+        case.run("cpu")
