@@ -1,0 +1,1 @@
+"""Plastic networks, against Brian2."""
