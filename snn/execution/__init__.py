@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from snn.execution.nwb_file import write_nwb
     from snn.execution.replaying import Replay, replay
     from snn.execution.result import ExecutionResult
     from snn.execution.simulation import simulate
     from snn.execution.spec import ExecutionSpec
     from snn.execution.spike_file import load_spike_times
 
-__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "load_spike_times", "replay", "simulate"]
+__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "load_spike_times", "replay", "simulate", "write_nwb"]
 _HOMES = {
     "ExecutionResult": "result",
     "ExecutionSpec": "spec",
@@ -18,6 +19,7 @@ _HOMES = {
     "load_spike_times": "spike_file",
     "replay": "replaying",
     "simulate": "simulation",
+    "write_nwb": "nwb_file",
 }
 
 

@@ -1,16 +1,27 @@
-"""A population's spikes as events, and the statistics of each cell. Time and memory follow the number of spikes."""
+"""A population's spikes as events, and their statistics. Time and memory follow the number of spikes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.model import spike_export, spike_statistics
 from snn.settings import whole_number
-from snn.units import nearest_steps, scalar
+from snn.storage import check_size
+from snn.units import as_regular, nearest_steps, scalar
+
+
+class PSTH(NamedTuple):
+    """A peristimulus time histogram, as two float64 tensors with an entry for each bin."""
+
+    times_ms: Tensor
+    """The start of each bin."""
+    rates_hz: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +115,98 @@ class SpikeTimes:
         variance = self._sum_by_train(trains, (intervals - mean[trains]).square_()) / count
         return torch.where(count >= min_intervals, variance.sqrt() / mean, torch.nan).view(self.batch, self.size)
 
+    def fano_factor(self, bin_ms: Any = None) -> Tensor:
+        """The variance of each cell's spike count, without Bessel's correction, over its mean. NaN for a silent cell.
+
+        By default the samples are repeated trials, each gives one count, and the result is (size,) float64. With
+        `bin_ms`, the counts are those of successive bins within each sample, and the result is (batch, size).
+        """
+        if bin_ms is not None:
+            counts = self._binned_counts(bin_ms, "fano_factor")
+            return torch.from_numpy(spike_statistics.fano_factors(counts)).view(self.batch, self.size)
+        if self.batch < 2:
+            raise SnnError("fano_factor() compares samples, and this run has one; pass bin_ms= to compare bins of time")
+        counts = spike_statistics.count_matrix(self.cells.numpy(), self.samples.numpy(), (self.size, self.batch))
+        return torch.from_numpy(spike_statistics.fano_factors(counts))
+
+    def psth(self, bin_ms: Any) -> PSTH:
+        """The rate in each bin of time, averaged over cells and samples. Use `select` first for fewer of them."""
+        width, bins = self._bins(bin_ms, "psth", fewest=1)
+        counts = torch.bincount(self.steps // width, minlength=bins)[:bins]
+        times_ms = (torch.arange(bins, dtype=torch.float64) * width + self.first_step) * self.dt_ms
+        return PSTH(times_ms, counts.double() / (self.batch * self.size * width * self.dt_ms / 1000))
+
+    def correlation(self, bin_ms: Any, *, pairs: Any = None, other: "SpikeTimes | None" = None) -> Tensor:
+        """Pearson's correlation of two cells' binned counts in each sample, as (batch, size, size) float64.
+
+        It is NaN where either cell has the same count in every bin, as a silent one has.
+
+        Args:
+            pairs: (pairs, 2) cell numbers. Only these are computed, and the result is (batch, pairs).
+            other: Another population of the same run, which then gives the second cell of each pair.
+        """
+        other = self if other is None else other
+        self.check_same_run(other, "correlation(other=)")
+        if pairs is None:
+            shape = self.batch, self.size, other.size
+            # One sample's matrix needs about four more of its size while it is computed.
+            size = 8 * (self.batch + 4) * self.size * other.size
+            check_size(f"correlation: every pair, as {shape}, where pairs= or select() could choose some,", size)
+        else:
+            pairs = _checked_pairs(pairs, self.size, other.size)
+            check_size(f"correlation: {len(pairs):,} pairs in {self.batch:,} samples", 80 * self.batch * len(pairs))
+        first = self._binned_counts(bin_ms, "correlation")
+        second = first if other is self else other._binned_counts(bin_ms, "correlation")
+        if pairs is not None:
+            samples = np.arange(self.batch)[:, None]
+            rows, other_rows = samples * self.size + pairs[:, 0], samples * other.size + pairs[:, 1]
+            values = spike_statistics.pair_correlations(first, second, rows.ravel(), other_rows.ravel())
+            return torch.from_numpy(values).view(self.batch, len(pairs))
+        matrices = np.empty(shape)
+        for k in range(self.batch):
+            own = first[k * self.size : (k + 1) * self.size], second[k * other.size : (k + 1) * other.size]
+            matrices[k] = spike_statistics.correlation_matrix(*own)
+        return torch.from_numpy(matrices)
+
+    def to_neo(self) -> Any:
+        """A `neo.Block`, with a segment for each sample and a spike train for each cell. This needs `snnfuse[neo]`.
+
+        `block.segments[sample].spiketrains[cell]` is in ms, on the clock of `times_ms`. Silent cells have empty trains.
+        """
+        return spike_export.to_neo(self)
+
+    def check_same_run(self, other: Any, what: str) -> None:
+        """Refuse `other` unless it holds spike times for the same steps and samples. `what` starts the message."""
+        axes = ("dt_ms", "batch", "first_step", "duration_steps")
+        if not isinstance(other, SpikeTimes):
+            raise SnnError(f"{what}: expected a population's spike times, got {type(other).__name__}")
+        if differing := [name for name in axes if getattr(self, name) != getattr(other, name)]:
+            raise SnnError(f"{what}: expected the same run and window, but {self} and {other} differ in {differing}")
+
+    def _bins(self, bin_ms: Any, method: str, fewest: int) -> tuple[int, int]:
+        """The steps in a bin, and the number of whole bins in the run.
+
+        Spikes are binned by their step, so rounding cannot move one across an edge. A bin of 2.5 steps would hold two
+        steps and three in turn, which would look like a rhythm, so it is refused.
+        """
+        what = f"{method}(bin_ms=)"
+        bin_ms = scalar(bin_ms, "ms", what, bare=True)
+        width = float(nearest_steps(bin_ms, self.dt_ms))
+        if width < 1 or not math.isclose(width * self.dt_ms, bin_ms, rel_tol=1e-6):
+            raise SnnError(
+                f"{what}: expected a positive, whole number of steps of {self.dt_ms:g} ms, got {bin_ms:g} ms"
+            )
+        if fewest * width > self.duration_steps:
+            raise SnnError(f"{what}: expected room for {fewest} or more bins of {bin_ms:g} ms in {self}")
+        return int(width), self.duration_steps // int(width)
+
+    def _binned_counts(self, bin_ms: Any, method: str) -> Any:
+        """The spikes of each train in each whole bin, as a sparse matrix with a row for each train."""
+        width, bins = self._bins(bin_ms, method, fewest=2)
+        kept = self.steps < bins * width
+        trains, columns = self._trains()[kept].numpy(), (self.steps[kept] // width).numpy()
+        return spike_statistics.count_matrix(trains, columns, (self.batch * self.size, bins))
+
     def _trains(self) -> Tensor:
         """Each spike's train, which is its place in a flattened (batch, size) table."""
         return self.samples.long() * self.size + self.cells
@@ -124,6 +227,18 @@ class SpikeTimes:
             got = f"shape {tuple(mask.shape)}" if hasattr(mask, "shape") else type(mask).__name__
             raise SnnError(f"mask: expected a (time, batch) array of shape {shape}, got {got}")
         return torch.as_tensor(mask != 0).cpu()
+
+
+def _checked_pairs(pairs: Any, size: int, other_size: int) -> np.ndarray:
+    what = "correlation(pairs=)"
+    pairs = as_regular(pairs, what)
+    if pairs.ndim != 2 or pairs.shape[1] != 2 or not len(pairs) or pairs.dtype.kind not in "iu":
+        raise SnnError(
+            f"{what}: expected cell numbers such as [(0, 1), (0, 2)], got {pairs.dtype} of shape {pairs.shape}"
+        )
+    if (outside := ((pairs < 0) | (pairs >= (size, other_size))).any(1)).any():
+        raise SnnError(f"{what}: {pairs[outside][0].tolist()} is out of range for {size:,} and {other_size:,} cells")
+    return pairs.astype(np.int64)
 
 
 def _renumbered(what: str, choice: Any, indices: Tensor, count: int) -> tuple[Tensor, int]:
