@@ -150,6 +150,7 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
 def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":
     """Claim the outputs, simulate, and write. A state file inside the folder arrives together with the results."""
     from snn.execution.result import RUN_FILES, simulation_folder
+    from snn.execution.spike_file import SPIKE_FILE
     from snn.graph.bundle import FILES as BUNDLE_FILES
     from snn.storage import atomic_write, output_file
 
@@ -169,7 +170,7 @@ def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":
             args.out_dir,
             overwrite=args.overwrite,
             sources=sources,
-            with_spike_times=bool(args.spike_times),
+            optional=[SPIKE_FILE] if args.spike_times else [],
             state_name=state_name,
         )
         folder = claims.enter_context(claim)
@@ -218,13 +219,28 @@ def replay(argv: Sequence[str]) -> None:
 
 
 def inspect(argv: Sequence[str]) -> None:
-    parser = flags.command_parser("inspect", "Check a bundle's digests and print its report.", "snn inspect ping")
-    parser.add_argument("bundle", type=Path, metavar="BUNDLE", help="a bundle folder, or a training checkpoint")
+    parser = flags.command_parser(
+        "inspect",
+        "Check the digests of a run folder, a bundle or a checkpoint, and describe it.",
+        "snn inspect runs/ping",
+        "snn inspect runs/train/best.ckpt",
+    )
+    text = "a folder that any command wrote, a bundle folder, or a training checkpoint"
+    parser.add_argument("path", type=Path, metavar="PATH", help=text)
     flags.add_import_flag(parser)
     args = parser.parse_args(argv)
 
+    from snn.execution.inspection import inspect_run, is_run_folder
     from snn.execution.sources import load_network
 
     flags.import_modules(args.imports)
-    stored = args.bundle.is_file() and args.bundle.suffix != ".json"
-    print(load_network(None if stored else args.bundle, args.bundle if stored else None).bundle.report())
+    if is_run_folder(args.path):
+        report, damaged = inspect_run(args.path)
+        print(report)
+        if damaged:
+            raise SnnError(
+                f"these files of {args.path} are missing, or were altered after the run: {', '.join(damaged)}"
+            )
+        return
+    stored = args.path.is_file() and args.path.suffix != ".json"
+    print(load_network(None if stored else args.path, args.path if stored else None).bundle.report())

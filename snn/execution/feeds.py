@@ -1,13 +1,14 @@
 """Checks a request's data, and hands it out a batch at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.execution.given import Given
 from snn.execution.options import Options
 from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
@@ -27,6 +28,7 @@ class Feed:
     batch_size: int
     inputs: Callable[[range], tuple[dict[str, Value], Value | None]]
     """The inputs of these samples, and the (time, batch) mask of the steps that their rates are measured over."""
+    given: Given = field(default_factory=Given)
 
     @property
     def steps(self) -> int:
@@ -66,7 +68,7 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
     samples = protocol["inputs"][0]["shape"][1]
     masks = [inputs[name] for name in protocol["masks"]]
     valid = masks[0] if len(masks) == 1 else None  # several masks are windows, and none of them says what is padding
-    return Feed(protocol, samples, samples, lambda _: (inputs, valid))
+    return Feed(protocol, samples, samples, lambda _: (inputs, valid), Given.of_inputs(inputs, protocol))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from snn.errors import SnnError
+from snn.execution.given import INPUT_FILES, STATE_FILE, is_file_source
 from snn.execution.result import RUN_FORMAT, ExecutionResult
 from snn.execution.simulation import simulate
 from snn.execution.sources import load_network
@@ -46,10 +47,28 @@ class _Finder:
 
     run_dir: Path
     original_dir: str
+    digests: dict[str, str]
+    """Of the files in the run's own folder."""
+
+    def find_own(self, what: str, name: str) -> Path:
+        """A file in the run's own folder, which travels with it."""
+        if not (file := self.run_dir / name).is_file():
+            raise SnnError(f"{what} is missing: the run stored it as {file}")
+        if (digest := file_digest(file)) != self.digests[name]:
+            raise SnnError(
+                f"{what} was altered after the run: {file} has the digest {digest}, not {self.digests[name]}"
+            )
+        return file
+
+    def find_given(self, what: str, source: dict[str, Any], name: str) -> Path:
+        """The file of an input or a state. If it was given in memory, that is the run's own file `name`."""
+        if is_file_source(source):
+            return self.find(what, source)
+        if name not in self.digests:
+            raise SnnError(f"{what} was given in memory, and the release that wrote this run did not store it")
+        return self.find_own(what, name)
 
     def find(self, what: str, source: dict[str, Any]) -> Path:
-        if "path" not in source:
-            raise SnnError(f"{what} was given in memory, so this run cannot be replayed; bind it from a file")
         moved = (self.run_dir / os.path.relpath(source["path"], self.original_dir)).resolve()
         found = [path for path in dict.fromkeys((moved, Path(source["path"]))) if path.exists()]
         if not found:
@@ -93,7 +112,7 @@ def _with_data(spec: ExecutionSpec, graph: Graph, protocol: dict[str, Any], find
             categorical = row["protocol"] == "categorical_rate"
             bindings[kind].append(PoissonInputBinding(name, steps, batch, row["rates_hz"], row["seed"], categorical))
         else:
-            loaded = loaders[kind](finder.find(f"input {name!r}", row["source"]), graph)
+            loaded = loaders[kind](finder.find_given(f"input {name!r}", row["source"], INPUT_FILES[kind]), graph)
             bindings[kind] += [binding for binding in loaded if binding.input_id == name]
     dense, events, poisson = bindings.values()
     return replace(spec, input_bindings=dense, event_bindings=events, poisson_bindings=poisson)
@@ -113,10 +132,11 @@ def _recorded_spec(record: dict[str, Any], finder: _Finder) -> ExecutionSpec:
             f"the bundle was altered after the run: {folder or checkpoint} has the graph digest "
             f"{bundle.graph.digest}, not {source['graph_digest']}"
         )
+    state = request["runtime_state"]
     spec = ExecutionSpec(
         bundle=bundle,
         checkpoint=checkpoint,
-        runtime_state=request["runtime_state"] and finder.find("the runtime state", request["runtime_state"]),
+        runtime_state=state and finder.find_given("the runtime state", state, STATE_FILE),
         seed=protocol["seeds"]["execution"],
         device=record["device"],
         backend=record["backend"],
@@ -185,11 +205,11 @@ def replay(
         raise SnnError(f"{file} is not the record of a simulation; expected a folder that `snn sim` wrote")
     check_format(file, record.get("format"), RUN_FORMAT)
     try:
-        finder, before = _Finder(folder, str(folder)), _resolved(record["execution_protocol"])
+        finder, before = _Finder(folder, record["out_dir"], record["files"]), _resolved(record["execution_protocol"])
         for name in ("outputs.npz", "recording.npz"):
-            finder.find(name, {"path": str(folder / name), "digest": record["files"][name]})
+            finder.find_own(name, name)
         spike_times = load_spike_times(folder) if "spike_times" in record["simulation"] else {}
-        spec = _recorded_spec(record, _Finder(folder, record["out_dir"]))
+        spec = _recorded_spec(record, finder)
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise SnnError(f"{file} is altered or incomplete ({type(error).__name__}: {error})") from error
     spec = replace(spec, device=device or spec.device, backend=backend or ("auto" if device else spec.backend))

@@ -1,7 +1,7 @@
 """What a simulation returns, and its folder on disk."""
 
 import glob
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from snn.execution.given import GIVEN_FILES, Given
 from snn.execution.spike_file import SPIKE_FILE, spike_arrays
 from snn.graph.bundle import FILES as BUNDLE_FILES
 from snn.model import Model, SpikeTimes, State
-from snn.storage import OutputFolder, file_digest, read_json, write_arrays, write_json
+from snn.storage import OutputFolder, file_digest, protocol_facts, provenance, read_json, write_arrays, write_json
 from snn.storage.files import PathLike
 
 RUN_FORMAT = 1
-RUN_FILES = ("outputs.npz", "recording.npz", SPIKE_FILE, "metrics.json")
+OPTIONAL_FILES = (SPIKE_FILE, *GIVEN_FILES)
+RUN_FILES = ("outputs.npz", "recording.npz", *OPTIONAL_FILES, "metrics.json")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +32,7 @@ class ExecutionResult:
     model: Model
     spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
     """The spikes of each population in `ExecutionSpec.spike_times`, as events."""
+    _given: Given = field(default_factory=Given)
 
     def __repr__(self) -> str:
         outputs, recordings = ({k: tuple(v.shape) for k, v in part.items()} for part in self.files.values())
@@ -55,8 +58,9 @@ class ExecutionResult:
     def write(self, out_dir: str | Path, *, overwrite: bool = False) -> Path:
         """Write outputs.npz, recording.npz and metrics.json, and the bundle if it has no folder of its own.
 
-        Any spike times go in spike_times.npz. The files are put in place together, and metrics.json holds the digests
-        of the NPZ files.
+        Any spike times go in spike_times.npz. Inputs and a starting state that were given in memory are stored too,
+        so that the run can be replayed. The files are put in place together, and metrics.json holds the digests of the
+        NPZ files and the run's provenance.
         """
         sources = _paths([self.metrics["simulation"], self.metrics["execution_protocol"]])
         claim = simulation_folder(
@@ -64,7 +68,7 @@ class ExecutionResult:
             overwrite=overwrite,
             sources=sources,
             with_bundle=self._bundle_in_memory,
-            with_spike_times=bool(self.spike_times),
+            optional=[*self._given.files, *([SPIKE_FILE] if self.spike_times else [])],
         )
         with claim as folder, folder.writing() as draft:
             self.write_draft(draft, folder.path)
@@ -76,7 +80,17 @@ class ExecutionResult:
         for name, arrays in self._stored_arrays():
             write_arrays(draft / name, arrays, compress=True)
             digests[name] = file_digest(draft / name)
-        header = {"format": RUN_FORMAT, "out_dir": str(out_dir.resolve()), "files": digests}
+        self._given.write(draft)
+        given = {name: {"path": name, "digest": file_digest(draft / name)} for name in self._given.files}
+        digests |= {name: source["digest"] for name, source in given.items()}
+        facts = run_facts(self.metrics)
+        facts["data"] = {name.removesuffix(".npz").replace("_", " "): x for name, x in given.items()} | facts["data"]
+        header = {
+            "format": RUN_FORMAT,
+            "out_dir": str(out_dir.resolve()),
+            "files": digests,
+            "provenance": provenance(**facts),
+        }
         write_json(draft / "metrics.json", header | self.metrics)
         if self._bundle_in_memory:
             self.model.bundle.write(draft / "bundle")
@@ -92,16 +106,31 @@ class ExecutionResult:
         return self.metrics["simulation"]["bundle"]["kind"] == "memory"
 
 
+def run_facts(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The seeds, step and source files in a simulation's metrics, as the arguments of `provenance`."""
+    facts, request = protocol_facts(metrics["execution_protocol"]), metrics["simulation"]
+    for index, change in enumerate(request["interventions"]):
+        if "seed" in change:
+            facts["seeds"][f"intervention {index}"] = change["seed"]
+    facts["data"] |= {key: request[key] for key in ("checkpoint", "runtime_state") if "digest" in (request[key] or {})}
+    return facts
+
+
 def simulation_folder(
     out_dir: PathLike,
     *,
     overwrite: bool,
     sources: Iterable[PathLike | None],
     with_bundle: bool = False,
-    with_spike_times: bool = False,
+    optional: Collection[str] = (),
     state_name: str | None = None,
 ) -> OutputFolder:
-    """The claim on a simulation's folder. `state_name` is a file in it that the user named for the final state."""
+    """The claim on a simulation's folder.
+
+    Args:
+        optional: Those of `OPTIONAL_FILES` that the run writes.
+        state_name: A file in the folder that the user named for the final state.
+    """
     root = Path(out_dir).resolve()
 
     def recognise(file: Path) -> bool:
@@ -110,10 +139,10 @@ def simulation_folder(
 
     names = [f"bundle/{name}" for name in BUNDLE_FILES] if with_bundle else []
     names += [glob.escape(state_name)] if state_name else []
-    # A pattern claims only a file that snnfuse wrote. So a run without spike times clears an earlier run's, and is
+    # A pattern claims only a file that snnfuse wrote. So a run without an optional file clears an earlier run's, and is
     # not refused because of a user's own file of that name.
-    spike_pattern = f"[{SPIKE_FILE[0]}]{SPIKE_FILE[1:]}"
-    names += [spike_pattern if name == SPIKE_FILE and not with_spike_times else name for name in RUN_FILES]
+    unused = set(OPTIONAL_FILES) - set(optional)
+    names += [f"[{name[0]}]{name[1:]}" if name in unused else name for name in RUN_FILES]
     return OutputFolder(out_dir, names, overwrite=overwrite, sources=sources, recognise=recognise)
 
 

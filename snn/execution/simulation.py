@@ -52,6 +52,7 @@ def simulate(
     recorded = recorded_signals(graph, recording)
     RunSize(graph, recorded).check(feed.steps, feed.samples)
     _check_batch(state, feed.samples)
+    given = feed.given if state is None or "path" in sources["runtime_state"] else feed.given.with_state(state)
     model = Model.short_lived(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
     if weights is not None:
         model.load_weights(weights)
@@ -77,7 +78,7 @@ def simulate(
         "simulation": request,
         "execution_protocol": feed.protocol,
     }
-    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model, run.spike_times)
+    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model, run.spike_times, given)
 
 
 def _check_batch(state: State | None, samples: int) -> None:

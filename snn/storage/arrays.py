@@ -29,10 +29,16 @@ def _naming_damage(path: PathLike, kind: str) -> Iterator[None]:
         raise SnnError(f"{path} is truncated, altered or not an {kind} file ({error})") from None
 
 
-def _declared_size(stream: IO[bytes], stored: int, what: str) -> int:
-    """The bytes that an NPY header declares, having checked that the `stored` bytes hold them."""
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and type that an NPY header declares."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
+    return shape, dtype
+
+
+def _declared_size(stream: IO[bytes], stored: int, what: str) -> int:
+    """The bytes that an NPY header declares, having checked that the `stored` bytes hold them."""
+    shape, dtype = _header(stream)
     if dtype.hasobject:
         raise SnnError(f"{what} holds pickled Python objects, which are never loaded; save a numeric array")
     size, held = math.prod(shape) * dtype.itemsize, stored - stream.tell()
@@ -64,6 +70,16 @@ def array_names(path: PathLike) -> tuple[str, ...]:
     """The keys of an NPZ file."""
     with _naming_damage(path, "NPZ"), zipfile.ZipFile(existing_file(path)) as archive:
         return tuple(_members(archive))
+
+
+def array_shapes(path: PathLike) -> dict[str, tuple[int, ...]]:
+    """The shape of each array in an NPZ file. Only the headers are read."""
+    with _naming_damage(path, "NPZ"), zipfile.ZipFile(existing_file(path)) as archive:
+        shapes = {}
+        for key, member in _members(archive).items():
+            with archive.open(member) as stream:
+                shapes[key], _ = _header(stream)
+        return shapes
 
 
 def read_arrays(path: PathLike, keys: Iterable[str] | None = None) -> dict[str, np.ndarray]:

@@ -170,21 +170,12 @@ class OutputFolder:
                 leftover.parent.rmdir()
 
     def _record(self) -> dict[str, str]:
-        return self._read_record().get("files", {})
+        return recorded_digests(self._root)
 
     def _began_empty(self) -> bool:
         """Whether the folder held no file before its first record. If so, any file that is not listed is a user's."""
-        stored = self._read_record()
+        stored = _read_record(self._root)
         return stored.get("began_empty", False) if stored else not _holds_files(self._root, self._ignore)
-
-    def _read_record(self) -> dict[str, Any]:
-        if not (self._root / RECORD).exists():
-            return {}
-        stored = read_json(self._root / RECORD)
-        if not isinstance(stored, dict) or not isinstance(stored.get("files"), dict):
-            raise SnnError(f"{self.path / RECORD} is altered: it does not list the folder's files")
-        check_format(self.path / RECORD, stored.get("format"), RECORD_FORMAT)
-        return stored
 
     def _earlier_results(self, record: dict[str, str]) -> list[str]:
         """The names that this run takes over: each plain name, and the files of ours that match a pattern."""
@@ -241,6 +232,21 @@ class OutputFolder:
             if fnmatchcase(name, pattern):
                 return position, name
         raise LookupError(f"{name} is not among the names that {self.path} was claimed for: {self._names}")
+
+
+def recorded_digests(folder: Path) -> dict[str, str]:
+    """The digest of each file that was put in a folder, by name. It is empty for a folder without a record."""
+    return _read_record(folder).get("files", {})
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).exists():
+        return {}
+    stored = read_json(folder / RECORD)
+    if not isinstance(stored, dict) or not isinstance(stored.get("files"), dict):
+        raise SnnError(f"{folder / RECORD} is altered: it does not list the folder's files")
+    check_format(folder / RECORD, stored.get("format"), RECORD_FORMAT)
+    return stored
 
 
 def _is_bookkeeping(name: str) -> bool:

@@ -290,13 +290,12 @@ def test_replay_reports_results_that_differ(capsys):
     assert "outputs.npz: 'out' differs" in report and "'inputs' resolves differently" in report
 
 
-def test_a_result_from_python_replays_unless_its_input_was_in_memory():
+def test_a_result_from_python_replays():
     network = bundle()
     fields = dict(bundle=network, backend="reference")
     files = snn.load_dense_array_bindings("x.npy", network.graph)
     assert snn.replay(snn.simulate(snn.ExecutionSpec(**fields, input_bindings=files)).write("filed")).identical
-    with pytest.raises(snn.SnnError, match="'x' was given in memory"):
-        snn.replay(snn.simulate(snn.ExecutionSpec(**fields, inputs={"x": X})).write("unfiled"))
+    assert snn.replay(snn.simulate(snn.ExecutionSpec(**fields, inputs={"x": X})).write("unfiled")).identical
 
 
 def test_inspect_prints_the_report_of_a_bundle_or_checkpoint_and_checks_it(capsys):
@@ -318,7 +317,6 @@ def test_help_has_an_example(capsys, command):
 def test_a_run_folder_or_a_checkpoint_in_the_wrong_place_is_pointed_out():
     Path("trained").mkdir()
     shutil.copy("net.ckpt", "trained/best.ckpt")
-    assert "best.ckpt" in refusal(main, ["inspect", "trained"])
     assert "best.ckpt" in refusal(sim, "--input-file x.npy", "run", "--load-weights trained")
     assert "--load-weights" in refusal(sim, "--input-file x.npy", "run", "--bundle net.ckpt")
 
