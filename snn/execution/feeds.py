@@ -14,8 +14,9 @@ from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
 from snn.inputs import open_snapshot
 from snn.inputs.checks import exact_cover, steps_in
+from snn.inputs.masks import counted_steps
 from snn.inputs.protocol import make_protocol
-from snn.inputs.streams import Value
+from snn.inputs.streams import Value, whole_tensor
 
 # Enough samples to fill a GPU. Memory does not follow the duration, because time is run in chunks.
 SNAPSHOT_BATCH = 256
@@ -66,8 +67,7 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
         raise SnnError("options['batch_size'] applies to a snapshot; other inputs run as one batch of their own size")
     inputs, protocol = spec.bind_inputs(graph, first_step)
     samples = protocol["inputs"][0]["shape"][1]
-    masks = [inputs[name] for name in protocol["masks"]]
-    valid = masks[0] if len(masks) == 1 else None  # several masks are windows, and none of them says what is padding
+    valid = counted_steps(whole_tensor(inputs[name], "cpu") for name in protocol["masks"])
     return Feed(protocol, samples, samples, lambda _: (inputs, valid), Given.of_inputs(inputs, protocol))
 
 
