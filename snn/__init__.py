@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Each area's `__all__` is exported from here. They are searched in this order, lightest first.
-_AREAS = ("errors", "units", "dynamics", "graph", "model", "inputs", "execution")
+_AREAS = ("errors", "units", "dynamics", "graph", "model", "inputs", "execution", "loading")
 _MODULES = ("components", "kernels", "nir", "nlb", "nn", "ops", "plot", "readouts", "recipes", "training")
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from snn.execution import *  # noqa: F403
     from snn.graph import *  # noqa: F403
     from snn.inputs import *  # noqa: F403
+    from snn.loading import *  # noqa: F403
     from snn.model import *  # noqa: F403
     from snn.units import *  # noqa: F403
 
