@@ -3,6 +3,9 @@
 Those are part of a network's declaration, so a `state_dict` does not hold them, and its weights mean nothing without
 them. For each, it gets a mark instead: an entry whose key ends in a digest of the values. The entry's own value is
 zero, so the mark survives whatever is done to the tensors, such as averaging them or changing their type.
+
+A masked weight is a whole matrix, which other code may expect to be its projection's only entry. So the mark of a
+mask goes in the metadata that PyTorch saves with a `state_dict`.
 """
 
 import hashlib
@@ -23,6 +26,7 @@ from snn.graph.weights import Initializer
 from snn.model.parameters import attribute
 
 _MARK = "@drawn="
+_MASK = "mask"
 
 
 def is_mark(key: str) -> bool:
@@ -36,21 +40,23 @@ def mark_state_dicts(module: nn.Module) -> None:
     module.register_load_state_dict_pre_hook(_check_marks)
 
 
-def _add_marks(module: Any, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+def _add_marks(module: Any, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
     for name, digest in module._draws.items():
-        state_dict[f"{prefix}{attribute(name)}{_MARK}{digest}"] = torch.zeros((), device=module._like.device)
+        if name.rpartition(".")[2] == _MASK:
+            metadata.setdefault("masks", {})[attribute(name)] = digest
+        else:
+            state_dict[f"{prefix}{attribute(name)}{_MARK}{digest}"] = torch.zeros((), device=module._like.device)
 
 
-def _check_marks(module: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+def _check_marks(module: Any, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     keys = [key for key in state_dict if key.startswith(prefix) and is_mark(key) and "." not in key[len(prefix) :]]
-    marks = dict(key.removeprefix(prefix).rsplit(_MARK, 1) for key in keys)
+    marks = dict(key.removeprefix(prefix).rsplit(_MARK, 1) for key in keys) | metadata.get("masks", {})
     for name, digest in module._draws.items() if marks else ():
         if marks.get(attribute(name), digest) != digest:
-            key = f"{prefix}{attribute(name)}{_MARK}{marks[attribute(name)]}"
             raise SnnError(
                 f"{type(module).__name__}: the state_dict was saved with other values of {prefix + name!r}, which it "
-                "does not hold; declare the network with the same seed= and connectivity as then. "
-                f"To load the weights all the same, delete its key {key!r}"
+                "does not hold; declare the network with the same seed= and connectivity as then. To load its weights "
+                "all the same, pass {k: v for k, v in state_dict.items() if '@drawn' not in k}"
             )
     for key in keys:  # PyTorch hands each module a copy, so the caller's dictionary keeps them
         del state_dict[key]
@@ -79,7 +85,7 @@ def projection_draws(graph: Graph, projection_id: str, prefix: str = "") -> dict
     if isinstance(connectivity, Sparse):  # by value, since some rules, such as `Edges`, ignore their seed
         draws[f"{prefix}connections"] = _digest(*(array for array in connectivity.rows() if array is not None))
     elif isinstance(connectivity, Masked) and not _lacks_only_autapses(connectivity.mask):
-        draws[f"{prefix}connections"] = _digest(connectivity.mask)
+        draws[prefix + _MASK] = _digest(connectivity.mask)
     if (delays := projection.delays) and isinstance(delays.times, Initializer):
         draws[f"{prefix}delays"] = _digest_of_data([asdict(delays.times.law_in("ms", "a delay")), delays.seed])
     return draws

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.model.names import SMOOTHING
 from snn.model.planner import Wishes
 from snn.model.state import State
 
@@ -21,7 +20,7 @@ def reset_model_state(model: Any, state: State, samples: Any) -> State:
     # Recording a projection that shares its synapse adds variables, so this plan has all that any state can have.
     plan = model._planner.plan(Wishes(record="full"), fused=False)
     constants = {name: model.constant(name) for name, declared in graph.parameters.items() if declared.is_constant}
-    learned, start = plan.learned(constants | {SMOOTHING: like}), {}
+    learned, start = plan.learned(constants | model._annealed(like)), {}
     for name, population in graph.populations.items():
         rows = plan.start(name, learned, like.device, like.dtype).unflatten(-1, population.cell_shape)
         start |= zip(plan.program.groups[name].states, rows, strict=True)

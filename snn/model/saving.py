@@ -58,7 +58,7 @@ def save_model(model: NetworkParameters, path: PathLike, overwrite: bool) -> Pat
 
 
 def _is_saved_model(file: Path) -> bool:
-    """A trainer's checkpoint is not one, since it also holds what resumes its run. An empty file has nothing to lose."""
+    """A trainer's checkpoint is not one, since it holds what resumes its run. An empty file has nothing to lose."""
     try:
         return not file.stat().st_size or read_checkpoint(file).keys() == {"snnfuse"}
     except SnnError:
