@@ -34,6 +34,23 @@ def _spike_edit(text: str) -> tuple[str, str, float]:
     return kind, *_assignment(rest)
 
 
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `input_fields` reads."""
+    add = parser.add_argument
+    text = (
+        f"the batch size of Poisson input (default {_DEFAULT_BATCH}) or of a network without inputs (default 1), "
+        "or the samples of a snapshot to run at once"
+    )
+    add("--n-batch", type=int, metavar="N", help=text)
+    add = parser.add_argument_group("replayed input").add_argument
+    add("--input-file", type=Path, metavar="FILE", help="dense (time, batch, ...) arrays: NPY, or NPZ by input id")
+    add("--event-file", type=Path, metavar="NPZ", help="spikes as step, batch and channel coordinates")
+    add = parser.add_argument_group("Poisson input, for each spike input that no file feeds").add_argument
+    add("--poisson-protocol", choices=("fixed-rate", "categorical-rate"), help="uses --t-ms and --input-rate(s)")
+    add("--input-rates", type=float, nargs="+", metavar="HZ", help="the rates that categorical-rate draws from")
+    flags.add_dataset_flags(parser)
+
+
 def _sim_parser() -> argparse.ArgumentParser:
     parser = flags.command_parser(
         "sim",
@@ -53,18 +70,7 @@ def _sim_parser() -> argparse.ArgumentParser:
     add("--spike-times", nargs="+", action="extend", default=[], metavar="POPULATION", help=text)
     add("--load-runtime-state", type=Path, metavar="FILE", help="continue from a saved state")
     add("--save-runtime-state", type=Path, metavar="FILE", help="save the final state")
-    text = (
-        f"the batch size of Poisson input (default {_DEFAULT_BATCH}) or of a network without inputs (default 1), "
-        "or the samples of a snapshot to run at once"
-    )
-    add("--n-batch", type=int, metavar="N", help=text)
-    add = parser.add_argument_group("replayed input").add_argument
-    add("--input-file", type=Path, metavar="FILE", help="dense (time, batch, ...) arrays: NPY, or NPZ by input id")
-    add("--event-file", type=Path, metavar="NPZ", help="spikes as step, batch and channel coordinates")
-    add = parser.add_argument_group("Poisson input, for each spike input that no file feeds").add_argument
-    add("--poisson-protocol", choices=("fixed-rate", "categorical-rate"), help="uses --t-ms and --input-rate(s)")
-    add("--input-rates", type=float, nargs="+", metavar="HZ", help="the rates that categorical-rate draws from")
-    flags.add_dataset_flags(parser)
+    add_input_flags(parser)
     add = parser.add_argument_group("interventions (repeatable)").add_argument
     text = "drop:POPULATION=PROBABILITY or add:POPULATION=HZ"
     add("--intervention", type=_spike_edit, action="append", default=[], metavar="EDIT", help=text)
@@ -93,7 +99,7 @@ def _poisson(args: argparse.Namespace, graph: "snn.Graph", fed: set[str]) -> lis
     return [snn.PoissonInputBinding(name, steps, batch, tuple(rates), args.seed, categorical) for name in names]
 
 
-def _data(args: argparse.Namespace, graph: "snn.Graph") -> dict[str, Any]:
+def input_fields(args: argparse.Namespace, graph: "snn.Graph") -> dict[str, Any]:
     """The fields of an `ExecutionSpec` that the input flags fill."""
     routes = [name for name in ("input_file", "event_file", "poisson_protocol") if getattr(args, name)]
     if args.dataset_file:
@@ -144,7 +150,7 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
         spike_times=args.spike_times,
         interventions=[*edits, *(snn.ScaleProjection(*scale) for scale in args.scale_projection)],
     )
-    return snn.simulate(replace(spec, **_data(args, graph)), progress=True)
+    return snn.simulate(replace(spec, **input_fields(args, graph)), progress=True)
 
 
 def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":

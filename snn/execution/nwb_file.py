@@ -67,7 +67,8 @@ def _seconds(spikes: SpikeTimes, steps: np.ndarray) -> np.ndarray:
 
 def _units_table(pynwb: Any, populations: Mapping[str, SpikeTimes], dt_ms: float) -> Any:
     """The table is made from whole columns, because adding a large circuit's cells one by one is slow."""
-    seconds, rows, names, cells = [], [], [], []
+    seconds, rows, cells = [], [], []
+    names: list[str] = []
     for name, x in populations.items():
         seconds.append(_seconds(x, x.samples.numpy().astype(np.int64) * x.duration_steps + x.steps.numpy()))
         rows.append(x.cells.numpy().astype(np.int64) + len(names))
