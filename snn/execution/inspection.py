@@ -27,7 +27,7 @@ _KINDS = {
 _REPORTS = ("run.json", "metrics.json", "validation.json", "test.json", PROVENANCE_FILE)
 """JSON files that are read even where no record lists them, as in the folders of release 0.1."""
 _BOOKKEEPING = ("format", "out_dir", "files", "members", "refit", "provenance", "versions", "simulation")
-_MOST_ARRAYS = 8
+_MOST_LISTED = 8
 
 
 class Inspection(NamedTuple):
@@ -134,7 +134,7 @@ def _file_line(folder: Path, name: str, state: str) -> str:
         except SnnError:
             return _row(name, f"{text}, not a readable NPZ file")
         if arrays:
-            text += ": " + ", ".join(arrays[:_MOST_ARRAYS]) + (", ..." if arrays[_MOST_ARRAYS:] else "")
+            text += ": " + ", ".join(arrays[:_MOST_LISTED]) + (", ..." if arrays[_MOST_LISTED:] else "")
     return _row(name, text)
 
 
@@ -147,6 +147,8 @@ def _text(value: Any) -> str:
         return ", ".join(
             f"{key} ({_text(x)})" if isinstance(x, dict) else f"{key} {_text(x)}" for key, x in value.items()
         )
+    if isinstance(value, list) and value[_MOST_LISTED:]:
+        return f"[{len(value):,} values]"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 

@@ -31,28 +31,34 @@ def main(argv: Sequence[str]) -> None:
     parser = flags.command_parser(
         "plot",
         "Draw what a folder holds: spikes, rates and voltages from `snn sim`, learning curves and\n"
-        "the confusion matrix from training, and the circuit of either or of a bundle.",
+        "the confusion matrix from training, and the circuit of either, of a bundle or of a checkpoint.",
         "snn plot runs/demo",
         "snn plot runs/sim --sample 3 --out-dir figures --format pdf",
     )
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a simulation, a training run or a bundle")
-    flags.add_output_flags(parser, "default: RUN_DIR/plots", required=False)
+    text = "a simulation, a training run, a bundle or a .ckpt file"
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help=text)
+    flags.add_output_flags(parser, "default: RUN_DIR/plots, or plots/NAME beside NAME.ckpt", required=False)
     parser.add_argument("--sample", type=int, default=0, help="which of a simulation's batch to draw (default 0)")
     parser.add_argument("--format", default="png", choices=("png", "pdf", "svg"))
     flags.add_import_flag(parser)
     args = parser.parse_args(argv)
     flags.import_modules(args.imports)
 
-    if not args.run_dir.is_dir():
-        raise SnnError(f"{args.run_dir}: expected the folder of a simulation, a training run or a bundle")
-    usual = args.run_dir / "plots"
+    if args.run_dir.is_dir():
+        usual, pictures = args.run_dir / "plots", _pictures(args.run_dir, args.sample)
+    elif args.run_dir.suffix == ".ckpt":
+        # In a folder of its own, the picture cannot replace those of the training run that holds the checkpoint.
+        usual, pictures = args.run_dir.parent / "plots" / args.run_dir.stem, _checkpoint_pictures(args.run_dir)
+    else:
+        expected = "the folder of a simulation, a training run or a bundle, or a .ckpt file"
+        raise SnnError(f"{args.run_dir}: expected {expected}")
     with OutputFolder(
         args.out_dir or usual,
         [f"{name}.{args.format}" for name in _NAMES],
         overwrite=args.overwrite,
         recognise=lambda file: file.parent == usual.resolve() and made_by_matplotlib(file),
     ) as folder:
-        figures = {f"{name}.{args.format}": figure for name, figure in _pictures(args.run_dir, args.sample)}
+        figures = {f"{name}.{args.format}": figure for name, figure in pictures}
         if not figures:
             expected = "recording.npz, metrics.csv, last.ckpt or a bundle"
             raise SnnError(f"nothing to draw in {args.run_dir}: expected {expected}")
@@ -72,7 +78,17 @@ def _pictures(folder: Path, sample: int) -> Pictures:
     if "confusion_matrix" in metrics:
         yield "confusion_matrix", plot.confusion_matrix(metrics["confusion_matrix"], ax=_panels(5.6, 4.6)[0]).figure
     if graph is not None:
-        yield "circuit", plot.circuit(graph, ax=_panels(*natural_size(graph))[0]).figure
+        yield "circuit", _circuit(graph)
+
+
+def _checkpoint_pictures(file: Path) -> Pictures:
+    from snn.execution.sources import load_network
+
+    yield "circuit", _circuit(load_network(None, file).bundle.graph)
+
+
+def _circuit(graph: "Graph") -> Any:
+    return plot.circuit(graph, ax=_panels(*natural_size(graph))[0]).figure
 
 
 def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", sample: int) -> Pictures:

@@ -14,6 +14,7 @@ import snn
 from snn.cli import main
 from snn.invocation import COMMAND_LINE
 from snn.storage import PROVENANCE_FILE, OutputFolder, file_digest, provenance, write_arrays, write_json
+from tests.core.execution.support import checkpoint, noisy_bundle
 
 STORED = Path(__file__).parents[2] / "stored"
 SMALL = {"backend": "reference", "device": "cpu"}
@@ -166,3 +167,14 @@ def test_inspect_names_a_damaged_record(text):
     Path("run/metrics.json").write_text(text)
     with pytest.raises(SystemExit, match="altered"):
         main(["inspect", "run"])
+
+
+@pytest.mark.parametrize("protocol", [{}, {"seeds": {"execution": 3}}, {"timing": {"dt_ms": 1.0}, "seeds": {}}])
+def test_inspect_takes_a_run_whose_protocol_names_no_data(capsys, protocol):
+    """A saved model has such a protocol, and so has one that was trained from a user's own data loader."""
+    Path("run").mkdir()
+    stored = torch.load(checkpoint("run/last.ckpt", noisy_bundle(0), seed=0))
+    torch.save({"snnfuse": stored["snnfuse"] | {"protocol": protocol}}, "run/last.ckpt")
+    assert "a training run" in inspected(capsys, "run")
+    write_json("run/metrics.json", {"epochs": 2, "execution_protocol": protocol})
+    assert "epochs 2" in inspected(capsys, "run")

@@ -7,6 +7,7 @@ import torch
 import snn
 from snn.cli import main
 from snn.storage import write_json
+from tests.core.execution.support import checkpoint
 
 
 @pytest.fixture
@@ -91,3 +92,10 @@ def test_earlier_pictures_are_replaced_and_a_users_own_are_not(run, bundle, tmp_
     plt.imsave(figures / "raster.png", [[0, 1]])
     with pytest.raises(SystemExit, match=r"raster\.png is not a result of snnfuse"):
         main(["plot", str(run), f"--out-dir={figures}", "--overwrite"])
+
+
+def test_a_checkpoint_gets_its_circuit_in_a_folder_of_its_own(bundle, tmp_path):
+    main(["plot", str(checkpoint(tmp_path / "best.ckpt", snn.load_bundle(bundle), seed=0))])
+    assert drawn(tmp_path / "plots" / "best") == {"circuit"}
+    with pytest.raises(SystemExit, match="expected a file"):
+        main(["plot", str(tmp_path / "absent.ckpt")])
