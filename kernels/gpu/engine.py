@@ -44,11 +44,13 @@ class GpuEngine(Engine):
         """Sparse links add copies by cell of what they gather, and between stages one link's int64 sums at a time."""
         program, links = self.program, self._sparse
         pushed = {name for name, link in links.items() if link.source in binary and type(link.kind) is Sparse}
-        gathered = {link.source for name, link in links.items() if name not in pushed}
+        gathered = {link.source for name, link in links.items() if name not in pushed | program.plastic.keys()}
         sums = max((padded(program.groups[links[name].target].size) for name in pushed - program.recurrent), default=0)
         return program.step_bytes + 4 * sum(program.widths[source] for source in gathered) + 8 * sums
 
     def algorithm(self, work: Pass, stage: Stage, operation: LinkOperation) -> str:
+        if operation.name in self.program.plastic:
+            return "each arriving spike's row of its sample's weights, by fixed-point atomic adds"
         fast, recurrent = fast_form(operation.link.kind), operation in stage.recurrent
         scheme = self.sweep(work, stage).tiling.scheme if recurrent else None
         if scheme not in (None, Scheme.STEPPED, Scheme.SPARSE):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, Update
 from snn.kernels.links import Dense, Interpolated, LinkKind, Masked, Sparse
+from snn.kernels.links.plastic import Plastic
 
 _LONGEST_WINDOW = 64  # steps. A longer one saves no time, and lengthens the ring buffers
 _MOST_LISTED = 1 << 22  # dense weights. Past this, a matrix product repays a Python call for each window
@@ -39,6 +40,7 @@ class Phase(NamedTuple):
     gathered: tuple[tuple[Product, ...], ...]
     """Those of each launch: the links with one tap for each connection, then those with two."""
     pushed: tuple[Product, ...]
+    plastic: tuple[Product, ...]
 
     @property
     def listed(self) -> list[Product]:
@@ -60,7 +62,7 @@ class Phases:
 
 def lists_connections(kind: LinkKind) -> bool:
     """Whether a kind is a list of connections, which is kept as CSR."""
-    return type(kind) in (Sparse, Interpolated)
+    return type(kind) in (Sparse, Interpolated, Plastic)
 
 
 def is_pushed(work: Pass, product: Product) -> bool:
@@ -92,6 +94,8 @@ def phases_of(work: Pass, stage: Stage) -> Phases:
     phases = []
     for updates in _independent(stage.updates):
         products = [product for i in updates for product in stage.updates[i].products]
+        plastic = tuple(product for product in products if isinstance(product.link.kind, Plastic))
+        products = [product for product in products if product not in plastic]
         targets = [product.target for product in products]
         products.sort(key=lambda product: targets.index(product.target))
         listed = [product for product in products if is_listed(work, product)]
@@ -99,9 +103,10 @@ def phases_of(work: Pass, stage: Stage) -> Phases:
         one_tap = writing([product for product in listed if not (is_pushed(work, product) or _has_two_taps(product))])
         two_taps = writing([product for product in listed if _has_two_taps(product)])
         gathered = tuple(launch for launch in (one_tap, two_taps) if launch)
-        phases.append(Phase(updates, others, gathered, tuple(p for p in listed if is_pushed(work, p))))
+        phases.append(Phase(updates, others, gathered, tuple(p for p in listed if is_pushed(work, p)), plastic))
 
-    window = min(stage.shortest_delay, _LONGEST_WINDOW)
+    # A step's spikes change the plastic weights that the next step reads.
+    window = 1 if any(phase.plastic for phase in phases) else min(stage.shortest_delay, _LONGEST_WINDOW)
     rings: dict[Buffer, int] = {}
     for product in (product for phase in phases for product in phase.pushed):
         rings[product.target] = max(rings.get(product.target, 0), window + product.link.kind.spread)

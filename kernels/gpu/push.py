@@ -57,6 +57,12 @@ def unit(bound: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale(bound: tl.tensor) -> tl.tensor:
+    """The inverse of the unit."""
+    return ((314 - _exponent(bound)) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _push(
     table: tl.tensor,
     begin: tl.tensor,
@@ -91,7 +97,7 @@ def _push(
     link, starts = csr.arrays(record), address(record + csr.STARTS, tl.int64)
     pitch, ring = tl.load(record + _PITCH), tl.load(record + _RING).to(tl.int32)
     sums = address(record + _SUMS, tl.int64) + sample * pitch
-    scale = ((314 - _exponent(address(record + _BOUND, tl.float32))) << 23).to(tl.float32, bitcast=True)  # 1 / unit
+    inverse_unit = scale(address(record + _BOUND, tl.float32))
     now = tl.where(t < 0, t, t % ring)
     while tl.max(picked) >= 0:
         start, stop = tl.load(starts + picked, picked >= 0, 0), tl.load(starts + picked + 1, picked >= 0, 0)
@@ -102,7 +108,8 @@ def _push(
             slot = now + delay
             slot = tl.where(slot < ring, slot, slot - ring)
             arrives = (k < stop) & (delay >= -t) & (delay < steps - t)
-            tl.atomic_add(sums + slot * (batch * pitch) + cell, (weight * scale).to(tl.int64), arrives, "relaxed")
+            term = (weight * inverse_unit).to(tl.int64)
+            tl.atomic_add(sums + slot * (batch * pitch) + cell, term, arrives, "relaxed")
         picked = tl.max(tl.where(waiting < picked, waiting, -1), 1)[:, None]
 
 

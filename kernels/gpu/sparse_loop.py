@@ -17,6 +17,7 @@ from snn.kernels.gpu import gather, push
 from snn.kernels.gpu.by_cell import by_cell, copy_by_cell
 from snn.kernels.gpu.csr import Csr, weighted
 from snn.kernels.gpu.phases import Phase, Phases, bound_of, is_pushed, sums_of
+from snn.kernels.gpu.plastic import PlasticLink
 from snn.kernels.gpu.sweep import Sweep
 from snn.kernels.gpu.table import Launch, Table
 from snn.kernels.links import Interpolated
@@ -28,7 +29,7 @@ _pairs: WeakKeyDictionary[Link, Sparse] = WeakKeyDictionary()
 
 
 class SparseLoop:
-    """Runs a stage's chunks for one call, during which the weights do not change."""
+    """Runs a stage's chunks for one call, during which only plastic weights change."""
 
     def __init__(self, engine: Engine, work: Pass, sweep: Sweep, phases: Phases) -> None:
         self.work, self.sweep, self.phases = work, sweep, phases
@@ -44,6 +45,11 @@ class SparseLoop:
                 self.links[product.name] = weighted(_as_list(product.link, weight), weight, by_target=by_target)
             for product in phase.pushed:
                 pushed[product.target].append(self.links[product.name][1])
+        self.plastic = {
+            product.name: PlasticLink(engine.program.plastic[product.name], self.batch, self.device)
+            for phase in phases.each
+            for product in phase.plastic
+        }
         self.bounds = {bound_of(drive): push.bound_of(weights) for drive, weights in pushed.items()}
 
     def run(self, buffers: Buffers, steps: int, multiply: Callable[[Product, tuple[int, int]], None]) -> None:
@@ -93,9 +99,13 @@ class SparseLoop:
             launches.append(gather.gather(table, gathered, window, batch, self.work.backward))
         if pushed:
             launches.append(push.push(table, pushed, window, batch))
+        for product in phase.plastic:
+            launches += self.plastic[product.name].product(table, product, buffers)
         first, end = (sum(sweep.source.slices[:i]) for i in (phase.updates.start, phase.updates.stop))
         programs = ceil_div(batch, sweep.tiling.samples) * (end - first)
-        return [*launches, Launch(sweep.kernel, programs, (window, batch, place, first, end - first))]
+        launches.append(Launch(sweep.kernel, programs, (window, batch, place, first, end - first)))
+        changes = (change for i in phase.updates for change in sweep.stage.updates[i].weight_updates)
+        return launches + [self.plastic[change.name].weight_update(table, change, buffers) for change in changes]
 
 
 def _as_list(link: Link, weight: Weight) -> Sparse | Interpolated:

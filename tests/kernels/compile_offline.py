@@ -28,11 +28,13 @@ from snn.kernels import Pool2d, backends
 from snn.kernels.gpu import gather, launch, matmul, sweep
 from tests.kernels.circuits import SHARED_BYTES, random_circuit, random_sparse_circuit, sparse_circuit
 from tests.kernels.delay_programs import delayed_layers, random_delayed_layers
+from tests.kernels.plastic_programs import plastic_case
 from tests.kernels.programs import fill, layer
 from tests.kernels.test_conv import alone
 from tests.kernels.test_conv import network as conv_network
 
 SPARSE_KERNELS = {"_push", "_to_floats", "_gather", "_correlate", "_correlate_taps", "_transpose", "_draw", "_advance"}
+SPARSE_KERNELS |= {"each_spike", "_take_sums"}
 
 
 def pretend(capability):
@@ -111,13 +113,14 @@ def image_kernels(capability):
 
 
 def circuit_kernels(capability, seeds):
-    """The facts on the kernels of three circuits for each seed, and a line for each seed that failed."""
+    """The facts on the kernels of four circuits for each seed, and a line for each seed that failed."""
     found, failures = pretend(capability), []
     for seed in seeds:
         try:
             train(random_circuit(seed))
             train_case(random_sparse_circuit(seed))
             train_case(random_delayed_layers(seed))
+            plastic_case(seed, steps=2).run("triton")
         except Exception as error:
             failures.append(f"sm_{capability}, circuit {seed}: {type(error).__name__}: {str(error)[-300:]}")
             print(failures[-1], file=sys.stderr, flush=True)
@@ -126,7 +129,9 @@ def circuit_kernels(capability, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--circuits", type=int, default=200, help="each dense, sparse and delayed (default: 200)")
+    parser.add_argument(
+        "--circuits", type=int, default=200, help="each dense, sparse, delayed and plastic (default: 200)"
+    )
     parser.add_argument("--first", type=int, default=0, help="the seed of the first (default: 0)")
     parser.add_argument("--chips", type=int, nargs="+", choices=SHARED_BYTES, default=list(SHARED_BYTES))
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")

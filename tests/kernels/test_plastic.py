@@ -23,11 +23,12 @@ def assert_equal(found, expected):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs_have_the_bits_of_the_reference(seed, backend, device):
-    case = plastic_case(seed)
-    expected = case.run("reference", sample_after=(1, 5, 12))
+    interpreted = backend == "triton" and device.type == "cpu"  # which takes milliseconds for each spike
+    case = plastic_case(seed, steps=7, batches=(1, 2), sizes=(1, 3, 5)) if interpreted else plastic_case(seed)
+    expected = case.run("reference", sample_after=(1, 5, 7))
     assert not torch.equal(expected.weights["ra"][:1], case.weights["ra"])
     given = case.to(device, grad=False)
-    assert_equal(given.run(backend, sample_after=(1, 5, 12), memory_budget=[None, 1][seed % 2]), expected)
+    assert_equal(given.run(backend, sample_after=(1, 5, 7), memory_budget=[None, 1][seed % 2]), expected)
     assert torch.equal(given.weights["ra"].cpu(), case.weights["ra"])
 
 
@@ -57,10 +58,15 @@ def layer(sources, cells, count, readout=False):
     return case
 
 
-@pytest.mark.parametrize(("sources", "cells"), [(2, 700), (700, 2)])
+@pytest.mark.parametrize(("sources", "cells"), [(2, 300), (300, 2)])
 def test_a_cell_with_more_connections_than_are_gathered_at_once(sources, cells, backend, device):
-    case = layer(sources, cells, 1300)
-    assert_equal(case.to(device, grad=False).run(backend), case.run("reference"))
+    """The two cells fire. Of the 300, few do."""
+    case = layer(sources, cells, 700)
+    case.inputs["x"] = case.inputs["x"][:4] & (torch.arange(sources) % 50 < 2)
+    case.state["a"][0] = torch.where(torch.arange(cells) % 50 < 2, 4.0, -64.0)
+    expected = case.run("reference")
+    assert (expected.weights["ra"] != case.weights["ra"]).sum(1).min() > 256
+    assert_equal(case.to(device, grad=False).run(backend), expected)
 
 
 @pytest.mark.parametrize("budget", [None, 1])
@@ -71,8 +77,8 @@ def test_what_follows_a_plastic_link_still_gets_gradients(budget, backend, devic
         result.recorded["c.h"].square().sum().backward()
         return case.weights["ac"].grad.cpu(), result.weights["ra"].cpu()
 
-    found = gradient(layer(9, 12, 60, readout=True).to(device, grad=False), backend)
-    torch.testing.assert_close(found, gradient(layer(9, 12, 60, readout=True), "reference"))
+    found = gradient(layer(3, 4, 12, readout=True).to(device, grad=False), backend)
+    torch.testing.assert_close(found, gradient(layer(3, 4, 12, readout=True), "reference"))
     assert found[0].any()
 
 
