@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -16,6 +16,7 @@ from snn.execution.flags import add_import_flag, import_modules
 from snn.graph import Bundle
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
+from snn.training.optimization import OptimizerFactory, SchedulerFactory
 from snn.training.predictions import PredictionWriter
 from snn.training.private import subcommand_parser
 from snn.training.run_folder import CONFIG
@@ -29,6 +30,9 @@ def build_module(
     seed: int = 0,
     backend: str = "auto",
     memory_budget: int | None = None,
+    optimizer: OptimizerFactory | None = None,
+    scheduler: SchedulerFactory | None = None,
+    scheduler_interval: Literal["step", "epoch"] | None = None,
 ) -> SpikingModule:
     """The network to train.
 
@@ -39,9 +43,13 @@ def build_module(
         seed: Draws the initial weights and the membrane noise.
         backend: auto, cpu, triton or reference.
         memory_budget: Bytes kept for the backward pass.
+        optimizer: Any torch.optim optimiser, as class_path and init_args, in place of the recipe's.
+        scheduler: Any torch.optim scheduler, likewise.
+        scheduler_interval: When it steps. Defaults to "step" for OneCycleLR and CyclicLR, and otherwise to "epoch".
     """
+    own: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": scheduler_interval}
     if bundle is not None and network is None and not arguments:
-        return SpikingModule(bundle, seed, backend, memory_budget)
+        return SpikingModule(bundle, seed, backend, memory_budget, **own)
     if network is None or bundle is not None:
         raise SnnError("give either model.network (with model.arguments) or model.bundle")
     module, _, name = network.rpartition(".")
@@ -54,7 +62,7 @@ def build_module(
         raise SnnError(f"model.arguments do not fit {network}{inspect.signature(function)}: {error}") from None
     if not isinstance(built := function(**arguments or {}), Bundle):
         raise SnnError(f"{network} must return snn.compile(net, training=...); got {type(built).__name__}")
-    return SpikingModule(built, seed, backend, memory_budget)
+    return SpikingModule(built, seed, backend, memory_budget, **own)
 
 
 class RecipeCLI(LightningCLI):

@@ -16,23 +16,67 @@ class NonFiniteError(SnnError):
     """A loss, gradient or weight is NaN or infinite. Checkpoints from before it are intact."""
 
 
-def check_and_clip(
-    parameters: Mapping[str, Tensor], loss: Tensor, max_norm: float | None = None, *, overflow_is_skipped: bool = False
-) -> float:
-    """Refuse a non-finite loss or gradient, then clip the joint L2 norm. Call it just before the optimiser's step.
+class Guard:
+    """Watches every update without waiting for the device.
 
-    Returns the norm before clipping. It waits for the device once. Pass `overflow_is_skipped` under float16 loss
-    scaling, where the scaler expects overflows and drops those updates itself.
+    The device keeps a record of the loss and the gradients' norms, which stays that of the first bad update, and it
+    drops every update from then on. A copy of the record follows to the host in its own time, and the error is raised
+    once it has arrived. On the CPU that is at once.
+
+    Args:
+        max_norm: The largest joint L2 norm of the gradients.
+        overflow_is_skipped: For float16 loss scaling, where the scaler expects overflows and drops those updates.
     """
-    gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
-    tensors = list(gradients.values())
-    value, *sizes = torch.stack([loss.detach(), *norms(tensors)]).tolist()
-    if not math.isfinite(value):
-        raise NonFiniteError(f"the loss is {value}; {_ADVICE}")
-    total = math.hypot(*sizes)
-    if not math.isfinite(total) and not overflow_is_skipped:
-        broken = [name for name, size in zip(gradients, sizes, strict=True) if not math.isfinite(size)]
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], max_norm: float | None = None, *, overflow_is_skipped: bool = False
+    ) -> None:
+        self._parameters, self._max_norm, self._overflow_is_skipped = parameters, max_norm, overflow_is_skipped
+        like = next(iter(parameters.values()))
+        self._record = like.new_zeros(1 if overflow_is_skipped else 1 + len(parameters))
+        self._failed, self._zero = like.new_zeros((), dtype=torch.bool), like.new_zeros(())
+        self._copy = torch.zeros_like(self._record, device="cpu", pin_memory=like.is_cuda)
+        self._arrived = self._copy.numpy()
+
+    def __call__(self, loss: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
+        """Check and clip the gradients. Call it just before the optimiser's step."""
+        present = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        gradients = [self._zero if p.grad is None else p.grad for p in self._parameters.values()]
+        values = torch.stack([loss.detach(), *norms(gradients)])
+        torch.where(self._failed, self._record, values[:1] if self._overflow_is_skipped else values, out=self._record)
+        self._failed.copy_((self._record * 0).sum())  # Only NaN and infinity leave something other than zero.
+        self._copy.copy_(self._record, non_blocking=True)
+        self.poll()
+        if self._max_norm is not None:
+            scale_(present, (self._max_norm / (torch.linalg.vector_norm(values[1:]) + 1e-6)).clamp_(max=1))
+        if optimizer is None or self._overflow_is_skipped:
+            return
+        if all(group.get("fused") for group in optimizer.param_groups):
+            optimizer.found_inf = self._failed.float()  # type: ignore[attr-defined]  # how a GradScaler skips a step
+        elif not self._failed.is_cpu:  # Other optimisers cannot skip a step, but their weights can stay finite.
+            for gradient in present:
+                gradient.masked_fill_(self._failed, 0)
+
+    def poll(self) -> None:
+        """Raise if news of a bad update has reached the host."""
+        if not all(map(math.isfinite, self._arrived.tolist())):
+            self.check()
+
+    def check(self) -> None:
+        """Wait for the device, and raise if any update has been bad. The same one is not reported again."""
+        loss, *sizes = values = self._record.tolist()
+        if all(map(math.isfinite, values)):
+            return
+        for tensor in (self._record, self._copy, self._failed):
+            tensor.zero_()
+        if not math.isfinite(loss):
+            raise NonFiniteError(f"the loss is {loss}; {_ADVICE}")
+        broken = [name for name, size in zip(self._parameters, sizes, strict=True) if not math.isfinite(size)]
         raise NonFiniteError(f"the gradient of {', '.join(broken)} is not finite; {_ADVICE}")
-    if max_norm is not None and total + 1e-6 > max_norm:
-        scale_(tensors, max_norm / (total + 1e-6))
-    return total
+
+
+def check_and_clip(parameters: Mapping[str, Tensor], loss: Tensor, max_norm: float | None = None) -> None:
+    """A `Guard` for one update, which waits for the device."""
+    guard = Guard(parameters, max_norm)
+    guard(loss)
+    guard.check()

@@ -1,7 +1,8 @@
 """The terms of a recipe's loss. Each is a mean over samples, so a batch can be split between processes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,18 +63,43 @@ def check_target(objective: Objective, graph: Graph, targets: Mapping[str, Targe
         )
     target = targets[objective.target]
     values, per_step = target.values, target.sample_axis == 1
-    what = f"target {objective.target!r} of {source}, for {kind} on output {objective.prediction!r},"
     if per_step and not (output.is_sequence and len(values) == steps):
         expected = f"{steps} steps" if output.is_sequence else "one value a sample"
-        raise SnnError(f"{what} has a value at each of {len(values)} steps, but the output has {expected}")
-    trailing = values.shape[1 + per_step :]
+        raise SnnError(
+            f"{_target_of(objective, source)} has a value at each of {len(values)} steps, but the output has {expected}"
+        )
+    check_target_shape(objective, graph, values.shape[1 + per_step :], values.dtype.kind == "f", source)
+    check_target_values(objective, graph, values, source)
+
+
+def check_target_shape(objective: Objective, graph: Graph, each: Sequence[int], floating: bool, source: str) -> None:
+    """`each` is the shape of the target for one sample, or for one step of it."""
+    output, each = graph.outputs[objective.prediction], tuple(each)
     if objective.classifies:
-        if values.dtype.kind not in "biu" or trailing:
-            raise SnnError(f"{what} must hold integer labels; got {values.dtype} of shape {values.shape}")
-        if values.min() < 0 or values.max() >= output.width:
-            raise SnnError(f"{what} must lie in 0 to {output.width - 1}; got labels {values.min()} to {values.max()}")
-    elif isinstance(objective, MeanSquaredError | PoissonLikelihood) and (trailing or (1,)) != output.cell_shape:
+        if floating or each:
+            got = f"{'floats' if floating else 'integers'}, each of shape {each}"
+            raise SnnError(f"{_target_of(objective, source)} must hold integer labels; got {got}")
+    elif isinstance(objective, MeanSquaredError | PoissonLikelihood) and (each or (1,)) != output.cell_shape:
         size = f"{output.width} wide" if len(output.cell_shape) == 1 else f"shaped {output.cell_shape}"
-        raise SnnError(f"{what} must be {size}, like the output; got shape {values.shape}")
-    elif isinstance(objective, PoissonLikelihood) and values.min() < 0:
-        raise SnnError(f"{what} must hold counts; got {values.min()}")
+        raise SnnError(f"{_target_of(objective, source)} must be {size}, like the output; got values of shape {each}")
+
+
+def check_target_values(objective: Objective, graph: Graph, values: np.ndarray, source: str) -> None:
+    classes = graph.outputs[objective.prediction].width
+    if objective.classifies and (values.min() < 0 or values.max() >= classes):
+        got = f"labels {values.min()} to {values.max()}"
+        raise SnnError(f"{_target_of(objective, source)} must lie in 0 to {classes - 1}; got {got}")
+    if isinstance(objective, PoissonLikelihood) and values.min() < 0:
+        raise SnnError(f"{_target_of(objective, source)} must hold counts; got {values.min()}")
+
+
+def is_per_step(objective: Objective, graph: Graph, shape: Sequence[int], samples: int, batch_axis: int = 1) -> bool:
+    """Whether a target has a value at each step. A shape that could be read either way has one for each sample."""
+    each = () if objective.classifies else graph.outputs[objective.prediction].cell_shape
+    return len(shape) > 1 and tuple(shape) != (samples, *each) and shape[batch_axis] == samples
+
+
+def _target_of(objective: Objective, source: str) -> str:
+    return (
+        f"target {objective.target!r} of {source}, for {type(objective).__name__} on output {objective.prediction!r},"
+    )

@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
@@ -19,15 +19,19 @@ from snn.graph import Bundle, load_bundle
 from snn.graph.recipe import TrainSpec
 from snn.graph.recipe_checks import trained_parameters
 from snn.model import Model, Run
-from snn.storage import read_checkpoint
+from snn.settings import flag
+from snn.storage import protocol_facts, provenance, read_checkpoint
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
-from snn.training.guard import check_and_clip
+from snn.training.guard import Guard
+from snn.training.loader_place import LoaderPlace
+from snn.training.loaders import LoaderReader
 from snn.training.metrics import SampleMeans, activity_problems
-from snn.training.optimizer import build_optimizer, seek_schedule, with_schedule
-from snn.training.private import QuickHooksModule, batches_per_epoch
+from snn.training.optimization import Optimization, OptimizerFactory, SchedulerFactory
+from snn.training.position import validates
+from snn.training.private import QuickHooksModule
 from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint
 from snn.training.scoring import Scorer
 from snn.units import ms
@@ -36,19 +40,34 @@ _LARGEST_CONFUSION = 100  # classes
 
 
 class SpikingModule(QuickHooksModule):
-    """A bundle's network, with its recipe as the loss and the optimiser. Its data come from a `SnapshotData`.
+    """A bundle's network, with its recipe as the loss and the optimiser.
 
-    Each epoch logs `train_`, `val_` or `test_` `loss`, `accuracy` (given a cross-entropy) and `rate_hz/<population>`.
+    Its data come from a `SnapshotData`, or from any `DataLoader` of `(inputs, targets)`, as tensors or as mappings by
+    name. Each epoch logs `train_`, `val_` or `test_` `loss`, `accuracy` (given labels) and `rate_hz/<population>`.
 
     Args:
         bundle: A bundle with a training recipe, or its folder.
-        seed: Draws the initial weights and the membrane noise.
+        seed: Draws the initial weights, the membrane noise and dropout.
+        batch_first: Whether a loader's sequences are (batch, time, ...) instead of (time, batch, ...).
+        optimizer: Makes a `torch.optim` optimiser from parameter groups, in place of the recipe's.
+        scheduler: Makes a scheduler from the optimiser, in place of the recipe's schedule.
+        scheduler_interval: When it steps. Defaults to "step" for `OneCycleLR` and `CyclicLR`, and else to "epoch".
     """
 
     def __init__(
-        self, bundle: Bundle | str | Path, seed: int = 0, backend: str = "auto", memory_budget: int | None = None
+        self,
+        bundle: Bundle | str | Path,
+        seed: int = 0,
+        backend: str = "auto",
+        memory_budget: int | None = None,
+        *,
+        batch_first: bool = False,
+        optimizer: OptimizerFactory | None = None,
+        scheduler: SchedulerFactory | None = None,
+        scheduler_interval: Literal["step", "epoch"] | None = None,
     ) -> None:
         super().__init__()
+        self.optimization = Optimization(optimizer, scheduler, scheduler_interval)
         bundle = bundle if isinstance(bundle, Bundle) else load_bundle(bundle)
         if bundle.training is None:
             raise SnnError(f"bundle {bundle.graph.name!r} has no recipe; use snn.compile(net, training=TrainSpec(...))")
@@ -60,6 +79,7 @@ class SpikingModule(QuickHooksModule):
             self.model.parameter(name).requires_grad_(name in trained)
         self._trained = [name for name in self.graph.parameters if name in trained]
         self.scorer = Scorer(self.graph, self.recipe)
+        self._reader = LoaderReader(self.graph, self.recipe, flag(batch_first, "SpikingModule: batch_first"))
         self.means = nn.ModuleDict({f"{stage}_": SampleMeans(self.scorer.names) for stage in ("train", "val", "test")})
         classifiers = self.scorer.classifiers
         classes = self.graph.outputs[classifiers[0].prediction].width if classifiers else math.inf
@@ -71,7 +91,9 @@ class SpikingModule(QuickHooksModule):
         self.problems: dict[tuple[str, str], str] = {}
         self._confusion_matrix: list[list[int]] | None = None
         self._pending: list[tuple[Tensor, Tensor]] = []  # the batches whose update is still to be made
-        self._resumed_sums: Tensor | None = None
+        self._resumed: dict[str, Any] = {}  # those entries of a checkpoint that are needed once training starts
+        self._guard: Guard | None = None
+        self._place: LoaderPlace | None = None
         settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
         # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
         self.save_hyperparameters(settings | {"recipe": self.recipe.to_json()})
@@ -80,9 +102,10 @@ class SpikingModule(QuickHooksModule):
     def load_from_checkpoint(cls, checkpoint_path: str | Path, **options: Any) -> Self:  # type: ignore[override]
         """The network that a checkpoint holds, on the CPU and in evaluation mode.
 
-        `options` are `backend` and `memory_budget`.
+        `options` are the keywords of this class, but for the seed.
         """
         saved = read_checkpoint(checkpoint_path)["snnfuse"]
+        options.setdefault("batch_first", saved["protocol"].get("batch_first", False))
         module = cls(Bundle.from_payload(saved["bundle"]), saved["protocol"]["seeds"]["execution"], **options)
         module.model.load_weights(saved["weights"])
         return module.eval()
@@ -91,15 +114,18 @@ class SpikingModule(QuickHooksModule):
         return self.model(*args, **kwargs)
 
     def setup(self, stage: str) -> None:
-        if not isinstance(cast(Any, self.trainer).datamodule, SnapshotData):
-            raise SnnError("a SpikingModule takes its data from a SnapshotData; pass one as datamodule=")
         if self.trainer.precision in ("16-true", "bf16-true"):
             raise SnnError(f"precision {self.trainer.precision} would round voltages; use bf16-mixed or 16-mixed")
         for term in (*self.recipe.objectives, *self.recipe.regularizers) if stage != "predict" else ():
             term.check_registered()
         check_pruning_callbacks(self.trainer)
-        self._protocol = cast(Any, self.trainer).datamodule.protocol(STAGE_SPLITS[stage])
-        self._confusion_matrix, self._pending, self._resumed_sums = None, [], None
+        data = cast(Any, self.trainer).datamodule
+        is_ours = isinstance(data, SnapshotData)
+        self._protocol = data.protocol(STAGE_SPLITS[stage]) if is_ours else self._reader.protocol(self.seed)
+        self._confusion_matrix, self._pending, self._resumed, self._guard = None, [], {}, None
+        if stage == "fit":
+            self.train()  # Lightning leaves the mode as it finds it, and dropout must not stay off unnoticed.
+            self._place = None
         for metric in self.modules():  # an earlier stage may have left part of an epoch, or inference-mode tensors
             if isinstance(metric, Metric):
                 metric.reset()
@@ -108,20 +134,29 @@ class SpikingModule(QuickHooksModule):
         # Noted now: Lightning moves the module back to the CPU before the results are written.
         self._placement = {"backend": self.model.backend, "device": str(self.device)}
 
-    on_validation_start = on_test_start = on_fit_start
+    on_test_start = on_fit_start
+
+    def on_validation_start(self) -> None:
+        self._check_updates()
+        self.on_fit_start()
 
     def on_train_start(self) -> None:
-        self.model.train()  # Lightning leaves the mode as it finds it, and dropout must not stay off unnoticed.
         self._updated: dict[str, nn.Parameter] = {}
         for name in self._trained:
             self._updated |= self.model.stored_parameters(name)
-        if self._resumed_sums is not None:
-            self._means("train_").restore(self._resumed_sums, self.trainer.is_global_zero)
-        for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, LambdaLR) and config.scheduler.last_epoch == 0 < self.global_step:
-                seek_schedule(config.scheduler, self.global_step)
+        self._counted = -1  # the latest update whose batches are in the epoch's means
+        self._guard = Guard(self._updated, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
+        if "epoch_sums" in self._resumed:
+            self._means("train_").restore(self._resumed["epoch_sums"], self.trainer.is_global_zero)
+        self.optimization.seek(self.trainer)
+        self._place = LoaderPlace.of(self.trainer, self._resumed.get("loader_place"))
 
-    def training_step(self, share: Share, index: int) -> Tensor:
+    def on_train_epoch_start(self) -> None:
+        if self._place is not None:
+            self._place.note_epoch_start()
+
+    def training_step(self, batch: Any, index: int) -> Tensor:
+        share = self._share(batch)
         with self._annealed(training=True):
             loss, totals, _ = self.scorer(self.model, share, self._seed(self.current_epoch, index))
         self._pending.append((loss.detach(), totals))
@@ -132,24 +167,33 @@ class SpikingModule(QuickHooksModule):
         with torch.autograd.set_multithreading_enabled(False):
             super().backward(loss, *args, **kwargs)
 
-    def validation_step(self, share: Share, index: int) -> None:
-        self._evaluate(share, "val_", index)
+    def validation_step(self, batch: Any, index: int, dataloader_idx: int | None = None) -> None:
+        self._evaluate(batch, "val_", index, dataloader_idx)
 
-    def test_step(self, share: Share, index: int) -> None:
-        self._evaluate(share, "test_", index)
+    def test_step(self, batch: Any, index: int, dataloader_idx: int | None = None) -> None:
+        self._evaluate(batch, "test_", index, dataloader_idx)
 
-    def predict_step(self, share: Share, index: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """The samples' indices in the snapshot, and every output."""
+    def predict_step(self, batch: Any, index: int, dataloader_idx: int | None = None) -> Any:
+        """Every output, by name, with time first. For a snapshot, a pair of the samples' indices in it and those."""
+        share = self._share(batch, scored=False)
         with self._annealed(training=False):
             outputs = self.model(share.batch.inputs, record="none", seed=self._seed(-1, index)).outputs
         axes = {name: int(signal.is_sequence) for name, signal in self.graph.outputs.items()}
         own = {name: value.narrow(axes[name], 0, share.samples).cpu() for name, value in outputs.items()}
-        return share.batch.indices[: share.samples], own
+        return (share.batch.indices[: share.samples], own) if isinstance(batch, Share) else own
+
+    def _share(self, batch: Any, *, scored: bool = True) -> Share:
+        if isinstance(batch, Share):
+            return batch
+        return self._reader.share(batch, next(self.model.parameters()).dtype, scored=scored)
 
     def _means(self, stage: str) -> SampleMeans:
         return cast(SampleMeans, self.means[stage])
 
-    def _evaluate(self, share: Share, stage: str, index: int) -> None:
+    def _evaluate(self, batch: Any, stage: str, index: int, dataloader_idx: int | None) -> None:
+        if dataloader_idx is not None:
+            raise SnnError("a SpikingModule scores one loader at a time; join them, or call validate or test for each")
+        share = self._share(batch)
         with self._annealed(training=False):
             _, totals, predicted = self.scorer(self.model, share, self._seed(-1, index))
         self._means(stage).update(totals)
@@ -167,7 +211,11 @@ class SpikingModule(QuickHooksModule):
         model, recipe, values = self.model, self.recipe, {}
         if training:
             terms = {"delay_smoothing": recipe.delay_smoothing, "slope_factor": recipe.slope_annealing}
-            values = {name: term.at(self.global_step, self._updates_per_epoch) for name, term in terms.items() if term}
+            values = {
+                name: term.at(self.global_step, self.optimization.updates_per_epoch)
+                for name, term in terms.items()
+                if term
+            }
         elif self.graph.learned_delays:
             values = {"delay_smoothing": 0 * ms}
         own = {name: getattr(model, name) for name in values}
@@ -180,7 +228,10 @@ class SpikingModule(QuickHooksModule):
                 setattr(model, name, value)
 
     def on_train_epoch_end(self) -> None:
+        self._check_updates()
         means = self._log_epoch("train_")
+        if self.trainer.is_last_batch and not validates(self.trainer):
+            self.optimization.follow(means)
         rates = {name: means[f"rate_hz/{name}"] for name in self.scorer.spiking if means}
         for key, message in activity_problems(self.graph, rates).items():
             if key not in self.problems:
@@ -189,7 +240,9 @@ class SpikingModule(QuickHooksModule):
                     warnings.warn(self.problems[key], stacklevel=1)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_epoch("val_")
+        means = self._log_epoch("val_")
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and self.trainer.is_last_batch:
+            self.optimization.follow(means)
 
     def on_test_epoch_end(self) -> None:
         self._log_epoch("test_")
@@ -208,14 +261,16 @@ class SpikingModule(QuickHooksModule):
         return means
 
     def configure_optimizers(self) -> Any:
-        recipe, trainer = self.recipe, self.trainer
         # With float16 loss scaling, a fused optimiser would show its gradients to the clipping still scaled.
-        optimizer = build_optimizer(self.model, recipe.optimizer, recipe.parameter_groups, fused=not self._scaled)
-        if recipe.schedule or recipe.delay_smoothing:
-            self._updates_per_epoch = max(1, math.ceil(batches_per_epoch(trainer) / trainer.accumulate_grad_batches))
-        if (schedule := recipe.schedule) is None:
-            return optimizer
-        return with_schedule(optimizer, lambda update: schedule.factor(update, self._updates_per_epoch))
+        configured = self.optimization.configure(self.trainer, self.model, self.recipe, fused=not self._scaled)
+        if self._resumed:
+            self.optimization.check_resumable(self._resumed["optimization"])
+        return configured
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        # Lightning would step this kind after the epoch's checkpoint, and a resumed run would miss that step.
+        if not isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.step()
 
     @property
     def _scaled(self) -> bool:
@@ -225,12 +280,18 @@ class SpikingModule(QuickHooksModule):
         parameters = self._updated
         if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
             self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
-        loss = sum((later for later, _ in self._pending[1:]), self._pending[0][0])
-        check_and_clip(parameters, loss, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
+        losses, totals = zip(*self._pending, strict=True)
+        assert self._guard is not None
+        self._guard(sum(losses[1:], losses[0]), optimizer)
         # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
-        for _, totals in self._pending:
-            self._means("train_").update(totals)
+        if self._counted != self.global_step:  # LBFGS comes here several times in one update.
+            self._means("train_").update(sum(totals[1:], totals[0]))
         self._pending.clear()
+        self._counted = self.global_step
+
+    def _check_updates(self) -> None:
+        if self._guard is not None:
+            self._guard.check()
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         for group in optimizer.param_groups:  # the optimiser's own method spends 0.1 ms on profiling hooks
@@ -238,23 +299,31 @@ class SpikingModule(QuickHooksModule):
                 parameter.grad = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_updates()
         checkpoint["snnfuse"] = checkpoint_entry(
             self.model, self._protocol, averaged_weights(self, "model", checkpoint)
         )
         if (means := self._means("train_")).update_called:
             checkpoint["epoch_sums"] = self.trainer.strategy.reduce(means.sums.clone(), reduce_op="sum")
+        if self._place is not None:
+            checkpoint["loader_place"] = self._place.state_dict()
+        self.optimization.add_to(checkpoint)
         checkpoint["activity_problems"], checkpoint["confusion_matrix"] = self.problems, self._confusion_matrix
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         accept_checkpoint(self.trainer, checkpoint, self.model.bundle, self._protocol)
         check_pruning_of_checkpoint(self, checkpoint)
         if self.trainer.state.fn == "fit":
-            self._resumed_sums = checkpoint.get("epoch_sums")
+            self._resumed = {name: checkpoint[name] for name in ("epoch_sums", "loader_place") if name in checkpoint}
+            self._resumed["optimization"] = checkpoint.get("optimization", {})
             self._confusion_matrix = checkpoint.get("confusion_matrix")
         self.problems = dict(checkpoint.get("activity_problems", {}))
 
     def summary(self) -> dict[str, Any]:
         """What the run's JSON files say besides the metrics."""
+        facts = protocol_facts(self._protocol)
+        if validation := self._protocol.get("training_iteration", {}).get("validation"):
+            facts["data"]["validation"] = validation["dataset_binding"]["source"]
         return {
             **self._placement,
             "processes": self.trainer.world_size,
@@ -262,4 +331,5 @@ class SpikingModule(QuickHooksModule):
             "warnings": list(self.problems.values()),
             **({"confusion_matrix": self._confusion_matrix} if self._confusion_matrix else {}),
             "execution_protocol": self._protocol,
+            "provenance": provenance(**facts),
         }

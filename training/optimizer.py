@@ -42,18 +42,23 @@ def build_optimizer(
     Learned delays that are in no group get their own default rate.
     """
     graph = model.bundle.graph
-    declared = graph.parameters
-    members = [] if groups else [(tuple(name for name in declared if name not in graph.learned_delays), settings.lr)]
-    members += [(tuple(group.parameters), group.lr) for group in with_delay_group(groups, graph)]
+    rest = [name for name in graph.parameters if name not in graph.learned_delays]
+    groups = groups or ([ParameterGroup(rest, "all", settings.lr)] if rest else [])
+    return adamw(parameter_sets(model, with_delay_group(groups, graph)), settings, fused=fused)
+
+
+def parameter_sets(model: Model, groups: Sequence[ParameterGroup]) -> list[ParameterSet]:
+    """For each group, the stored tensors that require gradients."""
+    declared = model.bundle.graph.parameters
     sets, seen = [], set()  # Two weights may share a parametrisation, whose own parameters must be listed once.
-    for names, lr in members:
-        sets.append(chosen := ParameterSet([], [], lr))
-        for name in names:
+    for group in groups:
+        sets.append(chosen := ParameterSet([], [], group.lr))
+        for name in group.parameters:
             for parameter in model.stored_parameters(name).values():
                 if parameter.requires_grad and parameter not in seen:
                     seen.add(parameter)
                     (chosen.constants if declared[name].is_constant else chosen.weights).append(parameter)
-    return adamw(sets, settings, fused=fused)
+    return sets
 
 
 def with_schedule(optimizer: torch.optim.Optimizer, factor: Callable[[int], float]) -> dict[str, Any]:

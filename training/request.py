@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -23,7 +23,9 @@ from snn.model import Model
 from snn.storage import read_checkpoint, read_json
 from snn.training.batches import ArraySamples
 from snn.training.data import SnapshotData, with_default_target
+from snn.training.losses import is_per_step
 from snn.training.module import SpikingModule
+from snn.training.optimization import OptimizerFactory, SchedulerFactory
 from snn.training.run_folder import BEST, LAST
 from snn.training.trainer import Trainer, device_options
 
@@ -40,6 +42,7 @@ class TrainOptions:
         updates: In place of `epochs` and `batch_size`: this many updates, each on all the samples.
         batch_size: The samples of one update, over all processes together. Defaults to 32.
         initial_weights: A checkpoint whose weights start a new run.
+        optimizer: With `scheduler` and `scheduler_interval`, as for `SpikingModule`.
         trainer: Further keywords for Lightning's Trainer, such as `devices` and `precision`.
     """
 
@@ -53,6 +56,9 @@ class TrainOptions:
     monitor: str | None = None
     patience: int | None = None
     initial_weights: str | Path | None = None
+    optimizer: OptimizerFactory | None = None
+    scheduler: SchedulerFactory | None = None
+    scheduler_interval: Literal["step", "epoch"] | None = None
     tensorboard: bool = True
     progress: bool = True
     trainer: Mapping[str, Any] = field(default_factory=dict)
@@ -98,7 +104,8 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
     if settings.initial_weights is not None and spec.checkpoint is not None:
         raise SnnError("give a checkpoint to resume, or initial weights for a new run, not both")
 
-    module = SpikingModule(_bundle(spec), spec.seed, spec.backend)
+    own = {name: getattr(settings, name) for name in ("optimizer", "scheduler", "scheduler_interval")}
+    module = SpikingModule(_bundle(spec), spec.seed, spec.backend, **own)
     if settings.initial_weights is not None:
         module.model.load_weights(read_checkpoint(settings.initial_weights)["snnfuse"]["weights"])
     bundle = module.model.bundle
@@ -183,9 +190,8 @@ def _training_data(spec: ExecutionSpec, bundle: Bundle) -> DatasetSnapshotBindin
     )
     targets = {}
     for objective in bundle.training.objectives:
-        tensor, output = tensors[objective.target], bundle.graph.outputs[objective.prediction]
-        per_sample = () if objective.classifies else output.cell_shape
-        per_step = tensor.dim() > 1 and tensor.shape != (axes[1], *per_sample) and tensor.shape[1] == axes[1]
+        tensor = tensors[objective.target]
+        per_step = is_per_step(objective, bundle.graph, tensor.shape, axes[1])
         targets[objective.target] = Target(objective.target, tensor.numpy(), int(per_step))
     arrays = {**inputs, **tensors}
     for row in (*protocol["inputs"], *protocol["targets"]):  # so that a resumed run can tell changed data

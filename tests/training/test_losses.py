@@ -66,8 +66,8 @@ def with_gradients(scale=1.0):
 @pytest.mark.parametrize("scale", [0.01, 100])
 def test_clipping_matches_pytorchs(scale):
     ours, theirs = with_gradients(scale), with_gradients(scale)
-    norm = check_and_clip(ours, torch.tensor(1.0), 2.0)
-    assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.values(), 2.0).item())
+    check_and_clip(ours, torch.tensor(1.0), 2.0)
+    torch.nn.utils.clip_grad_norm_(theirs.values(), 2.0)
     for name in ours:
         torch.testing.assert_close(ours[name].grad, theirs[name].grad)
 

@@ -124,9 +124,7 @@ def test_only_training_drops_and_anneals(tmp_path):
 
     class Watch(Callback):
         def on_fit_start(self, trainer, module):
-            module.model.register_forward_pre_hook(
-                lambda model, _: seen.append((model.training, model.slope_factor))
-            )
+            module.model.register_forward_pre_hook(lambda model, _: seen.append((model.training, model.slope_factor)))
 
     trainer = Trainer(tmp_path / "run", max_epochs=3, callbacks=[Watch()], **QUIET)
     trainer.fit(module.eval(), datamodule=data)
