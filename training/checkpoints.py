@@ -15,6 +15,7 @@ from snn.errors import SnnError
 from snn.graph import Bundle
 from snn.graph.codec import encode, first_difference
 from snn.model import Model
+from snn.model.saving import network_entry
 from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_checkpoint
 from snn.storage.files import PathLike
 from snn.training.averaging import evaluate_the_average
@@ -38,13 +39,7 @@ def checkpoint_entry(
     weights = model.weights() if averaged is None else averaged
     if broken := [name for name, weight in weights.items() if not math.isfinite(weight.abs().max())]:
         raise NonFiniteError(f"{', '.join(broken)} is not finite; no checkpoint was written")
-    return {
-        "format": CHECKPOINT_FORMAT,
-        "bundle": model.bundle.to_payload(),
-        "protocol": dict(protocol),
-        "weights": weights,
-        "averaged": averaged is not None,
-    }
+    return network_entry(model.bundle, weights, protocol, averaged=averaged is not None)
 
 
 class SafeCheckpointIO(CheckpointIO):

@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelPruning
 
 from snn.errors import SnnError
+from snn.model.draw_marks import is_mark
 from snn.training.private import has_parameters_to_prune, prunes_at_epoch_end
 
 
@@ -27,7 +28,9 @@ def check_pruning_of_checkpoint(module: LightningModule, checkpoint: Mapping[str
     if module.trainer.state.fn == "fit" and _pruning_callbacks(module.trainer):
         raise SnnError("a run with ModelPruning cannot be resumed, as its masks are not restored; start a new run")
     different = checkpoint["state_dict"].keys() ^ module.state_dict().keys()
-    if module.strict_loading and (keys := sorted(key for key in different if key.startswith("model."))):
+    if module.strict_loading and (
+        keys := sorted(key for key in different if key.startswith("model.") and not is_mark(key))
+    ):
         raise SnnError(
             f"the checkpoint and the module differ in {', '.join(keys)}; prune or parametrise the module as that run "
             "did, or take only the weights with SpikingModule.load_from_checkpoint"
