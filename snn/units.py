@@ -50,7 +50,7 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, ScaledMatrix) or bool(scipy and scipy.issparse(value))
 
 
-def _finite(value: Any, what: str) -> float | np.ndarray:
+def finite(value: Any, what: str) -> float | np.ndarray:
     """One finite number, or a private, read-only float64 array of them."""
     array = as_regular(value, what)
     if array.dtype.kind not in "iuf":
@@ -69,7 +69,7 @@ def numbers(value: Any, what: str) -> Numbers:
     array = as_regular(value, what)
     if array.dtype.kind not in "iuf" or array.ndim > 1 or not array.size:
         raise SnnError(f"{what}: expected a number or a one-dimensional array of numbers, got {value!r}")
-    found = _finite(value, what)
+    found = finite(value, what)
     return found if isinstance(found, float) else tuple(found.tolist())
 
 
@@ -86,7 +86,7 @@ class Quantity:
     def __post_init__(self) -> None:
         if self.unit not in _UNITS:
             raise SnnError(f"unknown unit {self.unit!r}; the units are {', '.join(_UNITS)}")
-        object.__setattr__(self, "value", _finite(self.value, f"a quantity in {self.unit}"))
+        object.__setattr__(self, "value", finite(self.value, f"a quantity in {self.unit}"))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantity) and self.unit == other.unit and np.array_equal(self.value, other.value)
@@ -97,13 +97,13 @@ class Quantity:
     def __mul__(self, factor: Any) -> Any:
         if is_sparse(factor):
             return ScaledMatrix(factor, self)
-        return Quantity(np.multiply(self.value, _finite(factor, f"a quantity in {self.unit}")), self.unit)
+        return Quantity(np.multiply(self.value, finite(factor, f"a quantity in {self.unit}")), self.unit)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Quantity":
         with np.errstate(divide="ignore", invalid="ignore"):
-            return Quantity(np.divide(self.value, _finite(divisor, f"a quantity in {self.unit}")), self.unit)
+            return Quantity(np.divide(self.value, finite(divisor, f"a quantity in {self.unit}")), self.unit)
 
     def __add__(self, other: "Quantity") -> "Quantity":
         return Quantity(np.add(self.value, in_unit(other, self.unit, f"a sum with {self!r}")), self.unit)
@@ -156,7 +156,7 @@ def in_unit(value: Any, unit: str, what: str) -> float | np.ndarray:
         raise SnnError(f"{what}: expected a {kind} with its unit, such as 2 * snn.{unit}, got {value!r}")
     if not (shift := _UNITS[value.unit][1] - power):
         return value.value
-    return _finite(value.value * 10**shift if shift > 0 else value.value / 10**-shift, what)
+    return finite(value.value * 10**shift if shift > 0 else value.value / 10**-shift, what)
 
 
 def magnitude(value: Any, unit: str, what: str, *, bare: bool = False) -> Numbers:

@@ -8,6 +8,19 @@ from snn.kernels.links.interpolated import Interpolated
 from snn.kernels.links.masked import Masked
 from snn.kernels.links.poisson import Poisson
 from snn.kernels.links.pool import Pool2d
+from snn.kernels.links.select import Scatter, Select
 from snn.kernels.links.sparse import Sparse
 
-__all__ = ["Conv2d", "Dense", "Identity", "Interpolated", "LinkKind", "Masked", "Poisson", "Pool2d", "Sparse"]
+__all__ = [
+    "Conv2d",
+    "Dense",
+    "Identity",
+    "Interpolated",
+    "LinkKind",
+    "Masked",
+    "Poisson",
+    "Pool2d",
+    "Scatter",
+    "Select",
+    "Sparse",
+]

@@ -7,6 +7,7 @@ from snn.graph.elements import Input, Operation, Parameter, Population, Projecti
 from snn.graph.graph import Connections, Graph
 from snn.graph.network import Network
 from snn.graph.rules import Edges, FixedIndegree, FixedProbability, FixedTotal, OneToOne
+from snn.graph.stimuli import Ramp, Sampled, Sinusoid, Step
 from snn.graph.weights import Bounds, Constant, LowerClampedNormal, NonNegative, Normal, SignedNormal, Uniform, Zeros
 
 __all__ = [
@@ -30,9 +31,13 @@ __all__ = [
     "Parameter",
     "Population",
     "Projection",
+    "Ramp",
+    "Sampled",
     "Signal",
     "SignalLike",
     "SignedNormal",
+    "Sinusoid",
+    "Step",
     "Uniform",
     "Zeros",
     "compile",

@@ -20,7 +20,7 @@ from snn.graph.graph import Graph
 from snn.graph.recipe import TrainSpec
 from snn.graph.report import headline, markdown
 from snn.storage import atomic_write, check_format, read_arrays, read_json, write_arrays, write_json
-from snn.units import describe, nearest_steps
+from snn.units import describe, in_unit, nearest_steps
 
 FORMAT = 1
 FILES = ("reports/summary.md", "arrays.npz", "training.json", "graph.json", "manifest.json")
@@ -62,6 +62,10 @@ class Bundle:
             if k.delays and isinstance(times := k.delays.times, np.ndarray):
                 found.append((f"delay of {k.id}", times, k.delays.whole_steps(times, dt)))
         durations = [(op.id, op.duration_s * 1000) for op in graph.operations.values() if op.duration_s]
+        for name, (stimulus, _) in graph.stimuli.items():
+            for edge in ("start", "stop") if stimulus.stop else ("start",):
+                time = in_unit(getattr(stimulus, edge), "ms", name)
+                found.append((f"{edge} of {name}", time, nearest_steps(time, dt)))
         found += [(f"duration of {name}", duration, nearest_steps(duration, dt)) for name, duration in durations]
         models: list[tuple[str, Any]] = [(p.id, p.neuron) for p in graph.populations.values()]
         for owner, model in models + [(k.id, k.synapse) for k in graph.projections.values()]:

@@ -11,13 +11,14 @@ from snn.graph.sparse import Sparse
 
 SCHEMA = "snnfuse.capabilities/v1"
 OPERATIONS = (
-    *("linear", "pool", "reduce_sum", "reduce_mean", "reduce_max"),
+    *("linear", "pool", "select", "reduce_sum", "reduce_mean", "reduce_max"),
     *("select_final", "cumulative_sum", "duration_normalise"),
 )
 _FIXED = {
     *("connection:feedforward", "connection:recurrent", "delay:none", "delay:explicit"),
     *("connectivity:sparse", "delay:per_connection", "source:poisson", "constant:drawn"),
     *("connectivity:conv2d", "delay:learned", "projection:bias", "projection:dropout", "shape:axes"),
+    *("projection:slice", "stimulus:step", "stimulus:ramp", "stimulus:sinusoid", "stimulus:sampled"),
     *(f"operation:{kind}" for kind in OPERATIONS),
 }
 
@@ -29,6 +30,7 @@ def required_capabilities(graph: Graph) -> dict[str, Any]:
         *((p.id, _of_model(p.neuron) + ["shape:axes"] * bool(p.shape)) for p in graph.populations.values()),
         *((k.id, _of_projection(graph, k)) for k in graph.projections.values()),
         *((op.id, [f"operation:{op.kind}"]) for op in graph.operations.values()),
+        *((name, [f"stimulus:{x.stored_as.lower()}"]) for name, (x, _) in graph.stimuli.items()),
         *((name, [f"recording:{signal.variable}"]) for name, signal in graph.observables.items()),
     ]
     return {"schema": SCHEMA, "elements": [{"element": name, "features": features} for name, features in sorted(needs)]}
@@ -48,6 +50,8 @@ def _of_projection(graph: Graph, projection: Projection) -> list[str]:
         features.append("connectivity:conv2d")
     if projection.bias:
         features.append("projection:bias")
+    if projection.is_sliced:
+        features.append("projection:slice")
     if projection.dropout:
         features.append("projection:dropout")
     return features if projection.source else [*features, "source:poisson"]

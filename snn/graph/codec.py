@@ -15,6 +15,7 @@ from snn.dynamics import Neuron, Synapse
 from snn.dynamics.base import Dynamics, is_built_in
 from snn.errors import SnnError
 from snn.graph.stored_keys import MODEL_KEYWORDS, RECORD_KEYS
+from snn.units import Quantity
 
 Arrays = dict[str, np.ndarray]
 
@@ -126,6 +127,8 @@ def encode(root: Stored | Mapping[str, Any], *, fresh: bool = False) -> tuple[di
             key = _array_key(value)
             arrays[key] = value
             return {"type": "array", "key": key}
+        if isinstance(value, Quantity):
+            return {"type": "quantity", "value": plain(value.value), "unit": value.unit}
         if isinstance(value, Neuron | Synapse):
             return {"type": value.role, **encode_model(value, fresh=fresh)}
         return {"type": record_type(value), **{key: plain(item) for key, item in value.to_record().items()}}
@@ -146,6 +149,8 @@ def decode(data: Any, arrays: Arrays) -> Any:
         if data["key"] not in arrays or _array_key(arrays[data["key"]]) != data["key"]:
             raise SnnError("arrays.npz is truncated or altered: an array does not match its digest")
         return arrays[data["key"]]
+    if kind == "quantity":
+        return Quantity(decode(data["value"], arrays), data["unit"])
     if kind in _MODELS:
         return _MODELS[kind].from_json(data)
     if kind not in _CLASSES:

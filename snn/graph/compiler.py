@@ -28,6 +28,7 @@ def compile(network: Network, *, training: TrainSpec | None = None) -> Bundle:
     if not network.populations and not network.operations:
         raise SnnError(f"network {network.name!r} has no population or operation")
     graph = network.declared()
+    graph.samples  # noqa: B018  (it refuses stimuli that disagree on the number of samples)
     wiring = _wiring(graph)
     graph = _with_delays(graph, wiring)
     defaults = default_initializers(graph, wiring)

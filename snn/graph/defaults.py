@@ -42,6 +42,7 @@ _OUTPUT = _Aim(mean=0.0, spread=0.1, one_signed=0.1)
 def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initializer]:
     """An initialiser for every parameter that was given none."""
     backgrounds = {k.id: k.target for k in graph.projections.values() if k.source is None}
+    backgrounds |= {injection.id: injection.target for injection in graph.injections.values()}
     wiring = nx.DiGraph(wiring)
     wiring.add_edges_from(backgrounds.items())  # activity starts at them, as it does at inputs
     depth = {name: i for i, layer in enumerate(nx.bfs_layers(wiring, [*graph.inputs, *backgrounds])) for name in layer}
@@ -70,8 +71,14 @@ def default_initializers(graph: Graph, wiring: nx.DiGraph) -> dict[str, Initiali
     return chosen | {name: Normal(0.0, 1 / math.sqrt(graph.connectivity(name).mean_fan_in)) for name in unused}
 
 
+def _unsliced(graph: Graph, signal: Signal) -> Signal:
+    operation = graph.operations.get(signal.owner)
+    return _unsliced(graph, graph.signals[operation.source]) if operation and operation.cells else signal
+
+
 def _size(graph: Graph, signal: Signal) -> float:
     """The typical size of a signal that is not spikes."""
+    signal = _unsliced(graph, signal)
     if (operation := graph.operations.get(signal.owner)) and (pooling := operation.pooling):
         return _size(graph, graph.signals[operation.source]) * (pooling.area if pooling.operation == "sum" else 1)
     if signal.signal_type == "voltage":
@@ -82,6 +89,7 @@ def _size(graph: Graph, signal: Signal) -> float:
 
 def _spike_train(graph: Graph, signal: Signal) -> tuple[float, float]:
     """The events per ms expected of one channel of spikes, and the size of each event."""
+    signal = _unsliced(graph, signal)
     if (operation := graph.operations.get(signal.owner)) and (pooling := operation.pooling):
         rate, size = _spike_train(graph, graph.signals[operation.source])
         if pooling.operation == "max":  # neighbours often fire in the same step, and then count once

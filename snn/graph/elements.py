@@ -12,7 +12,10 @@ from snn.graph.connectivity import Connectivity, from_parameter_entries
 from snn.graph.convolution import Pooling
 from snn.graph.delays import Delays
 from snn.graph.shapes import CellShape
+from snn.graph.slices import Slice, choose, label
+from snn.graph.stimuli import Stimulus
 from snn.graph.weights import Bounds, Initializer
+from snn.kernels import LinkKind
 from snn.units import scalar
 
 Shape = tuple[str | int, ...]
@@ -39,9 +42,24 @@ class Signal(Element, stored_as="Signal", keys={"variable": "port"}):
     unit: str
     signal_type: str
     """"spikes", "voltage", "continuous" or "mask"."""
+    cells: Slice | None = field(default=None, metadata=NOT_STORED)
+    """The part of its owner's value that it is. A graph holds no such signal, but an operation that selects it."""
+
+    __iter__ = None  # or Python would iterate over it by indexing
+
+    def __getitem__(self, key: Any) -> "Signal":
+        """Some of its cells or channels, chosen as in NumPy, as one row."""
+        cells = choose(key, self.cell_shape, self.cells, self.id)
+        axes = (axis for axis in self.shape if isinstance(axis, str))
+        return replace(self, shape=(*axes, len(cells) if cells else self.width), cells=cells)
 
     @property
     def id(self) -> str:
+        return f"{self.owner}{label(self.cells)}.{self.variable}"
+
+    @property
+    def whole_id(self) -> str:
+        """The id of the signal that it is a slice of, or else its own."""
         return f"{self.owner}.{self.variable}"
 
     @property
@@ -76,6 +94,7 @@ class Port(Element):
 
     population: str
     name: str
+    cells: Slice | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +130,13 @@ class Population(Element, stored_as="Population", keys={"signal_names": "ports"}
         if name not in vars(self).get("signal_names", ()):
             raise AttributeError(f"population {vars(self).get('id')!r} has no {name!r}")
         return self._signal(name)
+
+    __iter__ = None  # or Python would iterate over it by indexing
+
+    def __getitem__(self, key: Any) -> "Population | PopulationSlice":
+        """Some of its cells, chosen as in NumPy."""
+        cells = choose(key, self.cell_shape, None, self.id)
+        return PopulationSlice(self, cells) if cells else self
 
     def _signal(self, name: str) -> Signal:
         if name not in self.signal_names:
@@ -152,6 +178,51 @@ class Population(Element, stored_as="Population", keys={"signal_names": "ports"}
         return tuple(f"{self.id}.{name}" for name in self.neuron.learnable)
 
 
+@dataclass(frozen=True, repr=False)
+class PopulationSlice:
+    """Some cells of a population, as one row. It has the population's signals and ports."""
+
+    population: Population
+    cells: Slice
+
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return self.id
+
+    def __getitem__(self, key: Any) -> "Population | PopulationSlice":
+        cells = choose(key, (self.size,), self.cells, self.id)
+        return PopulationSlice(self.population, cells) if cells else self.population
+
+    def __getattr__(self, name: str) -> Any:
+        whole = getattr(self.population, name) if "population" in vars(self) else None
+        if isinstance(whole, Signal):
+            return replace(whole, shape=("time", "batch", self.size), cells=self.cells)
+        if isinstance(whole, Port):
+            return replace(whole, cells=self.cells)
+        raise AttributeError(f"a slice of a population has no {name!r}")
+
+    @property
+    def id(self) -> str:
+        return self.population.id + self.cells.label
+
+    @property
+    def size(self) -> int:
+        return len(self.cells)
+
+
+@dataclass(frozen=True)
+class Injection(Element, stored_as="Injection"):
+    """A current that is injected into a population."""
+
+    id: str
+    target: str
+    """A population id."""
+    stimulus: Stimulus
+    cells: Slice | None
+    """None for all of the target's."""
+
+
 @dataclass(frozen=True)
 class Projection(Element, stored_as="Projection"):
     """Weighted, delayed connections from a signal, through a synapse, to a port."""
@@ -185,6 +256,14 @@ class Projection(Element, stored_as="Projection"):
     """A parameter id, in place of `delay_ms`."""
     dropout: float = 0.0
     """The chance of dropping each source at each step, in training mode."""
+    source_cells: Slice | None = None
+    """The slice of the source that it starts from. Its weight and its connectivity number only the slices' cells."""
+    cells: Slice | None = None
+    """The slice of the target that it reaches. Its synapse, and so its signal, spans the whole target all the same."""
+
+    @property
+    def is_sliced(self) -> bool:
+        return self.source_cells is not None or self.cells is not None
 
     @property
     def constant_ids(self) -> tuple[str, ...]:
@@ -235,6 +314,12 @@ class Operation(Element, stored_as="Operation"):
     pooling: Pooling | None = None
     signal_type: str = "continuous"
     """The maximum of spikes is "spikes" too."""
+    cells: Slice | None = None
+    """What a "select" keeps."""
+
+    def link_kind(self, source: Signal) -> LinkKind | None:
+        """That of a pool or a select, which have no weight."""
+        return self.pooling.link_kind(source.cell_shape) if self.pooling else self.cells.select if self.cells else None
 
     @property
     def signal(self) -> Signal:
@@ -245,8 +330,8 @@ class Operation(Element, stored_as="Operation"):
         return (self.weight,) if self.weight else ()
 
     def describe(self) -> str:
-        """Its kind, with the window of a pool."""
-        return self.pooling.describe() if self.pooling else self.kind
+        """Its kind, with the window of a pool or the cells of a select."""
+        return self.pooling.describe() if self.pooling else self.kind + label(self.cells)
 
 
 @dataclass(frozen=True, eq=False)

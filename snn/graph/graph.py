@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,10 +15,12 @@ from snn.graph.codec import Stored, digest, encode
 from snn.graph.connectivity import Connectivity
 from snn.graph.convolution import Convolution, Pooling
 from snn.graph.delays import steps_around
-from snn.graph.elements import Input, Operation, Parameter, Population, Projection, Signal, checked_dropout
+from snn.graph.elements import Injection, Input, Operation, Parameter, Population, Projection, Signal, checked_dropout
+from snn.graph.links import make_link
 from snn.graph.sparse import Background, Sparse
+from snn.graph.stimuli import Stimulus
 from snn.graph.weights import Bounds
-from snn.kernels import Interpolated, LinkKind
+from snn.kernels import LinkKind
 from snn.storage import check_size
 
 LEARNED_DELAY_BYTES = 12
@@ -27,7 +29,10 @@ LEARNED_DELAY_BYTES = 12
 
 @dataclass(frozen=True, eq=False)
 class Connections:
-    """A projection's connections, in the order of its weight. For a matrix, those that exist, row by row."""
+    """A projection's connections, in the order of its weight. For a matrix, those that exist, row by row.
+
+    Cells have their numbers in the whole source and target, also in a projection between slices.
+    """
 
     sources: Tensor
     targets: Tensor
@@ -51,6 +56,24 @@ class Graph(Stored, stored_as="Graph"):
     parameters: Mapping[str, Parameter]
     outputs: Mapping[str, Signal]
     observables: Mapping[str, Signal]
+    injections: Mapping[str, Injection] = field(default_factory=dict)
+
+    @cached_property
+    def stimuli(self) -> dict[str, tuple[Stimulus, str]]:
+        """Each stimulus with its unit, by the id of its injection or background."""
+        found = {name: (injection.stimulus, "nA") for name, injection in self.injections.items()}
+        for k in self.projections.values():
+            if isinstance(background := self.connectivity(k.weight), Background) and background.stimulus:
+                found[k.id] = background.stimulus, "Hz"
+        return found
+
+    @cached_property
+    def samples(self) -> int | None:
+        """The batch size of every run, if a stimulus has a value for each sample."""
+        counts = {name: n for name, (x, unit) in self.stimuli.items() if (n := x.samples(self.dt_ms, unit)) > 1}
+        if len(set(counts.values())) > 1:
+            raise SnnError(f"the stimuli of network {self.name!r} are for different numbers of samples: {counts}")
+        return next(iter(counts.values()), None)
 
     @cached_property
     def signals(self) -> dict[str, Signal]:
@@ -67,7 +90,9 @@ class Graph(Stored, stored_as="Graph"):
     def is_stepwise(self, signal: str) -> bool:
         """Whether a signal exists at each step, inside the time loop, and so can feed a projection."""
         operation = self.operations.get(self.signals[signal].owner)
-        return operation is None or (operation.kind in ("linear", "pool") and self.is_stepwise(operation.source))
+        return operation is None or (
+            operation.kind in ("linear", "pool", "select") and self.is_stepwise(operation.source)
+        )
 
     def connectivity(self, weight: str) -> Connectivity:
         """The connections of the weight that has this parameter id."""
@@ -79,17 +104,7 @@ class Graph(Stored, stored_as="Graph"):
     def link(self, projection_id: str) -> tuple[int, LinkKind]:
         """A projection's shortest delay in steps, and its kind of link. The first call draws them, for all models."""
         if projection_id not in self._links:
-            projection = self.projections[projection_id]
-            connectivity, steps = self.connectivity(projection.weight), projection.delay_steps
-            kind: LinkKind | None = None
-            if projection.delays:
-                rows = connectivity.rows()
-                steps, beyond = projection.delays.steps(rows, self.dt_ms)
-                kind = None if beyond is None else connectivity.sparse_kind(rows, beyond)
-            elif projection.learned_delay:
-                spread = self.delay_limits(projection)[1] - steps
-                kind = Interpolated(connectivity.sparse_kind(connectivity.rows(), None), spread)
-            self._links.setdefault(projection_id, (steps, kind or connectivity.link_kind()))
+            self._links.setdefault(projection_id, make_link(self, self.projections[projection_id]))
         return self._links[projection_id]
 
     @cached_property
@@ -120,7 +135,7 @@ class Graph(Stored, stored_as="Graph"):
             ends = connectivity.ends()
             if learned_ms.ndim == 2:
                 learned_ms = np.broadcast_to(learned_ms, (connectivity.sources, connectivity.targets))[ends]
-            return Connections(*map(torch.from_numpy, (*ends, learned_ms.astype(np.float64))))
+            return _numbered(projection, *ends, learned_ms.astype(np.float64))
         steps = np.full(connectivity.count, float(projection.delay_steps))
         if projection.delays:
             rows = connectivity.rows()
@@ -129,7 +144,7 @@ class Graph(Stored, stored_as="Graph"):
                 is_reordered = rows.places is not None and len(connectivity.weight_shape) == 1
                 steps[rows.places if is_reordered else slice(None)] += beyond
         steps *= self.dt_ms
-        return Connections(*map(torch.from_numpy, (*connectivity.ends(), steps)))
+        return _numbered(projection, *connectivity.ends(), steps)
 
     def delay_limits(self, projection: Projection) -> tuple[int, int]:
         """The range of steps that a projection's delays lie in. This draws nothing."""
@@ -149,12 +164,15 @@ class Graph(Stored, stored_as="Graph"):
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:
         graph = super().from_record(record)
+        graph._check_slices_and_stimuli()
         weighted: list[Projection | Operation] = [*graph.projections.values(), *graph.operations.values()]
         for element in weighted:
             if element.weight:
                 joined = graph.connectivity(element.weight)
                 sources = graph.signals[element.source].width if element.source else joined.sources
                 widths = sources, element.signal.width
+                if isinstance(element, Projection):
+                    widths = len(element.source_cells or ()) or sources, len(element.cells or ()) or element.size
                 if (joined.sources, joined.targets) != widths:
                     raise SnnError(f"{element.id!r} joins the widths {widths}, which {element.weight!r} does not")
         for k in graph.projections.values():
@@ -170,6 +188,18 @@ class Graph(Stored, stored_as="Graph"):
             check_size(f"the connections of network {graph.name!r}", size)
         return graph
 
+    def _check_slices_and_stimuli(self) -> None:
+        """Refuses a stored graph whose slices or stimuli do not fit their cells."""
+        slices = [(op.id, op.cells, self.signals[op.source].width) for op in self.operations.values()]
+        for k in self.projections.values():
+            slices += [(k.id, k.cells, k.size), (k.id, k.source_cells, self.signals[k.source].width if k.source else 0)]
+        slices += [(x.id, x.cells, self.populations[x.target].size) for x in self.injections.values()]
+        for name, cells, width in slices:
+            if cells is not None:
+                cells.check(width, repr(name))
+        for x in self.injections.values():
+            x.stimulus.check(len(x.cells or ()) or self.populations[x.target].size, self.dt_ms, "nA", repr(x.id))
+
     def _check_shapes(self) -> None:
         """Refuses a stored graph whose shapes, windows or learned delays contradict each other."""
 
@@ -183,6 +213,8 @@ class Graph(Stored, stored_as="Graph"):
             )
         for op in self.operations.values():
             require((op.kind == "pool") == bool(op.pooling), op.id)
+            require((op.kind == "select") == bool(op.cells), op.id)
+            require(not op.cells or op.signal.cell_shape == (len(op.cells),), op.id)
             if op.pooling:
                 pooling = Pooling.checked(op.pooling.operation, op.pooling.size, op.pooling.stride, repr(op.id))
                 source = self.signals[op.source].cell_shape
@@ -190,7 +222,9 @@ class Graph(Stored, stored_as="Graph"):
         for k in self.projections.values():
             joined, cells = self.connectivity(k.weight), self.populations[k.target].cell_shape
             require(k.signal.cell_shape == cells, k.id)
-            require(not k.bias or self.parameters[k.bias].shape in (cells, cells[:1]), k.id)
+            reached = (len(k.cells),) if k.cells else cells
+            require(not k.bias or self.parameters[k.bias].shape in (reached, reached[:1]), k.id)
+            require(not (k.is_sliced and isinstance(joined, Convolution)), k.id)
             if k.learned_delay:
                 low, high = self.delay_bounds(k.learned_delay)
                 require(0 <= low < high < math.inf and k.delay_steps == self.delay_limits(k)[0], k.id)
@@ -219,6 +253,12 @@ class Graph(Stored, stored_as="Graph"):
 
     def __hash__(self) -> int:
         return hash((self.name, *self.parameters))
+
+
+def _numbered(projection: Projection, sources: np.ndarray, targets: np.ndarray, delays_ms: np.ndarray) -> Connections:
+    sides = (projection.source_cells, sources), (projection.cells, targets)
+    ends = (cells.indices.astype(np.int64)[end] if cells else end for cells, end in sides)
+    return Connections(*map(torch.from_numpy, (*ends, delays_ms)))
 
 
 def weights_size(parameters: Mapping[str, Parameter], projections: Mapping[str, Projection], dt_ms: float) -> int:

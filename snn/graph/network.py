@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
+
 from snn.dynamics import Learnable, Neuron, Synapse
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
@@ -15,10 +17,12 @@ from snn.graph.convolution import Conv2d, Convolution
 from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
     SYNAPSE_UNITS,
+    Injection,
     Input,
     Operation,
     Parameter,
     Population,
+    PopulationSlice,
     Port,
     Projection,
     Signal,
@@ -38,12 +42,17 @@ from snn.graph.parameters import (
 from snn.graph.report import summary
 from snn.graph.rules import Rule
 from snn.graph.shapes import population_shape
+from snn.graph.slices import label
 from snn.graph.sparse import Background
+from snn.graph.stimuli import Stimulus, as_stimulus
 from snn.graph.weights import Bounds, with_scaling
 from snn.graph.wiring import choose_connectivity
 from snn.settings import checked_seed, derive_seed, flag, whole_number
 from snn.storage import check_size
 from snn.units import Quantity, ms, scalar
+
+_ELEMENTS = ("inputs", "populations", "projections", "operations", "parameters", "injections")
+"""The tables of a network whose names must all differ."""
 
 
 class Network:
@@ -62,6 +71,7 @@ class Network:
         self.parameters: dict[str, Parameter] = {}
         self.outputs: dict[str, Signal] = {}
         self.observables: dict[str, Signal] = {}
+        self.injections: dict[str, Injection] = {}
 
     def __repr__(self) -> str:
         return summary(self.declared())
@@ -144,6 +154,8 @@ class Network:
     ) -> Projection:
         """Connects any signal over time to a population's `.excitatory` or `.inhibitory` port.
 
+        Either may be that of a slice, as in `e[:50].spikes`. Weights, delays and rules then number the slices' cells.
+
         Args:
             connectivity: A rule such as `FixedIndegree(100)`, whose weight is (connections,), or a `Conv2d`, whose
                 weight is [out, in, height, width]. Otherwise the weight is a [source, target] matrix. All but a
@@ -169,7 +181,7 @@ class Network:
             connection: Inferred. "recurrent" or "feedback" gives a projection off any cycle the same least delay.
         """
         what = self.new(name, "projection")
-        signal = self.own(source, what)
+        signal = self._own_part(source, what)
         if not signal.is_sequence or signal.signal_type == "mask":
             raise SnnError(f"{what}: the source must be shaped (time, batch, ...); {signal.id} is {signal.shape}")
         population = self._target(target, synapse, what)
@@ -178,7 +190,7 @@ class Network:
         seed = derive_seed(checked_seed(seed, f"the seed of {what}"), name)
         allow_autapses = flag(allow_autapses, f"allow_autapses of {what}")
         joined, weight = choose_connectivity(
-            signal, population, connectivity, weight, mask, p, seed, allow_autapses, what
+            signal, population, target.cells, connectivity, weight, mask, p, seed, allow_autapses, what
         )
         convolves, trainable = isinstance(joined, Convolution), flag(trainable, f"trainable of {what}")
         if convolves and not (delay is None or (isinstance(delay, Quantity) and isinstance(delay.value, float))):
@@ -187,8 +199,9 @@ class Network:
             )
         more: dict[str, Any] = {"enabled": flag(enabled, f"enabled of {what}"), "connection": connection}
         more["dropout"] = checked_dropout(dropout, what)
-        others = []
-        if offset := bias_parameter(name, bias, population.cell_shape, synapse, what, by_channel=convolves):
+        more["source_cells"] = signal.cells
+        others, reached = [], (joined.targets,) if target.cells else population.cell_shape
+        if offset := bias_parameter(name, bias, reached, synapse, what, by_channel=convolves):
             others.append(replace(offset, trainable=trainable))
             more["bias"] = offset.id
         if isinstance(delay, Learnable):
@@ -197,28 +210,55 @@ class Network:
         else:
             more["delay_ms"], more["delays"] = delays_from_keyword(delay, joined, self.dt_ms, seed, what)
         with self.all_or_nothing():
-            self._project(name, signal.id, target, synapse, joined, weight, constraint, trainable, seed, what, **more)
+            self._project(
+                name, signal.whole_id, target, synapse, joined, weight, constraint, trainable, seed, what, **more
+            )
             self._add(*others)
         return self.projections[name]
 
     @strict_keywords
     def poisson(
-        self, target: Port, *, name: str, sources: int, rate: Quantity, synapse: Synapse, weight: Any = None
+        self, target: Port, *, name: str, sources: int, rate: Quantity | Stimulus, synapse: Synapse, weight: Any = None
     ) -> Projection:
         """Gives each cell of a population its own background of `sources` Poisson trains, each at `rate`.
 
         A step may bring any number of events. They are drawn during the run, from the run's seed.
 
         Args:
+            rate: One rate, an array of them as in `inject`, or a stimulus in Hz, such as a `Sinusoid`.
             weight: Of one event, as in `connect`. It is the frozen parameter `<name>.weight`, with a value a cell.
         """
         what = self.new(name, "background")
         population = self._target(target, synapse, what)
         sources = whole_number(sources, f"the sources of {what}", low=0, high=2**53)
-        rate_hz, seed = scalar(rate, "Hz", f"the rate of {what}"), derive_seed(name)
-        background = Background(sources, population.size, rate_hz, self.dt_ms, seed)
+        seed, cells, stimulus = derive_seed(name), len(target.cells or ()) or population.size, None
+        if isinstance(rate, Stimulus) or np.ndim(getattr(rate, "value", 0)):
+            stimulus = as_stimulus(rate, cells, self.dt_ms, "Hz", what)
+        rate_hz = stimulus.limits("Hz")[1] if stimulus else scalar(rate, "Hz", f"the rate of {what}")
+        background = Background(sources, cells, rate_hz, self.dt_ms, seed, stimulus)
         background.check(what)
         return self._project(name, None, target, synapse, background, weight, "auto", False, seed, what)
+
+    @strict_keywords
+    def inject(self, target: Population | PopulationSlice, stimulus: Stimulus | Quantity, *, name: str) -> Injection:
+        """Injects a current into a population or a slice: a constant, or a `Step`, `Ramp`, `Sinusoid` or `Sampled`.
+
+        Its numbers may be arrays shaped (cells,), (samples, 1) or (samples, cells). Its times count from the start of
+        the first run, also in a run that continues from a state.
+        """
+        what = self.new(name, "stimulus")
+        population, cells = (target.population, target.cells) if isinstance(target, PopulationSlice) else (target, None)
+        if not isinstance(population, Population):
+            raise SnnError(f"{what}: the target must be a population or a slice of one, got {target!r}")
+        if population.network is not self or population.id not in self.populations:
+            raise SnnError(f"{what}: the target {population.id!r} belongs to another network")
+        if "current" not in probe(population.neuron).reads:
+            raise SnnError(
+                f"{what}: population {population.id!r} ({type(population.neuron).__name__}) takes no current"
+            )
+        stimulus = as_stimulus(stimulus, target.size, self.dt_ms, "nA", what)
+        self.injections[name] = Injection(name, population.id, stimulus, cells, network=self)
+        return self.injections[name]
 
     def _target(self, target: Any, synapse: Any, what: str) -> Population:
         """The population that has this port, which must take what this synapse gives."""
@@ -245,8 +285,8 @@ class Network:
         **more: Any,
     ) -> Projection:
         """Declares a projection and its parameters. `more` holds further fields of the projection."""
-        unit, size = SYNAPSE_UNITS[synapse.output], connectivity.targets
         population, delays = self.populations[target.population], more.get("delays")
+        unit, size = SYNAPSE_UNITS[synapse.output], population.size
         delay_bytes = delays.itemsize(self.dt_ms) if delays else LEARNED_DELAY_BYTES * ("learned_delay" in more)
         if delay_bytes or not isinstance(weight, Parameter):
             added = connectivity.size(delay_bytes)
@@ -270,6 +310,7 @@ class Network:
                 synapse,
                 weight_id,
                 shape=population.shape,
+                cells=target.cells,
                 network=self,
                 **more,
             )
@@ -301,8 +342,9 @@ class Network:
             raise SnnError(f"expose({name=}): expected at least one signal")
         with self.all_or_nothing():
             for index, exposed in enumerate(signals):
-                signal = self.own(exposed, f"expose({name=})")
-                key = f"{signal.owner}_{signal.variable}" if name is None else _checked_name(name, (), "observable")
+                signal, part = self.own(exposed, f"expose({name=})"), exposed.signal
+                default = f"{part.owner}{label(part.cells)}_{part.variable}"
+                key = default if name is None else _checked_name(name, (), "observable")
                 key += f"_{index}" if name is not None and len(signals) > 1 else ""
                 self.observables[_checked_name(key, self.observables, "observable")] = signal
 
@@ -312,18 +354,37 @@ class Network:
         """A frozen copy of what has been declared so far. Its delays in steps and default weights are still unset."""
         tables: dict[str, Any] = {
             table: {name: replace(element, network=None) for name, element in getattr(self, table).items()}
-            for table in ("inputs", "populations", "projections", "operations", "parameters", "outputs", "observables")
+            for table in (*_ELEMENTS, "outputs", "observables")
         }
+        # A declaration that was refused may have left a select that nothing reads.
+        read = {element.source for table in ("projections", "operations") for element in tables[table].values()}
+        read |= {signal.id for table in ("outputs", "observables") for signal in tables[table].values()}
+        tables["operations"] = {k: op for k, op in tables["operations"].items() if not op.cells or op.signal.id in read}
         return Graph(self.name, self.dt_ms, **tables)
 
     def new(self, name: str, role: str) -> str:
         """Checks that a name is valid and free, and returns how errors should refer to the element."""
-        for taken in (self.inputs, self.populations, self.projections, self.operations, self.parameters):
-            _checked_name(name, taken, role)
+        for table in _ELEMENTS:
+            _checked_name(name, getattr(self, table), role)
         return f"{role} {name!r}"
 
     def own(self, value: Any, what: str) -> Signal:
-        """The signal that `value` stands for, which must be one of this network's."""
+        """The signal that `value` stands for, which must be one of this network's.
+
+        A slice becomes the signal of an operation that selects it. That has the slice's id, such as "e[0:3].voltage".
+        """
+        part = self._own_part(value, what)
+        if part.cells is None:
+            return part
+        kept: dict[str, Any] = {"signal_type": part.signal_type, "cells": part.cells, "network": self}
+        select = Operation(part.id, "select", part.whole_id, part.shape, part.unit, **kept)
+        if self.operations.get(part.id) != select:
+            self.new(part.id, "slice")
+            self.operations[part.id] = select
+        return select.signal
+
+    def _own_part(self, value: Any, what: str) -> Signal:
+        """Like `own`, but a slice stays one."""
         signal = as_signal(value, what)
         tables = (self.inputs, self.populations, self.projections, self.operations)
         if signal.network is not self or not any(signal.owner in table for table in tables):
@@ -375,7 +436,11 @@ def as_signal(value: Any, what: str) -> Signal:
     """The signal that `value` stands for."""
     signal = getattr(value, "signal", None)
     if not isinstance(signal, Signal):
-        got = f"population {value.id!r}; use its .spikes" if isinstance(value, Population) else repr(value)
+        got = (
+            f"population {value.id!r}; use its .spikes"
+            if isinstance(value, Population | PopulationSlice)
+            else repr(value)
+        )
         raise SnnError(f"{what}: expected a signal, got {got}")
     return signal
 

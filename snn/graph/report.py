@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from snn.graph.elements import Parameter, Projection
 from snn.graph.graph import Graph
+from snn.graph.slices import label
 
 Table = list[tuple[str, ...]]
 
@@ -37,7 +38,14 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
             delay = "default" if k.delay_ms is None else f"{k.delay_ms:g} ms"
         synapse = repr(k.synapse) if k.enabled else "disabled"
         connections = connectivity.describe() + f", dropout {k.dropout:g}" * bool(k.dropout)
-        return k.id, k.source or "Poisson", f"{k.target}.{k.port}", synapse, delay, connections
+        return (
+            k.id,
+            (k.source or "Poisson") + label(k.source_cells),
+            f"{k.target}{label(k.cells)}.{k.port}",
+            synapse,
+            delay,
+            connections,
+        )
 
     tables: dict[str, Table] = {
         "Inputs": [
@@ -51,6 +59,10 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
         "Projections": [
             ("name", "source", "target", "synapse", "delay", "connections"),
             *map(projection, net.projections.values()),
+        ],
+        "Injected currents": [
+            ("name", "target", "stimulus"),
+            *((x.id, x.target + label(x.cells), repr(x.stimulus)) for x in net.injections.values()),
         ],
         "Operations": [
             ("name", "kind", "source", "shape", "unit"),

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from snn import kernels
 from snn.errors import SnnError
+from snn.graph.autapses import check_overlap, without_autapses
 from snn.graph.connectivity import Connectivity
-from snn.graph.rules import MOST_CELLS, Edges, Rows, Rule, Sides
+from snn.graph.rules import MOST_CELLS, Edges, OneToOne, Rows, Rule, Sides
+from snn.graph.stimuli import Stimulus
 from snn.graph.weights import Initializer
 from snn.kernels.links.poisson import MOST_MEAN
 from snn.kernels.links.sparse import index_type
@@ -27,6 +29,8 @@ class Sparse(Connectivity, stored_as="Sparse"):
     rule: Rule
     seed: int
     skip_autapses: bool
+    own: np.ndarray | None = None
+    """Between slices that partly overlap: for each source, the target that it must not reach, or -1."""
 
     shares_synapse = True
 
@@ -35,6 +39,8 @@ class Sparse(Connectivity, stored_as="Sparse"):
             raise SnnError(f"{what}: a sparse projection joins at most {MOST_CELLS:,} cells on each side")
         self.rule.check(self._sides, what)
         check_size(f"the {self.expected_count:,} connections of {what}", self.size())
+        if self.own is not None:
+            check_overlap(self.rule, self._sides, self.own, what)
 
     @property
     def _sides(self) -> Sides:
@@ -46,7 +52,7 @@ class Sparse(Connectivity, stored_as="Sparse"):
 
     @cached_property
     def count(self) -> int:
-        return self.rule.count(self._sides)
+        return self.rule.count(self._sides) if self.own is None else len(self._rows.targets)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
@@ -65,7 +71,7 @@ class Sparse(Connectivity, stored_as="Sparse"):
 
     @cached_property
     def _rows(self) -> Rows:
-        return self.rule.rows(self._sides)
+        return self.rule.rows(self._sides) if self.own is None else without_autapses(self.rule, self._sides, self.own)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle draws its connections again."""
@@ -116,17 +122,24 @@ class Background(Connectivity, stored_as="Background"):
     dt_ms: float
     salt: int
     """Sets its counts apart from those of a run's other backgrounds."""
+    stimulus: Stimulus | None = None
+    """The rate, unless it is one constant. `rate_hz` is then its peak."""
 
     shares_synapse = True
 
     @property
     def mean(self) -> float:
-        """The mean number of events that a target gets in a step."""
+        """The mean number of events that a target gets in a step, at the peak rate."""
         return self.sources * self.rate_hz * self.dt_ms / 1000
 
     def check(self, what: str) -> None:
-        if self.rate_hz < 0:
-            raise SnnError(f"the rate of {what}: expected a non-negative rate, got {self.rate_hz:g} Hz")
+        if self.stimulus:
+            self.stimulus.check(self.targets, self.dt_ms, "Hz", what)
+        lowest, highest = self.stimulus.limits("Hz") if self.stimulus else (self.rate_hz, self.rate_hz)
+        if lowest < 0:
+            raise SnnError(f"the rate of {what}: expected a non-negative rate, got {lowest:g} Hz")
+        if highest != self.rate_hz:
+            raise SnnError(f"{what}: its stored peak rate is not that of its stimulus")
         if not 0 <= self.mean <= MOST_MEAN:
             raise SnnError(
                 f"{what}: {self.describe()} give {self.mean:.3g} events a step, past the limit of "
@@ -146,7 +159,11 @@ class Background(Connectivity, stored_as="Background"):
         return self.fan_in()
 
     def describe(self) -> str:
-        return f"{self.sources:,} sources at {self.rate_hz:g} Hz"
+        return f"{self.sources:,} sources at {self.stimulus or f'{self.rate_hz:g} Hz'}"
+
+    def rows(self) -> Rows:
+        """From a count for each target, to that target."""
+        return OneToOne().rows(Sides(self.targets, self.targets, False, 0))
 
     def fan_in(self) -> int:
         return max(1, self.sources)

@@ -45,6 +45,12 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     "Conv2d": ("kernel_size", "stride", "padding", "dilation", "groups"),
     "Convolution": ("sources", "targets", "window", "source_shape", "out_shape", "skip_autapses"),
     "Pooling": ("operation", "size", "stride"),
+    "Slice": ("indices", "width"),
+    "Injection": ("id", "target", "stimulus", "cells"),
+    "Step": ("start", "stop", "amplitude"),
+    "Ramp": ("start", "stop", "initial", "final"),
+    "Sinusoid": ("start", "stop", "amplitude", "frequency", "offset", "phase"),
+    "Sampled": ("start", "stop", "values", "interval", "scale"),
     # The records of training.json. Objectives and schedules name their type under "kind".
     "recipe": (
         *("objectives", "parameter_groups", "optimizer", "regularizers", "stop_gradients"),

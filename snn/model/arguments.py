@@ -53,7 +53,10 @@ def checked_inputs(
         checked[f"{name}.value"] = x if len(shape) <= 3 else as_rows(x)
     if steps is None:
         raise SnnError(f"network {graph.name!r} has no input to take the length of a run from; pass steps=")
-    return checked, steps, batch or 1
+    if graph.samples and batch not in (None, graph.samples):
+        names = [name for name, (x, unit) in graph.stimuli.items() if x.samples(graph.dt_ms, unit) > 1]
+        raise SnnError(f"stimulus {names[0]!r} has values for {graph.samples} samples, but the batch has {batch}")
+    return checked, steps, batch or graph.samples or 1
 
 
 def checked_mask(what: str, mask: Any, shape: tuple[int, int], like: Tensor) -> Tensor:
@@ -118,9 +121,13 @@ def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str
         ]
         return {signal: signal for signal in (*cells, *(k.signal.id for k in graph.projections.values()))} | exposed
     known = {signal: signal for signal in graph.signals} | exposed
+    known |= {op.id: op.signal.id for op in graph.operations.values() if op.cells}
     names = [record] if isinstance(record, str) else list(record)
     if unknown := [name for name in names if name not in known]:
-        raise SnnError(f"record: expected 'none', 'observables', 'full' or names from {list(known)}, got {unknown}")
+        hint = "; a slice must be declared first, with net.expose" if "]." in unknown[0] else ""
+        raise SnnError(
+            f"record: expected 'none', 'observables', 'full' or names from {list(known)}, got {unknown}{hint}"
+        )
     return {name: known[name] for name in names}
 
 

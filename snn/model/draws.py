@@ -39,13 +39,21 @@ def random_inputs(
 ) -> dict[Internal, "Draws"]:
     """The inputs that bring noise to these populations, and say which spikes these interventions change."""
 
-    def draws(population: str, key: str, probability: float | None = None) -> Draws:
-        return Draws((steps, batch, graph.populations[population].size), first_step, f"{key} {population}", probability)
+    def draws(population: str, key: str, probability: float | None = None, cells: Sequence[int] = ()) -> Draws:
+        key += f" {derive_seed(*cells)}" if cells else ""  # so that two slices differ, even with one seed
+        return Draws(
+            (steps, batch, len(cells) or graph.populations[population].size),
+            first_step,
+            f"{key} {population}",
+            probability,
+        )
 
     inputs = {Internal(Purpose.NOISE, name): draws(name, f"noise {seed}") for name in noisy}
     for index, edit in enumerate(edits):
         key = f"{type(edit).__name__} {f'{seed} {index}' if edit.seed is None else edit.seed}"
-        inputs[Internal(Purpose.SPIKE_EDIT, index)] = draws(edit.population_id, key, edit.chance(graph.dt_ms))
+        inputs[Internal(Purpose.SPIKE_EDIT, index)] = draws(
+            edit.population_id, key, edit.chance(graph.dt_ms), edit.cells or ()
+        )
     return inputs
 
 

@@ -25,6 +25,9 @@ def explanation(
     if plan.program.groups:
         options: Any = {"device": device, "backend": backend, "memory_budget": memory_budget}
         lines += explain(plan.program, weights, learned, steps=steps, batch=batch, **options)
+    if plan.graph.stimuli:
+        lines += ["", "Stimuli, computed on the CPU for each chunk:"]
+        lines += [f"  {name}: {stimulus!r}" for name, (stimulus, _) in plan.graph.stimuli.items()]
     if afterwards := [name for name in plan.graph.operations if name not in plan.program.groups]:
         lines += ["", f"After the time loop, in PyTorch: {', '.join(afterwards)}"]
     return lines

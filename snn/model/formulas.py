@@ -68,8 +68,7 @@ class Formulas:
         else:
             inner = self.value(op.source)
 
-        if op.pooling:
-            kind = op.pooling.link_kind(self.graph.signals[op.source].cell_shape)
+        if kind := op.link_kind(self.graph.signals[op.source]):
             return lambda run: _for_each_row(kind, inner(run))
 
         def steps(run: Results) -> Tensor | int:

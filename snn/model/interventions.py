@@ -1,23 +1,46 @@
 """Changes to one run. Spikes are altered after the cell's update, so its voltage is untouched."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from snn.errors import SnnError
+from snn.graph.elements import Population, PopulationSlice
 from snn.graph.graph import Graph
+from snn.graph.slices import choose
 from snn.settings import checked_seed
-from snn.units import scalar
+from snn.units import as_regular, scalar
+
+
+def _set_subject(change: "DropSpikes | AddPoissonSpikes") -> None:
+    """Turns a population or a slice, given in place of an id, into the id and the cells."""
+    subject: Any = change.population_id
+    cells: Any = change.cells
+    what = f"the cells of {type(change).__name__}({getattr(subject, 'id', subject)!r})"
+    if isinstance(subject, PopulationSlice):
+        if cells is not None:
+            raise SnnError(f"{what}: give a slice or cells=, not both")
+        subject, cells = subject.population, subject.cells.indices
+    if cells is not None:
+        cells = as_regular(cells, what)
+        if cells.ndim != 1 or not cells.size or cells.dtype.kind not in "iu" or cells.min() < 0:
+            raise SnnError(f"{what}: expected a row of one or more non-negative indices, got {change.cells!r}")
+        object.__setattr__(change, "cells", tuple(cells.tolist()))
+    object.__setattr__(change, "population_id", subject.id if isinstance(subject, Population) else subject)
 
 
 @dataclass(frozen=True)
 class DropSpikes:
-    """Removes each spike of a population with this probability."""
+    """Removes each spike of a population, or of a slice, with this probability."""
 
     population_id: str
     probability: float
     seed: int | None = None
     """By default it follows the membrane noise: a model draws afresh in each call, and `simulate` takes 0."""
+    cells: tuple[int, ...] | None = None
+    """The cells that it acts on; by default all. A slice in place of `population_id` sets both."""
 
     def __post_init__(self) -> None:
+        _set_subject(self)
         what = f"the probability of DropSpikes({self.population_id!r})"
         object.__setattr__(self, "probability", scalar(self.probability, "1", what))
         if not 0 <= self.probability <= 1:
@@ -30,14 +53,17 @@ class DropSpikes:
 
 @dataclass(frozen=True)
 class AddPoissonSpikes:
-    """Adds spikes to each cell of a population at this rate."""
+    """Adds spikes to each cell of a population, or of a slice, at this rate."""
 
     population_id: str
     rate_hz: float
     seed: int | None = None
     """By default it follows the membrane noise: a model draws afresh in each call, and `simulate` takes 0."""
+    cells: tuple[int, ...] | None = None
+    """The cells that it acts on; by default all. A slice in place of `population_id` sets both."""
 
     def __post_init__(self) -> None:
+        _set_subject(self)
         what = f"the rate of AddPoissonSpikes({self.population_id!r})"
         object.__setattr__(self, "rate_hz", scalar(self.rate_hz, "Hz", what, bare=True))
         if self.rate_hz < 0:
@@ -73,7 +99,8 @@ def check_spiking(graph: Graph, population: str, what: str) -> None:
         or not graph.populations[population].spiking
     ):
         known = [name for name, cells in graph.populations.items() if cells.spiking]
-        raise SnnError(f"{what}: expected one of the spiking populations {known}, got {population!r}")
+        hint = "; for a slice's spikes, use net.expose" if str(population).endswith("]") else ""
+        raise SnnError(f"{what}: expected one of the spiking populations {known}, got {population!r}{hint}")
 
 
 def check_intervention(graph: Graph, change: Intervention) -> None:
@@ -84,6 +111,8 @@ def check_intervention(graph: Graph, change: Intervention) -> None:
             raise SnnError(f"ScaleProjection: expected one of the projections {known}, got {change.projection_id!r}")
     elif isinstance(change, DropSpikes | AddPoissonSpikes):
         check_spiking(graph, change.population_id, type(change).__name__)
+        if change.cells is not None:
+            choose(list(change.cells), (graph.populations[change.population_id].size,), None, change.population_id)
         if change.seed is not None:
             checked_seed(change.seed, f"the seed of {change}")
         if change.chance(graph.dt_ms) > 1:

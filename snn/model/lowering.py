@@ -1,8 +1,9 @@
 """Lowers a graph to a kernel program, keeping only what a kind of call asks for."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from snn.dynamics import Surrogate
@@ -11,8 +12,10 @@ from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Population, Projection
 from snn.graph.graph import Graph
+from snn.graph.links import counts_ahead
 from snn.graph.shapes import by_channel_or_cell, for_each_cell
 from snn.kernels import Dense, Group, Identity, Link, Program
+from snn.kernels.links import Scatter
 from snn.kernels.links.poisson import KEY_BYTES
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import DelayedWeight, smoothing_states
@@ -23,7 +26,16 @@ from snn.model.plan import Plan
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
+from snn.model.stimuli import Current, currents
 from snn.model.synapses import SynapseUse, synapse_uses
+
+
+class Edit(NamedTuple):
+    """What a program must know of an intervention on spikes."""
+
+    population: str
+    adds: bool
+    cells: tuple[int, ...] | None
 
 
 def _cells(
@@ -31,7 +43,8 @@ def _cells(
     population: Population,
     uses: list[SynapseUse],
     surrogate: Surrogate | None,
-    edits: tuple[tuple[str, bool], ...],
+    edits: tuple[Edit, ...],
+    injected: list[Current],
 ) -> Cells:
     incoming = [use for use in uses if use.first.target == population.id]
     incoming.sort(key=lambda use: use.first.port)  # excitation first, so that inhibition is subtracted, never negated
@@ -41,14 +54,15 @@ def _cells(
         tuple((use, Part.of(use.name, use.first.synapse)) for use in incoming),
         surrogate or default_surrogate(population.neuron, graph.dt_ms),
         Internal(Purpose.NOISE, population.id) if "noise" in probe(population.neuron).reads else None,
-        tuple((Internal(Purpose.SPIKE_EDIT, i), add) for i, (name, add) in enumerate(edits) if name == population.id),
+        tuple((Internal(Purpose.SPIKE_EDIT, i), e.adds) for i, e in enumerate(edits) if e.population == population.id),
+        tuple(current for current in injected if current.injection.target == population.id),
     )
 
 
 def _link(graph: Graph, projection: Projection, drive: str, copy: Dropout | None) -> Link:
-    return Link(
-        copy.signal if copy else projection.source or KEYS, projection.target, *graph.link(projection.id), drive
-    )
+    drawn = Internal(Purpose.COUNTS, projection.id) if counts_ahead(graph, projection) else KEYS
+    source = copy.signal if copy else projection.source or drawn
+    return Link(source, projection.target, *graph.link(projection.id), drive)
 
 
 def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensors, tuple[Name, ...]]:
@@ -82,7 +96,7 @@ def make_plan(
     record: Mapping[str, str],
     count: tuple[str, ...],
     masked_count: bool,
-    edits: tuple[tuple[str, bool], ...],
+    edits: tuple[Edit, ...],
     no_grad: bool,
     spike_times: tuple[str, ...],
     dropout: bool,
@@ -98,9 +112,9 @@ def make_plan(
     counts = {name: formulas.tally(Tally(f"{name}.spikes", COUNT_MASK if masked_count else None)) for name in count}
     recorded = [signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs]
 
-    uses = synapse_uses(graph, stopped, recorded)
+    uses, injected = synapse_uses(graph, stopped, recorded), currents(graph)
     bodies: dict[str, Cells | Relay] = {
-        p.id: _cells(graph, p, uses, surrogate, edits) for p in graph.populations.values()
+        p.id: _cells(graph, p, uses, surrogate, edits, injected) for p in graph.populations.values()
     }
     sizes = {p.id: p.size for p in graph.populations.values()}
     copies = dropouts(graph, dropout)
@@ -109,6 +123,10 @@ def make_plan(
     }
     widths: dict[Name, int] = {COUNT_MASK: 1, KEYS: KEY_BYTES}
     widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
+    counted = {k.id: graph.connectivity(k.weight) for k in graph.projections.values() if counts_ahead(graph, k)}
+    widths |= {Internal(Purpose.COUNTS, name): background.targets for name, background in counted.items()}
+    for current in injected:
+        widths[current.name], links[current.name] = current.width, current.link
     listed = tuple(f"{name}.spikes" for name in spike_times)
     emitted = {*recorded, *listed, *(link.source for link in links.values()), *(c.source for c in copies.values())}
     for copy in copies.values():
@@ -120,7 +138,7 @@ def make_plan(
     for op in reversed(list(graph.operations.values())):  # each is declared after its source
         if op.signal.id in emitted or any(tally.signal == op.signal.id for tally in formulas.tallies):
             bodies[op.id], sizes[op.id] = Relay(op.signal.id, op.id), op.signal.width
-            kind = op.pooling.link_kind(graph.signals[op.source].cell_shape) if op.pooling else Dense()
+            kind = op.link_kind(graph.signals[op.source]) or Dense()
             links[op.id] = Link(op.source, op.id, kind=kind)
             emitted.add(op.source)
     for tally in formulas.tallies:
@@ -143,6 +161,7 @@ def make_plan(
             parts = (body.neuron, *(part for _, part in body.synapses))
             states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
             states += tuple(state for use, _ in body.synapses for state in smoothing_states(use.first))
+            states += tuple(body.held)
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
                 widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
         states += tuple(state for tally in tallies for state in tally.states)
@@ -150,6 +169,10 @@ def make_plan(
         groups[name] = Group(
             sizes[name], steps[name], states, signals, fixed, learned, isinstance(body, Cells) and body.custom
         )
+    for index, edit in enumerate(edits):
+        if edit.cells:
+            source, scatter = Internal(Purpose.SPIKE_EDIT, index), Scatter(np.array(edit.cells), sizes[edit.population])
+            widths[source], links[source] = len(edit.cells), Link(source, edit.population, kind=scatter)
     if len({state for group in groups.values() for state in group.states}) < sum(
         len(g.states) for g in groups.values()
     ):
@@ -173,4 +196,6 @@ def make_plan(
         {name: DelayedWeight(graph, k) for use in uses for name, k in use.links.items() if k.learned_delay},
         ResultShapes.of(graph, program, record, {copy.signal: copy.source for copy in copies.values()}),
         copies,
+        tuple(injected),
+        tuple(counted),
     )

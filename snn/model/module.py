@@ -21,6 +21,7 @@ from snn.model.dropout import dropout_inputs
 from snn.model.evaluation import Evaluation
 from snn.model.explanation import explanation
 from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
+from snn.model.lowering import Edit
 from snn.model.names import CLOCK, COUNT_MASK, KEYS, SLOPE, SMOOTHING
 from snn.model.network_parameters import NetworkParameters
 from snn.model.plan import Plan
@@ -28,6 +29,7 @@ from snn.model.planner import Planner, Wishes, shared_planner
 from snn.model.shapes import state_as_rows
 from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
+from snn.model.stimuli import stimulus_inputs
 from snn.settings import checked_seed, whole_number
 from snn.units import Quantity, ms, scalar
 
@@ -190,7 +192,8 @@ class Model(NetworkParameters):
             count_mask: (time, batch), true at the steps to count. By default, all.
             seed: For membrane noise and Poisson backgrounds. By default that of `state`, or else a new one from
                 PyTorch's global generator. Dropout follows it too, but is never taken from `state`.
-            steps: The length of the run, for a network without inputs. `batch` is then 1 by default.
+            steps: The length of the run, for a network without inputs. `batch` is then by default 1, or the number of
+                samples that its stimuli have values for.
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
             progress: Called now and then with the number of steps that are done.
         """
@@ -209,7 +212,7 @@ class Model(NetworkParameters):
         The batch is by default 32, or 1 for a network without inputs.
         """
         if batch is None:
-            batch = 32 if self.bundle.graph.inputs else 1
+            batch = self.bundle.graph.samples or (32 if self.bundle.graph.inputs else 1)
         steps, batch = whole_number(steps, "explain(steps=)"), whole_number(batch, "explain(batch=)")
         backend, like = self.backend, self._working()
         dropout, annealed_slope = self._modes()
@@ -246,7 +249,7 @@ class Model(NetworkParameters):
         scales = tuple([change for change in interventions if isinstance(change, ScaleProjection)])
         if count and count_mask is not None:
             sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
-        added = tuple([(edit.population_id, isinstance(edit, AddPoissonSpikes)) for edit in edits])
+        added = tuple([Edit(edit.population_id, isinstance(edit, AddPoissonSpikes), edit.cells) for edit in edits])
         no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
         timed = tuple(dict.fromkeys(ids(spike_times, "spike_times")))
         wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad, timed, *self._modes())
@@ -257,9 +260,11 @@ class Model(NetworkParameters):
         plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
 
         first, stream = (0, None) if state is None else (state.completed_steps, state.noise_seed)
-        if plan.noisy or KEYS in plan.program.inputs or any(edit.seed is None for edit in edits):
+        if plan.noisy or plan.counted or KEYS in plan.program.inputs or any(edit.seed is None for edit in edits):
             stream = noise_seed(seed, state)
         sources |= random_inputs(graph, plan.noisy, edits, stream, first, steps, batch)
+        if plan.currents or plan.counted:
+            sources |= stimulus_inputs(graph, plan.currents, plan.counted, stream, first, steps, batch, like.dtype)
         if KEYS in plan.program.inputs:
             sources[KEYS] = Keys((steps, batch, KEY_BYTES), first, f"background {stream}")
         for name in self._planner.stopped & sources.keys():

@@ -11,6 +11,10 @@ class Purpose(StrEnum):
     NOISE = auto()
     """An input, and its link, of a population."""
     KEYS = auto()
+    COUNTS = auto()
+    """The input of a background whose counts are drawn before the kernels run."""
+    STIMULUS = auto()
+    """An input, and its link, of an (injection, term) pair; or the drive of a population's injected currents."""
     RECORDED_PART = auto()
     """A second link of a projection that shares its synapse, for recording that projection alone."""
     SPIKE_EDIT = auto()

@@ -87,7 +87,7 @@ class NetworkParameters(nn.Module):
         """
         graph = self.bundle.graph
         projection = graph.projection_from_cells(projection_id)
-        steps = torch.full((graph.connectivity(projection.weight).sources,), projection.delay_steps, device="cpu")
+        steps = torch.full((graph.signals[str(projection.source)].width,), projection.delay_steps, device="cpu")
         if projection.delays or projection.learned_delay:
             delays.fill_by_source(steps, self.connections(projection.id), graph.dt_ms, projection.id)
         return steps

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snn.graph.elements import Projection
 from snn.graph.graph import Graph
+from snn.graph.links import link_weight, padded
 from snn.graph.shapes import for_each_cell
 from snn.kernels import Program
 from snn.kernels.program import Name, Tensors
@@ -21,6 +23,7 @@ from snn.model.interventions import ScaleProjection
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import GroupStep
+from snn.model.stimuli import Current
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,9 @@ class Plan:
     """None if the cells of every input and population form a row."""
     dropouts: Mapping[str, Dropout]
     """By projection."""
+    currents: tuple[Current, ...]
+    counted: tuple[str, ...]
+    """The backgrounds whose counts are inputs."""
     starts: dict[tuple[str, torch.device, torch.dtype], Tensor] = field(default_factory=dict)
     constants: dict[tuple[str, torch.device, torch.dtype], Tensors] = field(default_factory=dict)
 
@@ -65,6 +71,7 @@ class Plan:
     def learned(self, values: Tensors, scales: tuple[ScaleProjection, ...] = ()) -> Tensors:
         """The scan's learned constants, each as one number or a row."""
         groups = self.program.groups.values()
+        values = values | {k.bias: padded(k, values[k.bias]) for k in self._biased_slices}
         learned = {name: for_each_cell(values[name], group.size) for group in groups for name in group.learned}
         for scale in scales:
             if (bias := self.graph.projections[scale.projection_id].bias) in learned:
@@ -74,7 +81,17 @@ class Plan:
     @cached_property
     def _weights(self) -> list[tuple[Name, str, Callable[[Tensor], Tensor]]]:
         """Each weighted link, the id of its parameter, and what turns that into the link's weight."""
-        return [(link, k.weight, self.graph.connectivity(k.weight).link_weight) for link, k in self.owners.items()]
+
+        def as_linked(link: Name, owner: Any) -> Callable[[Tensor], Tensor]:
+            if isinstance(owner, Projection):
+                return link_weight(self.graph, owner, self.program.links[link].kind)
+            return self.graph.connectivity(owner.weight).link_weight
+
+        return [(link, owner.weight, as_linked(link, owner)) for link, owner in self.owners.items()]
+
+    @cached_property
+    def _biased_slices(self) -> list[Projection]:
+        return [k for k in self.graph.projections.values() if k.bias and k.cells]
 
     def fingerprints(self, *, backward: bool) -> list[Fingerprint]:
         """What the steps that a user wrote do at present. A plan must be made again once this changes."""

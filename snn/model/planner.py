@@ -12,7 +12,7 @@ from snn.graph.bundle import Bundle
 from snn.model.arguments import recorded_signals
 from snn.model.fingerprint import Fingerprint
 from snn.model.interventions import check_spiking
-from snn.model.lowering import make_plan
+from snn.model.lowering import Edit, make_plan
 from snn.model.plan import Plan
 
 
@@ -22,8 +22,7 @@ class Wishes(NamedTuple):
     record: str | tuple[str, ...] = "observables"
     count: tuple[str, ...] = ()  # type: ignore[assignment]  # it hides a method of tuples
     masked_count: bool = False
-    edits: tuple[tuple[str, bool], ...] = ()
-    """The population of each spike intervention, and whether it adds spikes."""
+    edits: tuple[Edit, ...] = ()
     no_grad: bool = False
     """Whether a user's step runs without gradients. Built-in steps do the same either way, so they share one plan."""
     spike_times: tuple[str, ...] = ()

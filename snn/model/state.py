@@ -12,6 +12,7 @@ from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.codec import digest, encode
 from snn.graph.graph import Graph
+from snn.graph.slices import label
 from snn.storage import check_format, read_arrays, write_arrays
 
 FORMAT = 2
@@ -73,6 +74,8 @@ def signature(graph: Graph) -> str:
             wiring[k.id] += [encode(k.delays)[0], encode(graph.connectivity(k.weight).parameter_entries())[0]]
         if k.learned_delay:  # their values may differ, as weights may
             wiring[k.id] += ["learned", graph.delay_limits(k)[1]]
+        if k.is_sliced:
+            wiring[k.id] += [label(k.source_cells), label(k.cells)]
         if k.dropout and graph.delay_limits(k)[1]:  # it has a history of its own
             wiring[k.id] += ["dropout"]
     return digest([graph.dt_ms, cells, wiring])

@@ -18,6 +18,7 @@ from snn.kernels.program import Name, Tensors
 from snn.model.delays import smoothed
 from snn.model.dropout import Dropout
 from snn.model.names import DT, SLOPE, SMOOTHING, Internal, Purpose
+from snn.model.stimuli import Current
 from snn.model.synapses import SynapseUse
 
 
@@ -86,6 +87,12 @@ class Cells:
     """The link that brings it."""
     edits: tuple[tuple[Internal, bool], ...]
     """Links that bring spikes to add (true) or to drop (false), in order."""
+    currents: tuple[Current, ...]
+
+    @property
+    def held(self) -> Tensors:
+        """The states that keep an injected current's amplitude, with their values."""
+        return {current.name: current.held for current in self.currents if current.held is not None}
 
     @property
     def custom(self) -> bool:
@@ -99,7 +106,7 @@ class Cells:
         found: Tensors = {}
         for model, part in models + [(use.first.synapse, part) for use, part in self.synapses]:
             found |= part.named(model.initial(part.read_constants(constants)))  # type: ignore[arg-type]
-        return found
+        return found | {name: x.to(constants[DT].device, constants[DT].dtype) for name, x in self.held.items()}
 
     def advance(
         self, state: Tensors, drives: Tensors, constants: Tensors, stopped: frozenset[str]
@@ -131,6 +138,12 @@ class Cells:
                 parts[kind] = parts[kind] - value if kind in parts else -value
             else:
                 parts[kind] = parts[kind] + value if kind in parts else value
+        for drive in dict.fromkeys(current.link.drive for current in self.currents):
+            value = drives[drive]
+            if drive in state:
+                new[drive] = state[drive].detach()
+                value = value * new[drive]
+            parts["current"] = parts["current"] + value if "current" in parts else value
         shape = Values(**{name: constants[Internal(Purpose.SURROGATE, name)] for name in self.surrogate.rules})
         if SLOPE in constants:
             shape.slope = shape.slope * constants[SLOPE].detach()
@@ -155,7 +168,7 @@ class Cells:
 
 @dataclass(frozen=True)
 class Relay:
-    """Emits its one drive: a linear map or a pool of a signal, or an input that is summed over time."""
+    """Emits its one drive: a linear map, a pool or a slice of a signal, or an input that is summed over time."""
 
     signal: str
     link: str

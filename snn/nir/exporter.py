@@ -13,12 +13,13 @@ from snn.dynamics import Delta, Direct, ExponentialCurrent, Impulse, LeakyIntegr
 from snn.errors import SnnError
 from snn.graph import Conv2d, OneToOne, Operation, Population, Projection
 from snn.graph.convolution import Convolution
+from snn.graph.links import padded
 from snn.graph.sparse import Sparse
 from snn.model import Model
 from snn.nir.conventions import Clock, Method, Names, by_channel, share_of, step_ms
 from snn.nir.membranes import check_cells, membrane, per_cell
 from snn.nir.nodes import POOLS, Shape
-from snn.storage import atomic_write
+from snn.storage import atomic_write, check_size
 from snn.units import Quantity
 
 
@@ -150,7 +151,7 @@ class _Writer:
         joined, shape = self.graph.connectivity(projection.weight), self.graph.populations[projection.target].cell_shape
         if projection.source is None or len(shape) != 3 or self.graph.signals[projection.source].cell_shape != shape:
             return False
-        return isinstance(joined, Sparse) and isinstance(joined.rule, OneToOne) and joined.count == joined.targets
+        return isinstance(joined, Sparse) and isinstance(joined.rule, OneToOne) and not projection.is_sliced
 
     def _maps(self, signal_id: str, reader: str) -> str:
         """The node that emits a signal in its declared shape."""
@@ -171,6 +172,10 @@ class _Writer:
     def _operation(self, operation: Operation) -> str:
         if operation.kind == "linear" and operation.weight:
             linear = nir.Linear(self._stored(self._weight(operation.weight).T))
+            return self.add(operation.id, linear, self._flat(self.emit(operation.source)))
+        if cells := operation.cells:
+            check_size(f"the NIR matrix that selects {operation.id!r}", 8 * len(cells) * cells.width)
+            linear = nir.Linear(self._stored(cells.indices[:, None] == np.arange(cells.width)))
             return self.add(operation.id, linear, self._flat(self.emit(operation.source)))
         if pooling := operation.pooling:
             kind = next((kind for kind, name in POOLS.items() if name == pooling.operation), None)
@@ -194,6 +199,7 @@ class _Writer:
         return np.array(values, dtype=self.dtype, order="C")
 
     def _population(self, population: Population, name: str) -> None:
+        self._check_no_injection(population)
         values, gain, bias = membrane(self.model, population, self.clock)
         shape, leaks = self.shapes[name], "tau" in values
         branches = [self._branch(projection, gain, shape) for projection in self._incoming(population)]
@@ -218,6 +224,13 @@ class _Writer:
         branches = branches or [_Branch(f"{name}_bias", None, np.zeros((1, population.size)))]
         for branch in self._biases_merged(branches, shape):
             self.edges.append((self._chain(branch, shape, filtered=not shared), name))
+
+    def _check_no_injection(self, population: Population) -> None:
+        for injection in self.graph.injections.values():
+            if injection.target == population.id:
+                raise SnnError(
+                    f"cannot export stimulus {injection.id!r}: NIR has no current that is injected over time"
+                )
 
     def _branch(self, projection: Projection, gain: np.ndarray, shape: Shape) -> _Branch:
         """`shape` is that of the target's node."""
@@ -262,7 +275,11 @@ class _Writer:
                 )
             return joined.link_weight(weight).numpy() * shared[:, None, None, None]
         in_place = len(shape) > 1 and self._is_in_place(projection)
-        return gain * (weight.numpy() if in_place else self._weight(projection.weight))
+        if in_place:
+            return gain * weight.numpy()
+        sources = self.graph.signals[str(projection.source)].width
+        check_size(f"the NIR matrix of projection {projection.id!r}", 8 * sources * projection.size)
+        return gain * padded(projection, joined.to_dense(weight)).numpy()
 
     def _delays(self, projection: Projection) -> np.ndarray:
         """The whole steps that each source's spikes take."""
@@ -283,6 +300,7 @@ class _Writer:
         if population is None or type(population.neuron) is not LeakyIntegrator or len(population.cell_shape) > 1:
             return None
         check_cells(self.model, population)
+        self._check_no_injection(population)
         level = per_cell(self.model, population, "initial_voltage")
         fed = any(k.target == owner for k in self.graph.projections.values())
         return None if fed or (level != per_cell(self.model, population, "bias_na")).any() else level

@@ -8,6 +8,7 @@ import torch
 from snn.dynamics import CUBA_LIF, IF, Leaky, LeakyIntegrator
 from snn.errors import SnnError
 from snn.graph import Population, Projection
+from snn.graph.links import padded
 from snn.graph.shapes import for_each_cell
 from snn.model import Model
 from snn.nir.conventions import Clock, nudged, share_of, tau_steps_of
@@ -21,6 +22,8 @@ def per_cell(model: Model, element: Population | Projection, name: str) -> np.nd
         values = model.constant(f"{element.id}.{name}").detach().cpu().double()
     else:
         values = torch.tensor(dynamics.value(name), device="cpu")
+    if name == "bias" and isinstance(element, Projection):
+        values = padded(element, values)
     return np.broadcast_to(for_each_cell(values, element.size).numpy(), element.size)
 
 

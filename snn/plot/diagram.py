@@ -27,7 +27,12 @@ _BENDS = [side * size / 10 for size in range(1, 9) for side in (-1, 1)]  # gentl
 _MOST_LABELLED_WIRES = 20  # more labels would hide each other, and the wires
 _TIMES = " \N{MULTIPLICATION SIGN} "
 _FILLS = {"input": "#eeeeee", "population": "#dbe9f6", "output": "#e3f1dc"}
-_LINES = {"excitatory": ("#b2182b", "-|>"), "inhibitory": ("#2166ac", "-["), "readout": ("#666666", "->")}
+_LINES = {
+    "excitatory": ("#b2182b", "-|>"),
+    "inhibitory": ("#2166ac", "-["),
+    "readout": ("#666666", "->"),
+    "injected current": ("#1b7837", "-|>"),
+}
 
 Key = tuple[str, str]
 """A box's role and its name."""
@@ -117,6 +122,7 @@ def _graph_of(source: Any) -> "Graph":
 def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
     """Each box's second line, and the wires. Operations become the label of the wire that passes through them."""
     from snn.graph.convolution import Convolution
+    from snn.graph.sparse import Background
 
     def origin(signal_id: str) -> tuple[Key, list[str]]:
         signal = graph.signals[signal_id]
@@ -135,8 +141,9 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
         boxes["population", p.id] = _sized(p.cell_shape, type(p.neuron).__name__)
     wires = []
     for link in graph.projections.values():
-        if link.source is None:
-            boxes["input", link.id] = graph.connectivity(link.weight).describe().replace("sources", "Poisson")
+        if isinstance(drawn := graph.connectivity(link.weight), Background):
+            rate = type(drawn.stimulus).__name__ if drawn.stimulus else f"{drawn.rate_hz:g} Hz"
+            boxes["input", link.id] = f"{drawn.sources:,} Poisson at {rate}"
         start, steps = origin(link.source) if link.source else (("input", link.id), [])
         delay = [f"delay {link.delay_steps * graph.dt_ms:g} ms"] if link.delay_steps else []
         if link.delays:
@@ -145,9 +152,14 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
             delay = ["learned delay", "{:g} to {:g} ms".format(*graph.delay_bounds(link.learned_delay))]
         if isinstance(connectivity := graph.connectivity(link.weight), Convolution):
             steps += textwrap.wrap(connectivity.describe(), 24)
+        steps += [f"{side} {cells}" for side, cells in (("from", link.source_cells), ("to", link.cells)) if cells]
         steps += [f"dropout {link.dropout:g}"] if link.dropout else []
         label = "\n".join([*steps, type(link.synapse).__name__, *delay])
         wires.append(_Wire(start, ("population", link.target), link.port, label, link.enabled))
+    for x in graph.injections.values():
+        boxes["input", x.id] = f"{type(x.stimulus).__name__} current"
+        label = f"to {x.cells}" if x.cells else ""
+        wires.append(_Wire(("input", x.id), ("population", x.target), "injected current", label))
     for name, signal in graph.outputs.items():
         boxes["output", name] = (
             f"{_TIMES.join(map(str, signal.cell_shape or (1,)))} {'per step' if signal.is_sequence else 'per sample'}"
