@@ -9,6 +9,13 @@ from snn.kernels.cache import jit
 
 
 @helper
+def _chance(count: int, mean: float) -> float:
+    if count == 0:
+        return math.exp(-mean)
+    return math.exp(count * math.log(mean) - mean - math.lgamma(count + 1.0))
+
+
+@helper
 def _count(u: float, mean: float, mode: int, peak: float) -> int:
     """Inverts the distribution at `u`, trying counts outwards from the mode, whose chance is `peak`."""
     low, high, below, above = mode, mode, peak, peak
@@ -42,7 +49,8 @@ def fill_counts(out: np.ndarray, means: np.ndarray, key: int, first_step: int) -
                 continue
             row_key = child(child(child(np.uint64(0), key), first_step + step), sample)
             for cell in range(len(row)):
-                if (its_mean := max(wanted[min(cell, len(wanted) - 1)], 0.0)) != mean:
+                its_mean = max(wanted[min(cell, len(wanted) - 1)], 0.0)
+                if its_mean != mean:
                     mean, mode = its_mean, int(its_mean)
-                    peak = math.exp(mode * math.log(mean) - mean - math.lgamma(mode + 1) if mode else -mean)
+                    peak = _chance(mode, mean)
                 row[cell] = _count(uniform(row_key, cell), mean, mode, peak)

@@ -12,6 +12,7 @@ from snn.kernels import Program, Stream
 from snn.model.names import is_internal
 from snn.model.shapes import ResultShapes, as_rows
 from snn.model.state import State
+from snn.model.transforms import hides_values
 from snn.settings import whole_number
 
 
@@ -64,7 +65,7 @@ def checked_mask(what: str, mask: Any, shape: tuple[int, int], like: Tensor) -> 
     if not isinstance(mask, Tensor) or mask.shape != shape or mask.device != like.device:
         got = f"shape {tuple(mask.shape)} on {mask.device}" if isinstance(mask, Tensor) else type(mask).__name__
         raise SnnError(f"{what}: expected a (time, batch) tensor of shape {shape} on {like.device}, got {got}")
-    if mask.is_floating_point() and mask.isnan().any():
+    if mask.is_floating_point() and not hides_values() and mask.isnan().any():
         raise SnnError(f"{what}: a mask is true or false at each step, but this one holds NaN")
     return mask.bool()[..., None]
 
@@ -83,7 +84,7 @@ def valid_steps(graph: Graph, inputs: Mapping[str, Any], steps: int, dtype: torc
             )
         if op.mask and op.mask not in counts:
             counts[op.mask] = kept = inputs[op.mask].sum(0, dtype=dtype)
-            if kept.is_cpu and not kept.all():
+            if kept.is_cpu and not hides_values() and not kept.all():
                 empty = (kept[:, 0] == 0).nonzero()[:10, 0].tolist()
                 mask = graph.origin(op.mask)
                 raise SnnError(f"{op.id!r} has an empty window: mask {mask!r} has no valid step in samples {empty}")

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snn.graph.elements import Parameter
 from snn.graph.weights import Bounds
+from snn.model.transforms import hides_values
 
 _declarations = WeakIdKeyDictionary()
 """The declaration of each constrained parameter that a model has used."""
@@ -33,12 +34,18 @@ class _Clamp(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Tensor, float, float], output: Tensor) -> None:
         value, *ctx.limits = inputs
         ctx.save_for_backward(value)
+        ctx.save_for_forward(value)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (value,) = ctx.saved_tensors
         leads_further_out = (value - value.clamp(*ctx.limits)) * gradient < 0
         return gradient.masked_fill(leads_further_out, 0), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+        (value,) = ctx.saved_tensors
+        return tangent.masked_fill(value != value.clamp(*ctx.limits), 0)
 
 
 def values_to_check(parameter: Parameter, value: Tensor) -> Tensor:
@@ -66,7 +73,7 @@ def clamp_(parameter: Parameter, stored: Tensor) -> None:
 
 def _is_known_to_be_within_bounds(parameter: Parameter, value: Tensor) -> bool:
     """On a GPU, finding out would take longer than the clamp."""
-    if not value.is_cpu or not (bounds := parameter.constraint):
+    if not value.is_cpu or hides_values() or not (bounds := parameter.constraint):
         return False
     values = values_to_check(parameter, value.detach())
     return not values.numel() or bool(

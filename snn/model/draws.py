@@ -13,6 +13,7 @@ from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.model.interventions import AddPoissonSpikes, DropSpikes
 from snn.model.names import Internal, Purpose
 from snn.model.state import State
+from snn.model.transforms import check_draws_can_be_exported
 from snn.settings import derive_seed
 
 _BLOCK_VALUES = 2**16  # enough that seeding a generator costs little beside the draw
@@ -21,6 +22,7 @@ _VALUES_A_THREAD = 1 << 18  # some 200 microseconds of drawing
 
 def noise_seed(seed: int | None, state: State | None) -> int:
     """The seed of a call that draws: the one given, that of the run being continued, or a new one, as for dropout."""
+    check_draws_can_be_exported(seed, state)
     if seed is not None:
         return seed
     if state is not None and state.noise_seed is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snn.graph.graph import Graph
 from snn.kernels import Stream
-from snn.model.draws import Draws
+from snn.model.draws import Draws, noise_seed
 from snn.model.names import Internal, Purpose
 
 
@@ -60,7 +60,7 @@ def dropout_inputs(
     Without a seed, one comes from PyTorch's global generator, which activation checkpointing rewinds.
     """
     if seed is None and any(copy.mask for copy in copies.values()):
-        seed = int(torch.randint(2**62, (), device="cpu"))
+        seed = noise_seed(None, None)
     found: dict[Any, Tensor | Stream] = {}
     for copy in copies.values():
         x, shape = inputs.get(copy.source), (steps, batch, graph.signals[copy.source].width)

@@ -1,7 +1,9 @@
 """A bundle as a `torch.nn.Module`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self, TextIO
 
 import torch
@@ -14,6 +16,7 @@ from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.kernels.capture import CapturedCalls
 from snn.kernels.links.poisson import KEY_BYTES
+from snn.model import transforms
 from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
 from snn.model.delays import checked_smoothing, smoothing_decay
 from snn.model.draws import Keys, noise_seed, random_inputs
@@ -26,11 +29,14 @@ from snn.model.names import CLOCK, COUNT_MASK, KEYS, SLOPE, SMOOTHING
 from snn.model.network_parameters import NetworkParameters
 from snn.model.plan import Plan
 from snn.model.planner import Planner, Wishes, shared_planner
+from snn.model.resetting import reset_model_state
+from snn.model.saving import save_model
 from snn.model.shapes import state_as_rows
 from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
 from snn.model.stimuli import stimulus_inputs
 from snn.settings import checked_seed, whole_number
+from snn.storage.files import PathLike
 from snn.units import Quantity, ms, scalar
 
 
@@ -49,6 +55,9 @@ class Run:
     """Each cell's number of spikes, shaped (batch, *cells), for the populations in `count`."""
     spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
     """For the populations in `spike_times`. They carry no gradient."""
+
+
+torch.export.register_dataclass(Run, serialized_type_name="snn.Run")
 
 
 class _Captured(dict[Wishes, tuple[Plan, CapturedCalls]]):
@@ -197,13 +206,31 @@ class Model(NetworkParameters):
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
             progress: Called now and then with the number of steps that are done.
         """
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         try:
-            return run(
-                inputs, state, record, count, count_mask, seed, interventions, steps, batch, spike_times, progress
+            return transforms.call(
+                self, inputs, state, record, count, count_mask, seed, interventions, steps, batch, spike_times, progress
             )
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
+
+    def reset_state(self, state: State, samples: Tensor | Sequence[int]) -> State:
+        """A copy of `state` in which some samples start afresh. `samples` is their indices, or a boolean for each."""
+        return reset_model_state(self, state, samples)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Writes the network and its weights, as they act, to one file for `snn.load` and `snn sim --load-weights`.
+
+        The write is atomic. It replaces a file that `save` wrote, but any other only with `overwrite`.
+        """
+        return save_model(self, path, overwrite)
+
+    def _stand_in(self, bundle: Bundle, **attributes: Any) -> Self:
+        """A model that runs `bundle` on these very parameters, and keeps its plans and captures to itself."""
+        own = {"_planner": Planner(bundle, self.surrogate), "_captured": _Captured()}
+        return transforms.stand_in(self, bundle=bundle, **own, **attributes)
+
+    def _reference_stand_in(self) -> Self:
+        return self._stand_in(deepcopy(self.bundle), _requested=transforms.reference_backend(self._requested))
 
     def explain(self, steps: int = 1000, batch: int | None = None, file: TextIO | None = None) -> None:
         """Prints how a call of this size will run.

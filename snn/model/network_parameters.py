@@ -1,6 +1,7 @@
 """The half of a `Model` that holds its parameters: reading, loading and bounding them."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from snn.graph.graph import Connections
 from snn.graph.learned_delays import LEARNING_RATE_STEPS
 from snn.model import delays, reparametrized
 from snn.model.constraints import bounded, clamp_
+from snn.model.draw_marks import graph_draws, mark_state_dicts
 from snn.model.evaluation import effective
 from snn.model.parameters import attribute, checked_weights, draw
 from snn.units import Quantity, scalar
@@ -27,6 +29,11 @@ class NetworkParameters(nn.Module):
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), with or without parameters
         for name, parameter in bundle.graph.parameters.items():
             self.register_parameter(self._keys[name], nn.Parameter(draw(parameter, seed), parameter.trainable))
+        mark_state_dicts(self)
+
+    @cached_property
+    def _draws(self) -> dict[str, str]:
+        return graph_draws(self.bundle.graph)
 
     def parameter(self, parameter_id: str) -> nn.Parameter:
         """A weight, a bias, delays in ms, or a learnable constant: a positive one as its logarithm."""

@@ -24,6 +24,7 @@ from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import GroupStep
 from snn.model.stimuli import Current
+from snn.model.transforms import hides_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,8 @@ class Plan:
         if key in self.starts:
             return self.starts[key]
         like = torch.empty((), device=device, dtype=dtype)
+        if hides_values():
+            return self._stack(name, {k: value.to(like) for k, value in group.fixed.items()} | learned, like)
         if key not in self.constants:
             with torch.inference_mode(False), torch.enable_grad():
                 fixed = {k: value.to(like) for k, value in group.fixed.items()}

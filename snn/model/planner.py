@@ -14,6 +14,7 @@ from snn.model.fingerprint import Fingerprint
 from snn.model.interventions import check_spiking
 from snn.model.lowering import Edit, make_plan
 from snn.model.plan import Plan
+from snn.model.transforms import planning
 
 
 class Wishes(NamedTuple):
@@ -60,7 +61,7 @@ class Planner:
             check_spiking(self.graph, population, "count")
         for population in wishes.spike_times:
             check_spiking(self.graph, population, "spike_times")
-        with torch.inference_mode(False), torch.device("cpu"):
+        with planning():
             signals = recorded_signals(self.graph, wishes.record)
             plan = make_plan(self.graph, self.surrogate, self.stopped, signals, *wishes[1:])
         self._plans[wishes] = plan, plan.fingerprints(backward=True) if fused else []

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +17,21 @@ from snn.dynamics.probe import probe
 from snn.errors import SnnError
 from snn.graph.elements import Parameter
 from snn.kernels.program import Tensors
+from snn.model import transforms
 from snn.model.arguments import listed
 from snn.model.constraints import bounded
+from snn.model.draw_marks import constant_draws, mark_state_dicts, projection_draws
 from snn.model.draws import noise_seed, random_inputs
 from snn.model.evaluation import effective
 from snn.model.module import BackendError
 from snn.model.names import SMOOTHING
 from snn.model.parameters import draw
+from snn.model.plan import Plan
+from snn.model.resetting import check_is_state, reset_samples
 from snn.model.state import State
 from snn.nn.checks import check_sequence
 from snn.nn.constants import Constants, public
-from snn.nn.lowering import CELLS, INPUT, Lowering, output_of
+from snn.nn.lowering import CELLS, INPUT, PROJECTION, Lowering, output_of
 from snn.nn.rows import Rows
 from snn.nn.state import as_start, check_state
 from snn.settings import checked_seed, whole_number
@@ -89,6 +96,8 @@ class Neurons(nn.Module):
         self.cell, self.synapse = self._constants.cell, self._constants.synapse
         self.spiking, self.surrogate, self.dt, self.backend = spiking, surrogate, dt, backend
         self._lowerings: dict[Rows, Lowering] = {}
+        self._drawn_constants = constant_draws(cell, "", shape, seed) | constant_draws(synapse, "synapse.", shape, seed)
+        mark_state_dicts(self)
         self.register_buffer("_like", torch.zeros(()), persistent=False)  # follows .to(), even without parameters
 
         graph = self._first_lowering().graph
@@ -109,12 +118,13 @@ class Neurons(nn.Module):
 
     def _lowering(self, rows: Rows) -> Lowering:
         if (lowering := self._lowerings.get(rows)) is None:
-            lowering = self._lower(rows.width, *self._constants.for_row(rows))
+            with transforms.planning():
+                lowering = self._lower(rows.width, *self._constants.for_row(rows))
             self._lowerings = dict([*self._lowerings.items(), (rows, lowering)][-_KEPT_LOWERINGS:])
         return lowering
 
     def _lower(self, width: int, cell: Neuron, synapse: Synapse) -> Lowering:
-        with torch.inference_mode(False), torch.device("cpu"):
+        with transforms.planning():
             return Lowering(width, cell, synapse, self.surrogate, self.dt, self.spiking, self._loop)
 
     def _register(self, parameter: Parameter) -> None:
@@ -155,11 +165,40 @@ class Neurons(nn.Module):
             state: An earlier call's, to continue it, or a dict of starting values such as `{"voltage": v}`.
             return_state: Return `(output, state)`. Each variable of the state is shaped (batch, ...).
         """
-        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         try:
-            return run(x, state, return_state)
+            return transforms.call(self, x, state, return_state)
         except kernels.KernelError as error:
             raise BackendError(f"{type(self).__name__}: {error}") from error
+
+    def reset_state(self, state: State, samples: Tensor | Sequence[int]) -> State:
+        """A copy of `state` in which some samples start afresh. `samples` is their indices, or a boolean for each."""
+        first = {name: x[:1] for name, x in check_is_state(state).items()}
+        x = next(iter(first.values()))[None]
+        self._check(x)
+        rows = self._rows(x, self._constants.aligned(tuple(x.shape[2:])), "reference")
+        plan, _ = self._lowering(rows).program(self._outputs, fused=False)
+        learned = self._learned(plan, rows, self._values(x.dtype), x.new_zeros(()))
+        names, start = [*map(public, plan.program.groups[CELLS].states)], plan.start(CELLS, learned, x.device, x.dtype)
+        check_state(replace(state, variables=first), names, self._signature(names), x, type(self).__name__)
+        return reset_samples(state, {k: rows.unfold(y[None])[0] for k, y in zip(names, start, strict=True)}, samples)
+
+    @cached_property
+    def _draws(self) -> dict[str, str]:
+        loop = {} if self._loop is None else projection_draws(self._first_lowering().graph, PROJECTION)
+        return self._drawn_constants | loop
+
+    def _reference_stand_in(self) -> Self:
+        fresh = {"_lowerings": {}, "_declared": deepcopy(self._declared)}
+        return transforms.stand_in(self, backend=transforms.reference_backend(self.backend), **fresh)
+
+    def _signature(self, variables: list[str]) -> str:
+        return f"{type(self).__name__} of {type(self.cell).__name__}: {', '.join(variables)}"
+
+    def _learned(self, plan: Plan, rows: Rows, values: Tensors, zero: Tensor) -> Tensors:
+        """The scan's learned constants, each as one number or a row."""
+        shapes, names = self._constants.aligned(rows.shape), plan.program.groups[CELLS].learned
+        values = values | {SMOOTHING: zero}  # a layer's learnable delays are never smoothed
+        return {k: rows.spread(values[k].reshape(shapes[k])) if k in shapes else values[k] for k in names}
 
     def _values(self, dtype: torch.dtype) -> Tensors:
         """The parameters by id, as the equations use them."""
@@ -187,13 +226,11 @@ class Neurons(nn.Module):
         for name, value in values.items():
             if value.device != x.device:
                 raise SnnError(f"{what}: the input is on {x.device}, but the parameter {name!r} is on {value.device}")
-        if SMOOTHING in group.learned:  # a layer's learnable delays are never smoothed
-            values[SMOOTHING] = x.new_zeros((), dtype=dtype)
-        learned = {k: rows.spread(values[k].reshape(shapes[k])) if k in shapes else values[k] for k in group.learned}
+        learned = self._learned(plan, rows, values, x.new_zeros((), dtype=dtype)) if group.learned else {}
         weights = {} if self._loop is None else plan.weights(values)
 
         names, start = [*map(public, group.states)], plan.start(CELLS, learned, x.device, dtype)
-        signature = f"{what} of {type(self.cell).__name__}: {', '.join(names)}"
+        signature = self._signature(names)
         if state is not None:
             check_state(state, names, signature, x, what)
             start = as_start(state, names, start, rows, x.shape[1])

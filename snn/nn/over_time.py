@@ -43,7 +43,7 @@ class OverTime(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         check_sequence(x, "OverTime")
         # A graph break at each link would have the compiler trace this one loop anew for every layer of a model.
-        if torch.compiler.is_compiling() and _may_run_links(x) and any([self._accelerates(m) for m in self]):
+        if torch.compiler.is_dynamo_compiling() and _may_run_links(x) and any([self._accelerates(m) for m in self]):
             return torch.compiler.disable(self._run)(x)
         return self._run(x)
 
@@ -51,7 +51,7 @@ class OverTime(nn.Sequential):
         return self.accelerate and isinstance(module, nn.Conv2d | nn.MaxPool2d | nn.AvgPool2d)
 
     def _run(self, x: Tensor) -> Tensor:
-        leading, y = (len(x), x.shape[1]), x.flatten(0, 1)
+        leading, y = (x.shape[0], x.shape[1]), x.flatten(0, 1)
         for module in self:
             if isinstance(y, Tensor):
                 check_fit(module, (*leading, *y.shape[1:]))
@@ -69,7 +69,11 @@ class OverTime(nn.Sequential):
         # An image one pixel wide gains nothing, and can crash PyTorch's channels-last convolution.
         if not self._accelerates(module) or x.ndim != 4 or 1 in x.shape[2:]:
             return module(x)
-        if not torch.compiler.is_compiling() and is_transformed():
+        if (
+            torch.compiler.is_exporting()
+            or torch.jit.is_tracing()
+            or (not torch.compiler.is_compiling() and is_transformed())
+        ):
             return module(x)
         as_link = _may_run_links(x) and x.dtype == torch.float32
         if isinstance(module, nn.Conv2d) and not (as_link and suits_convolution(module.out_channels, module.groups)):
