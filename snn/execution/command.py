@@ -38,8 +38,8 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `input_fields` reads."""
     add = parser.add_argument
     text = (
-        f"the batch size of Poisson input (default {_DEFAULT_BATCH}) or of a network without inputs (default 1), "
-        "or the samples of a snapshot to run at once"
+        f"the batch size of Poisson input (default {_DEFAULT_BATCH}) or of a network without inputs (default: as "
+        "many as its stimuli have, or 1), or the samples of a snapshot to run at once"
     )
     add("--n-batch", type=int, metavar="N", help=text)
     add = parser.add_argument_group("replayed input").add_argument
@@ -95,7 +95,7 @@ def _poisson(args: argparse.Namespace, graph: "snn.Graph", fed: set[str]) -> lis
     flags.note_unused(args, ["input_rate"] if categorical else [], "categorical-rate")
     rates = args.input_rates or [flags.DEFAULT_RATE_HZ if args.input_rate is None else args.input_rate]
     steps = steps_in("--t-ms", _duration_ms(args), graph.dt_ms)
-    batch = _DEFAULT_BATCH if args.n_batch is None else args.n_batch
+    batch = (graph.samples or _DEFAULT_BATCH) if args.n_batch is None else args.n_batch
     return [snn.PoissonInputBinding(name, steps, batch, tuple(rates), args.seed, categorical) for name in names]
 
 

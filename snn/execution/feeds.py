@@ -42,6 +42,16 @@ class Feed:
 
 def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: int) -> Feed:
     """A snapshot runs in batches. Any other request is one batch."""
+    feed = _feed(spec, graph, options, first_step)
+    if graph.samples and (feed.samples != graph.samples or feed.batch_size < feed.samples):
+        raise SnnError(
+            f"the stimuli of graph {graph.name!r} have values for {graph.samples:,} samples, which must run as one "
+            f"batch; this request has {feed.samples:,} samples, with a batch size of {feed.batch_size:,}"
+        )
+    return feed
+
+
+def _feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: int) -> Feed:
     spec.check_routes()
     if spec.dataset_binding is not None:
         snapshot, size = open_snapshot(graph, spec.dataset_binding), options.batch_size or SNAPSHOT_BATCH
@@ -56,7 +66,7 @@ def open_feed(spec: ExecutionSpec, graph: Graph, options: Options, first_step: i
         bindings: tuple[Any, ...] = (*spec.input_bindings, *spec.event_bindings, *spec.poisson_bindings)
         exact_cover("graph inputs", [*spec.inputs, *(binding.input_id for binding in bindings)], ())
         what = f"graph {graph.name!r} has no input, so options['duration_ms']"
-        axes = steps_in(what, options.duration_ms, graph.dt_ms), options.batch_size or 1
+        axes = steps_in(what, options.duration_ms, graph.dt_ms), options.batch_size or graph.samples or 1
         return Feed(
             make_protocol(graph.dt_ms, "none", [], axes, spec.seed, spec.protocol),
             axes[1],

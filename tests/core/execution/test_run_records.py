@@ -178,3 +178,16 @@ def test_inspect_takes_a_run_whose_protocol_names_no_data(capsys, protocol):
     assert "a training run" in inspected(capsys, "run")
     write_json("run/metrics.json", {"epochs": 2, "execution_protocol": protocol})
     assert "epochs 2" in inspected(capsys, "run")
+
+
+def test_a_sweep_of_stimuli_sets_the_batch_and_replays_with_an_edited_slice():
+    net = snn.Network("sweep", dt=1 * snn.ms)
+    cells = net.population("e", size=3, neuron=snn.LIF())
+    net.inject(cells, snn.Step([[0], [5]] * snn.nA), name="pulse")
+    fields = {"spike_times": ["e"], "interventions": [snn.DropSpikes(cells[:2], 1.0)], "options": {"duration_ms": 30}}
+    spec = snn.ExecutionSpec(bundle=snn.compile(net), **fields, **SMALL)
+    result = snn.simulate(spec)
+    assert (result.spike_times["e"].rates_hz() > 0).tolist() == [[False, False, False], [False, False, True]]
+    assert snn.replay(result.write("run")).identical
+    with pytest.raises(snn.SnnError, match=r"values for 2 samples.*has 3 samples"):
+        snn.simulate(replace(spec, options={"duration_ms": 30, "batch_size": 3}))
