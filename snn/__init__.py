@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Each area's `__all__` is exported from here. They are searched in this order, lightest first.
-_AREAS = ("errors", "units", "dynamics", "graph", "model", "inputs", "execution", "loading")
+_AREAS = ("errors", "units", "dynamics", "graph", "model", "inputs", "execution", "loading", "profiling")
 _MODULES = ("components", "kernels", "nir", "nlb", "nn", "ops", "plot", "readouts", "recipes", "training")
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from snn.inputs import *  # noqa: F403
     from snn.loading import *  # noqa: F403
     from snn.model import *  # noqa: F403
+    from snn.profiling import *  # noqa: F403
     from snn.units import *  # noqa: F403
 
 
