@@ -1,5 +1,9 @@
 """`torch.export`, ONNX, `torch.func` and tracing give the results of a plain call, or refuse."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -119,3 +123,15 @@ def test_forward_and_reverse_derivatives_of_a_stack_agree():
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(stack("reference")(forward_ad.make_dual(x, direction))).tangent
     assert_close(tangent.sum(), (slope * direction).sum())
+
+
+def test_the_manuals_onnx_example_runs(tmp_path, monkeypatch):
+    """Its block is marked `py`, so that the manual's own test needs no ONNX."""
+    pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    page = (Path(__file__).parents[3] / "docs" / "deploying.md").read_text()
+    first, onnx = (re.search(rf"^```{kind}\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1] for kind in ("python", "py"))
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text(first + onnx)
+    with torch.random.fork_rng(devices=[]):
+        assert runpy.run_path("page.py")["total"].any()

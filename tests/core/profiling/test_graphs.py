@@ -97,7 +97,7 @@ def test_dropout_is_off_and_the_model_is_left_as_it_was():
 def test_a_background_counts_its_expected_events():
     net = snn.Network("background", dt=1 * ms)
     cells = net.population("e", size=10, neuron=snn.LIF())
-    net.poisson(cells.excitatory, name="drive", sources=50, rate=20 * snn.Hz, weight=0.5 * snn.mV, synapse=snn.Delta())
+    net.poisson(cells.excitatory, name="drive", sources=50, rate=20 * snn.Hz, weight=2 * snn.mV, synapse=snn.Delta())
     found = snn.profile(reference(net), steps=40, batch=2)
     assert found.accumulates == pytest.approx(10 * 50 * 20 * 0.04) and found.populations["e"].activations
 
