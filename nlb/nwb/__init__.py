@@ -1,1 +1,1 @@
-"""Reading NWB recordings, and cutting them into the benchmark's trials."""
+"""Reading the benchmark's NWB files, and cutting them into trials by its rules."""

@@ -11,7 +11,7 @@ from snn.nlb.data.datasets import DATASETS, FORWARD_MS, BinnedDataset, Dataset, 
 from snn.nlb.data.files import PathLike, ragged
 from snn.nlb.data.trials import Data, Trials
 from snn.nlb.nwb.psth import build_psth
-from snn.nlb.nwb.recording import Recording, Units, open_recording
+from snn.nlb.nwb.session import Session, Units, open_session
 from snn.nlb.nwb.windows import Windows, scored_windows, select
 
 _SPLITS = {"val": (("train",), ("val",)), "test": (("train", "val"), ("test",))}
@@ -31,17 +31,17 @@ def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None =
     if phase is not None and phase not in _SPLITS:
         raise SnnError(f"phase must be 'val' or 'test', got {phase!r}")
     spec = DATASETS[dataset]
-    with open_recording(path) as recording:
-        phase = phase or (prefer if prefer in recording.split else "val" if "val" in recording.split else "test")
-        train, evaluated = (_Cut(recording, spec, bin_ms, *select(recording, spec, s, bin_ms)) for s in _SPLITS[phase])
+    with open_session(path) as session:
+        phase = phase or (prefer if prefer in session.split else "val" if "val" in session.split else "test")
+        train, evaluated = (_Cut(session, spec, bin_ms, *select(session, spec, s, bin_ms)) for s in _SPLITS[phase])
         if not len(evaluated.rows):
             raise SnnError(
-                f"no trial has split {phase!r} and a {spec.event}; the splits are {set(recording.split.tolist())}"
+                f"no trial has split {phase!r} and a {spec.event}; the splits are {set(session.split.tolist())}"
             )
-        series = recording.behavior(spec.behavior, bin_ms) if spec.behavior and len(train.rows) else None
+        series = session.behavior(spec.behavior, bin_ms) if spec.behavior and len(train.rows) else None
         fitted = train.trials(series, spec.inputs_overlap) if len(train.rows) else None
-        inputs = evaluated.spikes(recording.heldin, evaluated.windows(spec.inputs_overlap))
-        if fitted is None or not recording.heldout.observed.covers(evaluated.first * bin_ms).any():
+        inputs = evaluated.spikes(session.heldin, evaluated.windows(spec.inputs_overlap))
+        if fitted is None or not session.heldout.observed.covers(evaluated.first * bin_ms).any():
             return Data(binned, fitted, Trials(inputs))
         trials = evaluated.trials(series, spec.inputs_overlap)
         return Data(binned, fitted, trials, _target(train, evaluated, trials, series))
@@ -51,14 +51,14 @@ def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None =
 class _Cut:
     """Some rows of the trials table, as windows on the recording."""
 
-    recording: Recording
+    session: Session
     dataset: Dataset
     bin_ms: int
     rows: np.ndarray
     jitter: np.ndarray
 
     def windows(self, overlap: bool, lag: int = 0) -> Windows:
-        event = self.recording.times(self.dataset.event)[self.rows] + self.jitter * self.bin_ms + lag
+        event = self.session.times(self.dataset.event)[self.rows] + self.jitter * self.bin_ms + lag
         return Windows.between(event + self.dataset.window[0], event + self.dataset.window[1], self.bin_ms, overlap)
 
     @cached_property
@@ -76,8 +76,8 @@ class _Cut:
 
     def behavior(self, series: np.ndarray | None, overlap: bool) -> np.ndarray:
         if series is None:
-            columns = np.stack([self.recording.column(name)[self.rows] for name in _TIMING_COLUMNS], 1)
-            columns[self.recording.column("is_outlier")[self.rows] != 0] = np.nan
+            columns = np.stack([self.session.column(name)[self.rows] for name in _TIMING_COLUMNS], 1)
+            columns[self.session.column("is_outlier")[self.rows] != 0] = np.nan
             return columns.astype(np.float32)
         windows = self.windows(overlap, self.dataset.lag)
         index = windows.first[:, None] + np.arange(self.bins)
@@ -86,28 +86,28 @@ class _Cut:
         return values
 
     def trials(self, series: np.ndarray | None, overlap: bool) -> Trials:
-        sets = self.recording.heldin, self.recording.heldout
+        sets = self.session.heldin, self.session.heldout
         heldin, heldout = (self.spikes(units, self.windows(overlap)) for units in sets)
         ahead = (units.counts(self.first + self.bins, FORWARD_MS // self.bin_ms, self.bin_ms) for units in sets)
         return Trials(heldin, heldout, next(ahead), next(ahead), self.behavior(series, overlap))
 
 
 def _target(train: _Cut, evaluated: _Cut, trials: Trials, series: np.ndarray | None) -> dict[str, Any]:
-    recording, dataset, bin_ms = train.recording, train.dataset, train.bin_ms
-    scored = scored_windows(recording, dataset, evaluated.rows, bin_ms, dataset.targets_overlap)
+    session, dataset, bin_ms = train.session, train.dataset, train.bin_ms
+    scored = scored_windows(session, dataset, evaluated.rows, bin_ms, dataset.targets_overlap)
     target: dict[str, Any] = {
-        "eval_spikes_heldout": evaluated.spikes(recording.heldout, scored),
+        "eval_spikes_heldout": evaluated.spikes(session.heldout, scored),
         "eval_spikes_heldin_forward": trials.heldin_forward,
         "eval_spikes_heldout_forward": trials.heldout_forward,
     }
     members: list[np.ndarray] = []
     if dataset.conditions:
-        psth, members = build_psth(recording, dataset, np.union1d(train.rows, evaluated.rows), bin_ms)
+        psth, members = build_psth(session, dataset, np.union1d(train.rows, evaluated.rows), bin_ms)
         target |= {"psth": psth} if members else {}
     for split, cut in (("train", train), ("eval", evaluated)):
         target[f"{split}_behavior"] = cut.behavior(series, dataset.targets_overlap)
         if dataset.decode_by:
-            target[f"{split}_decode_mask"] = recording.column(dataset.decode_by)[cut.rows, None] == np.array([0, 1])
+            target[f"{split}_decode_mask"] = session.column(dataset.decode_by)[cut.rows, None] == np.array([0, 1])
         if members:
             target[f"{split}_cond_idx"] = ragged(np.flatnonzero(np.isin(cut.rows, own)) for own in members)
         if members and dataset.timing:

@@ -7,37 +7,37 @@ from scipy.signal.windows import gaussian
 from scipy.sparse import csr_array
 
 from snn.nlb.data.datasets import Dataset
-from snn.nlb.nwb.recording import Recording, Units
+from snn.nlb.nwb.session import Session, Units
 from snn.nlb.nwb.windows import Windows, first_bin, scored_windows
 
 _SHORTEST = 0.8  # Of the condition's mean length.
 
 
 def build_psth(
-    recording: Recording, dataset: Dataset, rows: np.ndarray, bin_ms: int
+    session: Session, dataset: Dataset, rows: np.ndarray, bin_ms: int
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """(condition, bin, neuron) means over the table `rows`, and the rows that went into each."""
     if dataset.timing:
-        rows = rows[recording.column("is_outlier")[rows] != 1]
-    labels = np.stack([recording.column(name)[rows] for name in dataset.conditions], 1)
+        rows = rows[session.column("is_outlier")[rows] != 1]
+    labels = np.stack([session.column(name)[rows] for name in dataset.conditions], 1)
     bins = dataset.bins(bin_ms)
     conditions = np.unique(labels[~np.isnan(labels).any(1)], axis=0)
     members, firsts, inside, defined = [], [], [], np.zeros((len(conditions), bins), bool)
     for index, condition in enumerate(conditions):
         own = rows[(labels == condition).all(1)]
-        windows = scored_windows(recording, dataset, own, bin_ms, overlap=False)
+        windows = scored_windows(session, dataset, own, bin_ms, overlap=False)
         lengths = windows.stop - windows.first
         kept = lengths >= _SHORTEST * lengths.mean()
         members.append(own[kept])
         windows = Windows(windows.first[kept], windows.stop[kept])
         # Trials are aligned on the bin of their event. Unless the window starts a whole number of bins from the event,
         # some of them start a bin later than the others, and add nothing to the first bin of the mean.
-        event = first_bin(recording.times(dataset.event)[own[kept]], bin_ms)
+        event = first_bin(session.times(dataset.event)[own[kept]], bin_ms)
         offset = (windows.stop - event).max() - bins if dataset.timing else (windows.first - event).min()
         firsts.append(event + offset)
         inside.append(~windows.outside(event + offset, bins))
         defined[index, :: -1 if dataset.timing else 1] = np.arange(bins) < lengths[kept].min()
-    sets = recording.heldin, recording.heldout
+    sets = session.heldin, session.heldout
     psth = np.full((len(conditions), bins, sum(len(units.ids) for units in sets)), np.nan, np.float32)
     if not members:
         return psth, members

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from snn.nlb.data.datasets import Dataset
-from snn.nlb.nwb.recording import Recording
+from snn.nlb.nwb.session import Session
 
 
 def first_bin(ms: np.ndarray, bin_ms: int) -> np.ndarray:
@@ -34,23 +34,23 @@ class Windows:
         return (index < self.first[:, None]) | (index >= self.stop[:, None])
 
 
-def scored_windows(recording: Recording, dataset: Dataset, rows: np.ndarray, bin_ms: int, overlap: bool) -> Windows:
+def scored_windows(session: Session, dataset: Dataset, rows: np.ndarray, bin_ms: int, overlap: bool) -> Windows:
     """The main window about the event or, in the timing task, Set to Go."""
-    event = recording.times(dataset.event)[rows]
+    event = session.times(dataset.event)[rows]
     if dataset.timing:
-        start = recording.times("set_time")[rows]
+        start = session.times("set_time")[rows]
         return Windows.between(np.where(np.isnan(start), event, start), event, bin_ms, overlap)
     return Windows.between(event + dataset.window[0], event + dataset.window[1], bin_ms, overlap)
 
 
-def select(recording: Recording, dataset: Dataset, splits: tuple[str, ...], bin_ms: int) -> tuple[np.ndarray, ...]:
+def select(session: Session, dataset: Dataset, splits: tuple[str, ...], bin_ms: int) -> tuple[np.ndarray, ...]:
     """The table rows of these splits that have the alignment event, and the bins by which each is jittered."""
-    rows = np.flatnonzero(np.isin(recording.split, splits))
+    rows = np.flatnonzero(np.isin(session.split, splits))
     jitter = np.zeros(len(rows), np.int64)
-    if dataset.timing and (recording.split[rows] != "test").any():
-        room = np.floor(np.clip(1500 - recording.column("tp")[rows], 0, 300) / bin_ms)
-        room[np.isnan(room) | (recording.split[rows] == "test")] = 0
+    if dataset.timing and (session.split[rows] != "test").any():
+        room = np.floor(np.clip(1500 - session.column("tp")[rows], 0, 300) / bin_ms)
+        room[np.isnan(room) | (session.split[rows] == "test")] = 0
         # The official tensors were drawn from NumPy's legacy generator with this seed.
         jitter = np.round(np.random.RandomState(0).random_sample(len(rows)) * room).astype(np.int64)
-    aligned = np.isfinite(recording.times(dataset.event)[rows])
+    aligned = np.isfinite(session.times(dataset.event)[rows])
     return rows[aligned], jitter[aligned]

@@ -1,4 +1,4 @@
-"""A recording in NWB files, read with h5py. Spikes stay as times, one unit in memory at once."""
+"""A benchmark session in NWB files, read with h5py. Spikes stay as times, one unit in memory at once."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -119,7 +119,7 @@ class Units:
         return counts
 
 
-class Recording:
+class Session:
     """The files of one session, laid end to end as the official tool lays them."""
 
     def __init__(self, files: tuple[_File, ...]) -> None:
@@ -181,7 +181,7 @@ def _samples(series: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 @contextmanager
-def open_recording(path: PathLike) -> Iterator[Recording]:
+def open_session(path: PathLike) -> Iterator[Session]:
     """An NWB file, or all those in or below a folder, in name order."""
     paths = sorted(Path(path).rglob("[!.]*.nwb")) if Path(path).is_dir() else [Path(path)]
     if not paths:
@@ -195,4 +195,4 @@ def open_recording(path: PathLike) -> Iterator[Recording]:
             with naming(each):
                 files.append(_File(tree, offset))
         with naming(path):
-            yield Recording(tuple(files))
+            yield Session(tuple(files))
