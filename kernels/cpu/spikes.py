@@ -14,7 +14,7 @@ from snn.kernels.cpu.records import BITS, BOOLEANS
 from snn.kernels.cpu.rows import list_spikes
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.kernels.fused.padding import ceil_div
-from snn.kernels.links import Sparse
+from snn.kernels.links import Select, Sparse
 from snn.kernels.links.plastic import Plastic
 from snn.kernels.program import Name, Program
 
@@ -25,8 +25,8 @@ WORDS = torch.int64
 
 
 def read_as_events(program: Program) -> frozenset[Name]:
-    """The signals that sparse or plastic links read as spikes, or that are listed, and that no other link reads."""
-    links, kinds = program.links.values(), (Sparse, Plastic)
+    """The signals that sparse, plastic or select links read as spikes, or that are listed, and no other link reads."""
+    links, kinds = program.links.values(), (Sparse, Plastic, Select)
     sparse, other = ({link.source for link in links if (type(link.kind) in kinds) == side} for side in (True, False))
     fired = {kind.fired for kind in program.plastic.values()}
     return frozenset((sparse | fired | {*program.listed}) - other - {*program.inputs})

@@ -9,9 +9,11 @@ from snn.kernels.cpu.links.masked import CpuMasked
 from snn.kernels.cpu.links.plastic import CpuPlastic
 from snn.kernels.cpu.links.poisson import CpuPoisson
 from snn.kernels.cpu.links.pool import CpuPool2d
+from snn.kernels.cpu.links.select import CpuScatter, CpuSelect
 from snn.kernels.cpu.links.sparse import CpuSparse
 from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
 from snn.kernels.links.plastic import Plastic
+from snn.kernels.links.select import Scatter, Select
 
 FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Dense: CpuDense,
@@ -22,6 +24,8 @@ FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Interpolated: CpuInterpolated,
     Conv2d: CpuConv2d,
     Pool2d: CpuPool2d,
+    Select: CpuSelect,
+    Scatter: CpuScatter,
     Plastic: CpuPlastic,
 }
 """By exact type, since a subclass may compute something else."""
