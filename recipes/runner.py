@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from snn.execution import flags
 from snn.graph import Bundle
 from snn.storage import OutputFolder, read_json, write_json
 from snn.training.convert import write_splits
-from snn.training.convert.command import read_dataset
+from snn.training.convert.command import add_speaker_flag, read_dataset
 from snn.training.convert.splits import SPLITS, snapshot_path, splits_folder
 from snn.training.data import SnapshotFolder
 from snn.training.module import SpikingModule
@@ -98,7 +99,9 @@ def main(name: str, network: Callable[..., Bundle], argv: Sequence[str] | None =
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="one run each, on the same splits")
     parser.add_argument("--epochs", type=int, help="default: the recipe's")
     flags.add_device_flags(parser)
-    args = parser.parse_args(argv)
+    if name == "spoken_digits":
+        add_speaker_flag(parser)
+    args = parser.parse_args(argv, argparse.Namespace(test_speaker=None))
     try:
         accuracies = _run_seeds(Recipe(name, network, args.device, args.backend, args.epochs), args)
     except (SnnError, OSError) as error:
@@ -114,8 +117,9 @@ def _run_seeds(recipe: Recipe, args: argparse.Namespace) -> list[float]:
         claims.enter_context(splits_folder(data_dir, overwrite=True, sources=args.sources))
         for run_dir in run_dirs.values():
             claims.enter_context(training_folder(run_dir))
-        splits = read_dataset(recipe.config["data"]["dataset"], args.sources)
-        counts = write_splits(splits, data_dir, overwrite=True, check=lambda draft: recipe.check(draft, args.seeds))
+        splits = read_dataset(recipe.config["data"]["dataset"], args.sources, test_speaker=args.test_speaker)
+        check = partial(recipe.check, seeds=args.seeds)
+        counts = write_splits(splits, data_dir, overwrite=True, check=check, sources=args.sources)
         del splits  # Training reads the snapshots, so this copy need not stay in memory.
         print(", ".join(f"{count:,} {split}" for split, count in counts.items()), "samples")
         accuracies = []

@@ -2,10 +2,7 @@
 
 import io
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -14,6 +11,7 @@ from snn.errors import SnnError
 from snn.storage import check_size
 from snn.storage.compressed import COMPRESSED_SUFFIXES, open_unpacked
 from snn.storage.files import PathLike, existing_file
+from snn.training.convert.folders import sample_files
 from snn.training.convert.splits import Events, Splits, integer_labels
 
 _SIDE = 34
@@ -91,7 +89,7 @@ def read_nmnist(*sources: PathLike) -> Splits:
     """
     found: dict[str, dict[tuple[str, int], tuple[np.ndarray, np.ndarray]]] = {}
     for source in map(Path, sources):
-        for path, data in _recordings(source):
+        for path, data in sample_files(source, ".bin", growth=_EVENT_BYTES // 5):
             split, label, name = ("", "", *path.parts)[-3:]
             if split.lower() not in _SPLIT_WORDS or not label.isdecimal():
                 raise SnnError(f"{path} in {source}: expected Train/<label>/<id>.bin or Test/<label>/<id>.bin")
@@ -107,22 +105,6 @@ def read_nmnist(*sources: PathLike) -> Splits:
         times, channels = zip(*(samples[key] for key in order), strict=True)
         splits[split] = Events(np.array([label for _, label in order], np.int64), times, channels)
     return splits
-
-
-def _recordings(source: Path) -> Iterator[tuple[PurePath, bytes]]:
-    """Each .bin file, without the hidden twins that macOS adds."""
-    if source.is_dir():
-        files = list(source.resolve().rglob("[!.]*.bin"))
-        check_size(f"the events of {source}", sum(file.stat().st_size for file in files) // 5 * _EVENT_BYTES)
-        yield from ((file, file.read_bytes()) for file in files)
-        return
-    try:
-        with zipfile.ZipFile(existing_file(source)) as archive:
-            members = [info for info in archive.infolist() if PurePosixPath(info.filename).match("[!.]*.bin")]
-            check_size(f"the events of {source}", sum(info.file_size for info in members) // 5 * _EVENT_BYTES)
-            yield from ((PurePosixPath(info.filename), archive.read(info)) for info in members)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise SnnError(f"{source} is truncated, altered or not a zip file ({error})") from None
 
 
 def _decode(data: bytes, where: str) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from snn.errors import SnnError
 from snn.inputs import write_snapshot
-from snn.storage import OutputFolder, array_names
+from snn.storage import PROVENANCE_FILE, OutputFolder, array_names, provenance, write_json
 from snn.storage.files import PathLike
 
 SPLITS = ("train", "validation", "test")
@@ -36,6 +36,28 @@ class Features:
 
 
 @dataclass(frozen=True)
+class PaddedSequences:
+    """One (time, channels) sequence a sample, with zeros after its length. The snapshot's mask has the key "valid"."""
+
+    labels: np.ndarray
+    features: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, labels: np.ndarray, sequences: Sequence[np.ndarray], steps: int) -> Self:
+        """Pad each sequence to `steps`."""
+        features = np.stack([np.pad(sequence, ((0, steps - len(sequence)), (0, 0))) for sequence in sequences])
+        return cls(labels, features, np.array([len(sequence) for sequence in sequences]))
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(self.labels[indices], self.features[indices], self.lengths[indices])
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        valid = np.arange(self.features.shape[1])[:, None] < self.lengths
+        return {**Features(self.labels, self.features).arrays(), "valid": valid}
+
+
+@dataclass(frozen=True)
 class Events:
     """One array of times (ms) and one of channels a sample."""
 
@@ -56,7 +78,7 @@ class Events:
         }
 
 
-Splits = Mapping[str, Features | Events]
+Splits = Mapping[str, Features | PaddedSequences | Events]
 
 
 def integer_labels(labels: np.ndarray, samples: int, source: object) -> np.ndarray:
@@ -77,12 +99,14 @@ def write_splits(
     seed: int = 0,
     overwrite: bool = False,
     check: Callable[[Path], None] | None = None,
+    sources: Iterable[PathLike] = (),
 ) -> dict[str, int]:
     """Write `train.npz`, `validation.npz` and `test.npz`, and return their sample counts.
 
     A split that the source lacks is drawn from `train`, class by class: first the test fraction, then the validation
     fraction of what is left. A fraction of 0 leaves that file out. `check` is given a folder with the new
-    snapshots before they are put in place, and refuses them by raising an error.
+    snapshots before they are put in place, and refuses them by raising an error. `provenance.json` gets the digests
+    of the snapshots, and of those `sources` that are files.
     """
     parts = dict(splits)
     generator = np.random.default_rng(seed)
@@ -95,11 +119,14 @@ def write_splits(
             if held.all() or not held.any():
                 raise SnnError(f"{len(held)} samples are too few for a {name} fraction of {fraction}; 0 skips it")
             parts["train"], parts[name] = whole.take(np.flatnonzero(~held)), whole.take(np.flatnonzero(held))
-    with splits_folder(out_dir, overwrite=overwrite) as folder, folder.writing() as draft:
-        for name in (name for name in SPLITS if name in parts):
-            write_snapshot(snapshot_path(draft, name), **parts[name].arrays())
+    read = {f"source {number}": source for number, source in enumerate(sources, 1) if Path(source).is_file()}
+    with splits_folder(out_dir, overwrite=overwrite, sources=read.values()) as folder, folder.writing() as draft:
+        written = {name: snapshot_path(draft, name) for name in SPLITS if name in parts}
+        for name, path in written.items():
+            write_snapshot(path, **parts[name].arrays())
         if check is not None:
             check(draft)
+        write_json(draft / PROVENANCE_FILE, {"provenance": provenance(seeds={"split": seed}, data=read | written)})
     return {name: len(parts[name].labels) for name in SPLITS if name in parts}
 
 
@@ -109,12 +136,12 @@ def splits_folder(out_dir: PathLike, *, overwrite: bool, sources: Iterable[PathL
     It covers all three splits, even if fewer are written, because an older one could share samples with the new ones.
     `train.npz` arrives last, so training never finds it without the others.
     """
-    names = [snapshot_path("", split).name for split in reversed(SPLITS)]
+    names = [PROVENANCE_FILE, *(snapshot_path("", split).name for split in reversed(SPLITS))]
     return OutputFolder(out_dir, names, overwrite=overwrite, sources=sources, recognise=_has_converted_layout)
 
 
 def _has_converted_layout(file: Path) -> bool:
-    return array_names(file) in _LAYOUTS
+    return file.suffix == ".npz" and array_names(file) in _LAYOUTS
 
 
 def snapshot_path(folder: PathLike, split: str) -> Path:
