@@ -6,8 +6,9 @@ from snn.dynamics.keywords import strict_keywords
 from snn.errors import SnnError
 from snn.graph.connectivity import AllToAll
 from snn.graph.convolution import Pooling
+from snn.graph.declarations import as_signal
 from snn.graph.elements import Operation, Signal, SignalLike
-from snn.graph.network import Network, as_signal
+from snn.graph.network import Network
 from snn.graph.weights import Bounds
 from snn.settings import flag, whole_number
 

@@ -50,18 +50,23 @@ def is_sparse(value: Any) -> bool:
     return isinstance(value, ScaledMatrix) or bool(scipy and scipy.issparse(value))
 
 
-def finite(value: Any, what: str) -> float | np.ndarray:
-    """One finite number, or a private, read-only float64 array of them."""
+def _floats(value: Any, what: str) -> float | np.ndarray:
+    """One number, or a private, read-only float64 array of them."""
     array = as_regular(value, what)
     if array.dtype.kind not in "iuf":
         raise SnnError(f"{what}: expected a number or an array of numbers, got {value!r}")
-    if not np.isfinite(array).all():
-        raise SnnError(f"{what}: expected finite values, got {value!r}")
     if not array.ndim:
         return float(array)
     array = np.array(array, np.float64, order="C")
     array.flags.writeable = False
     return array
+
+
+def finite(value: Any, what: str) -> float | np.ndarray:
+    """Like `_floats`, but it refuses NaN and infinity."""
+    if not np.isfinite(found := _floats(value, what)).all():
+        raise SnnError(f"{what}: expected finite values, got {value!r}")
+    return found
 
 
 def numbers(value: Any, what: str) -> Numbers:
@@ -78,7 +83,7 @@ class Quantity:
     """A number, or an array of them, with its unit."""
 
     value: Any
-    """A float, or a read-only float64 array."""
+    """A float, or a read-only float64 array. NaN and infinity are refused where it is used, which an error can name."""
     unit: str
 
     __array_ufunc__ = None  # makes `array * ms` one quantity, not an array of them
@@ -86,7 +91,7 @@ class Quantity:
     def __post_init__(self) -> None:
         if self.unit not in _UNITS:
             raise SnnError(f"unknown unit {self.unit!r}; the units are {', '.join(_UNITS)}")
-        object.__setattr__(self, "value", finite(self.value, f"a quantity in {self.unit}"))
+        object.__setattr__(self, "value", _floats(self.value, f"a quantity in {self.unit}"))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Quantity) and self.unit == other.unit and np.array_equal(self.value, other.value)
@@ -97,13 +102,13 @@ class Quantity:
     def __mul__(self, factor: Any) -> Any:
         if is_sparse(factor):
             return ScaledMatrix(factor, self)
-        return Quantity(np.multiply(self.value, finite(factor, f"a quantity in {self.unit}")), self.unit)
+        return Quantity(np.multiply(self.value, _floats(factor, f"a quantity in {self.unit}")), self.unit)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "Quantity":
         with np.errstate(divide="ignore", invalid="ignore"):
-            return Quantity(np.divide(self.value, finite(divisor, f"a quantity in {self.unit}")), self.unit)
+            return Quantity(np.divide(self.value, _floats(divisor, f"a quantity in {self.unit}")), self.unit)
 
     def __add__(self, other: "Quantity") -> "Quantity":
         return Quantity(np.add(self.value, in_unit(other, self.unit, f"a sum with {self!r}")), self.unit)
@@ -154,6 +159,8 @@ def in_unit(value: Any, unit: str, what: str) -> float | np.ndarray:
     kind, power = _UNITS[unit]
     if not isinstance(value, Quantity) or _UNITS[value.unit][0] != kind:
         raise SnnError(f"{what}: expected a {kind} with its unit, such as 2 * snn.{unit}, got {value!r}")
+    if not np.isfinite(value.value).all():
+        raise SnnError(f"{what}: expected finite values, got {value!r}")
     if not (shift := _UNITS[value.unit][1] - power):
         return value.value
     return finite(value.value * 10**shift if shift > 0 else value.value / 10**-shift, what)

@@ -4,8 +4,12 @@ import math
 
 import numpy as np
 
-from snn.inputs.hashing import child, helper, uniform
+from snn.inputs.hashing import child, helper, word
 from snn.kernels.cache import jit
+
+_PIECE = 128  # cells that are drawn together; the slowest of them sets the pace
+_MOST_SMALL_MEAN = 30.0
+_MOST_SMALL_COUNT = 100  # no 32-bit draw of a small mean comes near it
 
 
 @helper
@@ -37,20 +41,60 @@ def _count(u: float, mean: float, mode: int, peak: float) -> int:
     return mode
 
 
+@helper
+def _small_counts(counts: np.ndarray, left: np.ndarray, chances: np.ndarray, means: np.ndarray) -> None:
+    """Inverts each cell's distribution from zero upwards, all cells in step, which vectorises.
+
+    `left` comes in as the uniform draws, and `chances` as those of a count of zero.
+    """
+    counts[:] = 0
+    for count in range(1, _MOST_SMALL_COUNT):
+        share, unfinished = 1 / count, False
+        for i in range(len(counts)):
+            left[i] -= chances[i]
+            counts[i] += left[i] >= 0
+            unfinished |= left[i] >= 0
+            chances[i] *= means[i] * share
+        if not unfinished:
+            break
+
+
 @jit
 def fill_counts(out: np.ndarray, means: np.ndarray, key: int, first_step: int) -> None:
     """Fills (time, batch, cells). `means` has that shape too, but may have one sample or one cell for all."""
-    mean, mode, peak = 0.0, 0, 1.0
+    scratch = np.empty((4, min(out.shape[2], _PIECE)))
+    mean, peak = 0.0, 1.0
     for step in range(out.shape[0]):
         for sample in range(out.shape[1]):
             row, wanted = out[step, sample], means[step, min(sample, means.shape[1] - 1)]
-            if len(wanted) == 1 and wanted[0] <= 0:
+            highest = wanted.max()
+            if highest <= 0:
                 row[:] = 0
                 continue
-            row_key = child(child(child(np.uint64(0), key), first_step + step), sample)
-            for cell in range(len(row)):
-                its_mean = max(wanted[min(cell, len(wanted) - 1)], 0.0)
-                if its_mean != mean:
-                    mean, mode = its_mean, int(its_mean)
-                    peak = _chance(mode, mean)
-                row[cell] = _count(uniform(row_key, cell), mean, mode, peak)
+            bits = child(child(child(np.uint64(0), key), first_step + step), sample)
+            low, high = np.uint32(bits), np.uint32(bits >> np.uint64(32))
+            for first in range(0, len(row), _PIECE):
+                n = min(_PIECE, len(row) - first)
+                counts, draws, chances, its_means = scratch[0, :n], scratch[1, :n], scratch[2, :n], scratch[3, :n]
+                for i in range(n):
+                    draws[i] = (word(low, high, first + i) + 0.5) * 2.0**-32
+                if len(wanted) == 1:
+                    its_means[:] = highest
+                else:
+                    for i in range(n):
+                        its_means[i] = max(wanted[first + i], 0.0)
+                if highest > _MOST_SMALL_MEAN:
+                    for i in range(n):
+                        if its_means[i] != mean:
+                            mean = its_means[i]
+                            peak = _chance(int(mean), mean)
+                        counts[i] = _count(draws[i], mean, int(mean), peak)
+                else:
+                    if len(wanted) == 1:
+                        chances[:] = math.exp(-highest)
+                    else:
+                        for i in range(n):
+                            chances[i] = math.exp(-its_means[i])
+                    _small_counts(counts, draws, chances, its_means)
+                for i in range(n):
+                    row[first + i] = counts[i]

@@ -86,6 +86,8 @@ def projection_draws(graph: Graph, projection_id: str, prefix: str = "") -> dict
         draws[f"{prefix}connections"] = _digest(*(array for array in connectivity.rows() if array is not None))
     elif isinstance(connectivity, Masked) and not _lacks_only_autapses(connectivity.mask):
         draws[prefix + _MASK] = _digest(connectivity.mask)
+    for side, cells in ("sources", projection.source_cells), ("targets", projection.cells):
+        draws |= {prefix + side: _digest(cells.indices)} if cells else {}  # a user may have drawn them
     if (delays := projection.delays) and isinstance(delays.times, Initializer):
         draws[f"{prefix}delays"] = _digest_of_data([asdict(delays.times.law_in("ms", "a delay")), delays.seed])
     return draws

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import snn
-from snn.graph import codec, network
+from snn.graph import codec, wiring
 from snn.graph.connectivity import AllToAll, Connectivity, Masked
 from snn.graph.stored_keys import RECORD_KEYS
 from snn.kernels import LinkKind
@@ -58,7 +58,7 @@ def diagonal(monkeypatch):
             return Elementwise()
 
     with monkeypatch.context() as patch:
-        patch.setattr(network, "from_keywords", lambda sources, targets, *_: Diagonal(sources, targets))
+        patch.setattr(wiring, "from_keywords", lambda sources, targets, *_: Diagonal(sources, targets))
         return layer()
 
 

@@ -62,6 +62,16 @@ def test_an_f_i_curve_is_one_call_and_matches_the_closed_form():
     np.testing.assert_allclose(rates, [0, *1000 / (2 + 20 * np.log(above / (above - 15)))], atol=1.01)
 
 
+@pytest.mark.parametrize("highest", [4, 200])
+def test_each_cell_has_poisson_counts_of_its_own_rate(highest):
+    net, cells = meters(3, dt=1 * ms)
+    means = np.array([0, 0.3, highest])
+    net.poisson(cells.excitatory, name="each", sources=1000, rate=means * Hz, weight=1 * mV, synapse=snn.Delta())
+    counts, values = snn.Model(snn.compile(net))({}, steps=10_000, seed=0).recordings["current"].numpy(), np.arange(300)
+    drawn = (counts <= values[:, None]).mean(0)
+    assert abs(drawn - stats.poisson.cdf(values[:, None], means)).max() < 1.95 / np.sqrt(10_000)
+
+
 def test_a_changing_rate_gives_poisson_counts_on_every_backend(backend):
     net, cells = meters(600, dt=1 * ms)
     rate = snn.Ramp(0 * Hz, [[40], [4000]] * Hz, start=1 * ms, stop=5 * ms)
@@ -83,6 +93,7 @@ def test_a_changing_rate_gives_poisson_counts_on_every_backend(backend):
     ("stimulus", "cause"),
     [
         (snn.Step(1 * mV), "expected a current"),
+        (snn.Step([0, np.nan, 0] * nA), "finite"),
         (snn.Step(1.0), "expected a current"),
         (0.5, "expected a quantity or a stimulus"),
         (snn.Step(1 * nA, start=5), "expected a time"),
@@ -130,3 +141,30 @@ def test_reports_diagrams_and_nir_know_a_stimulus():
     assert {"pulse", "to [0:4]"} <= {label.get_text() for label in snn.plot.circuit(net).texts}
     with pytest.raises(snn.SnnError, match="cannot export stimulus 'pulse'"):
         snn.nir.to_nir(model, outputs=["cells.spikes"])
+
+
+def circuit():
+    net = snn.Network("circuit", dt=0.5 * ms)
+    p = net.population("p", size=2000, neuron=snn.LIF(refractory=2 * ms))
+    wiring = {"synapse": snn.Delta(), "delay": 2 * ms, "connectivity": snn.FixedIndegree(20)}
+    net.connect(p[:1600].spikes, p.excitatory, name="e", weight=0.25 * mV, **wiring)
+    net.connect(p[1600:].spikes, p.inhibitory, name="i", weight=0.5 * mV, **wiring)
+    net.inject(p[::3], snn.Ramp(1 * nA, np.linspace(1, 4, 667) * nA, stop=30 * ms), name="ramp")
+    net.inject(p, snn.Sampled([0.5, 1, 0] * nA, interval=10 * ms), name="trace")
+    rate = snn.Sinusoid(20 * Hz, 50 * Hz, offset=20 * Hz)
+    net.poisson(p[900:1500].excitatory, name="wave", sources=100, rate=rate, weight=0.5 * mV, synapse=snn.Delta())
+    net.expose(p[990:1030].spikes, p[[1999, 3]].voltage)
+    return snn.compile(net)
+
+
+def test_a_stimulated_circuit_is_the_same_on_any_threads_and_in_a_simulation():
+    model, before = snn.Model(circuit()), torch.get_num_threads()
+    expected = snn.Model(model.bundle, backend="reference")({}, steps=80, seed=0).recordings
+    assert expected["p[990:1030]_spikes"].sum() > 20
+    try:
+        for threads in 1, 2:
+            torch.set_num_threads(threads)
+            result = snn.simulate(snn.ExecutionSpec(bundle=model.bundle, options={"duration_ms": 40}))
+            torch.testing.assert_close(result.recordings, expected)
+    finally:
+        torch.set_num_threads(before)
