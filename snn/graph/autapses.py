@@ -48,7 +48,7 @@ def _places(rows: Rows, source: int, target: int) -> range:
 
 
 def _own_places(rows: Rows, own: np.ndarray) -> list[int]:
-    return [place for source in np.flatnonzero(own >= 0) for place in _places(rows, source, own[source])]
+    return [place for source in np.flatnonzero(own >= 0).tolist() for place in _places(rows, source, own[source])]
 
 
 def _another(rule: Rule, sides: Sides, rows: Rows, source: int, target: int, index: int) -> tuple[int, int]:

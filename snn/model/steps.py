@@ -199,7 +199,7 @@ class GroupStep:
 
     def initial(self, constants: Tensors) -> dict[Name, Tensor | float]:
         """The starting value of each state. One that is left out starts at zero."""
-        lowest = {tally.name: -math.inf for tally in self.tallies if tally.operation == "max"}
+        lowest: dict[Name, float] = {tally.name: -math.inf for tally in self.tallies if tally.operation == "max"}
         return {**self.body.initial(constants), **lowest}
 
     def __call__(self, state: Tensors, drives: Tensors, constants: Tensors) -> tuple[Tensors, Tensors]:
