@@ -13,7 +13,7 @@ register_container = private.optional("torch.utils._pytree:register_pytree_node"
 """Tells PyTorch how to take the tensors out of one of our classes, and how to put them back."""
 AttributeKey = private.optional("torch.utils._pytree:GetAttrKey")
 _without_modes = private.optional("torch.utils._python_dispatch:_disable_current_modes", nullcontext)
-_without_torch_func = private.optional("torch:_C._DisableFuncTorch", nullcontext)
+_without_torch_func = private.optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack", nullcontext)
 
 
 @contextmanager

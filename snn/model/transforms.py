@@ -18,13 +18,11 @@ from snn.model.state import State
 
 M = TypeVar("M", bound=nn.Module)
 
-_NOT_COMPILED = "snnfuse runs its own kernels here. To export the model, use torch.export.export(..., strict=False)"
-
 
 def call(module: Any, *arguments: Any) -> Any:
     """Calls `module._run`, in the way that suits whichever of PyTorch's tools is watching."""
     if torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_call, reason=_NOT_COMPILED)(module, *arguments)
+        return torch.compiler.disable(_call)(module, *arguments)
     return _call(module, *arguments)
 
 
@@ -75,6 +73,15 @@ def check_draws_can_be_exported(seed: int | None, state: State | None) -> None:
         raise SnnError(
             "this call draws random numbers (noise, a Poisson background or dropout), which an export would freeze; "
             "call .eval() to turn dropout off, or give a Model seed= and no state to export that one draw"
+        )
+
+
+def check_stimuli_can_be_exported(state: State | None) -> None:
+    """A state's clock is no tensor, so each call of an exported program would get the same part of a stimulus."""
+    if torch.compiler.is_exporting() and state is not None:
+        raise SnnError(
+            "an export that continues a state would freeze the time of its injected stimuli; "
+            "export the whole run without a state, or feed the current through an input"
         )
 
 

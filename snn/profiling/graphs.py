@@ -2,20 +2,37 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snn.graph.elements import Operation, Projection
 from snn.graph.graph import Graph
+from snn.graph.slices import Slice
 from snn.graph.sparse import Background
 from snn.inputs.masks import counted_steps
 from snn.model import Model, State
 from snn.model.arguments import checked_inputs
 from snn.model.draws import noise_seed
 from snn.profiling.activity import WINDOW_VALUES, Activity, Zeros
-from snn.profiling.operations import Counts, background_counts, projection_counts
+from snn.profiling.backgrounds import BackgroundCounter
+from snn.profiling.operations import Counts, projection_counts
+
+
+class Source(NamedTuple):
+    """What a weight reads: a signal, or some of its cells."""
+
+    signal: str
+    cells: Slice | None = None
+
+    @classmethod
+    def of(cls, element: Projection | Operation) -> "Source":
+        return cls(str(element.source), element.source_cells if isinstance(element, Projection) else None)
+
+    def values_in(self, signals: Mapping[str, Tensor]) -> Tensor:
+        """Its (time, batch, ...) part of these signals."""
+        return self.cells.select.pick(signals[self.signal].flatten(2)) if self.cells else signals[self.signal]
 
 
 class GraphCounter:
@@ -28,17 +45,22 @@ class GraphCounter:
         linear = {op.id: op for op in graph.operations.values() if op.weight}
         self._weighted: dict[str, Projection | Operation] = {**graph.projections, **linear}
         self._spikes = {name: p.spikes.id for name, p in graph.populations.items() if p.spiking}
-        delays: dict[str, list[int]] = {signal: [] for signal in self._spikes.values()}
-        for element in self._weighted.values():
-            if element.source:
+        delays: dict[Source, list[int]] = {Source(signal): [] for signal in self._spikes.values()}
+        self._backgrounds: dict[str, BackgroundCounter] = {}
+        for name, element in self._weighted.items():
+            if isinstance(background := graph.connectivity(str(element.weight)), Background):
+                self._backgrounds[name] = BackgroundCounter(background)
+            else:
                 limits = graph.delay_limits(element) if isinstance(element, Projection) else (0,)
-                delays.setdefault(element.source, []).extend(limits)
-        self._activity = {
-            signal: Activity(signal, graph.signals[signal].width, range(min(d, default=0), max(d, default=0) + 1))
-            for signal, d in delays.items()
-        }
-        self._stepwise = [signal for signal in delays if graph.is_stepwise(signal)]
-        self._after_the_loop = [signal for signal in delays if not graph.is_stepwise(signal)]
+                delays.setdefault(Source.of(element), []).extend(limits)
+        self._activity: dict[Source, Activity] = {}
+        for source, steps in delays.items():
+            width = len(source.cells) if source.cells else graph.signals[source.signal].width
+            every_delay = range(min(steps, default=0), max(steps, default=0) + 1)
+            self._activity[source] = Activity(source.signal, width, every_delay)
+        signals = dict.fromkeys(source.signal for source in delays)
+        self._stepwise = [signal for signal in signals if graph.is_stepwise(signal)]
+        self._after_the_loop = [signal for signal in signals if not graph.is_stepwise(signal)]
         # Stand-ins leave the model's plans and captured calls alone. Calling their `forward` runs none of its hooks.
         self._loop = model._stand_in(replace(model.bundle, graph=_time_loop_of(graph), training=None), training=False)
         self._whole = model._stand_in(model.bundle, training=False)
@@ -59,32 +81,36 @@ class GraphCounter:
         if self._after_the_loop:  # a weight that reads a sum over time, which only a whole run has
             run = self._whole.forward(inputs, state, record=self._after_the_loop, steps=steps, **shared)
             for signal, x in run.recordings.items():
-                self._activity[signal].add(*((x, valid) if graph.signals[signal].is_sequence else (x[None],)))
+                self._activity[Source(signal)].add(*((x, valid) if graph.signals[signal].is_sequence else (x[None],)))
 
-        past: dict[str, Tensor] = dict(state.history) if state is not None else {}
+        history, first = ({}, 0) if state is None else (state.history, state.completed_steps)
+        past = {source: source.values_in(history) for source in self._activity if source.signal in history}
         width = sum(graph.signals[signal].width for signal in self._stepwise)
+        width += sum(counter.background.targets for counter in self._backgrounds.values())
         length = max(1, WINDOW_VALUES // (batch * max(width, 1)))
-        for start in range(0, steps if self._stepwise else 0, length):
+        for start in range(0, steps if width else 0, length):
             stop = min(start + length, steps)
             window = {name: _steps_of(x, start, stop, like.device) for name, x in inputs.items()}
             run = self._loop.forward(window, state, record=self._stepwise, steps=stop - start, **shared)
             state, counted = run.state, None if valid is None else valid[start:stop]
-            past = {name: self._activity[name].add(x, counted, past.get(name)) for name, x in run.recordings.items()}
+            for source, activity in self._activity.items():
+                if source.signal in run.recordings:
+                    past[source] = activity.add(source.values_in(run.recordings), counted, past.get(source))
+            for background in self._backgrounds.values():
+                background.add(first + start, stop - start, batch, counted)
         return batch
 
     def projections(self) -> dict[str, Counts]:
         graph, values = self.model.bundle.graph, self._parameters()
-        found = {}
-        for name, element in self._weighted.items():
-            assert element.weight
-            if isinstance(background := graph.connectivity(element.weight), Background):
-                found[name] = background_counts(background, values[element.weight], self.rows)
-            elif element.source:
-                found[name] = projection_counts(graph, element, values, self._activity[element.source])
-        return found
+        return {
+            name: self._backgrounds[name].counts(values[str(element.weight)])
+            if name in self._backgrounds
+            else projection_counts(graph, element, values, self._activity[Source.of(element)])
+            for name, element in self._weighted.items()
+        }
 
     def populations(self) -> dict[str, Zeros]:
-        return {name: self._activity[signal] for name, signal in self._spikes.items()}
+        return {name: self._activity[Source(signal)] for name, signal in self._spikes.items()}
 
     def parameter_bytes(self) -> int:
         return sum(x.nbytes for x in self._parameters().values())

@@ -16,7 +16,7 @@ from snn.graph.convolution import Convolution
 from snn.graph.elements import Operation, Projection
 from snn.graph.graph import Graph
 from snn.graph.rules import Rows
-from snn.graph.sparse import Background, Sparse
+from snn.graph.sparse import Sparse
 from snn.model.delays import in_steps
 from snn.profiling.activity import Activity
 from snn.profiling.report import share_of_zeros
@@ -67,14 +67,6 @@ def projection_counts(
         return Counts.of(source, operations, possible, pairs, possible, size, index_bytes)
     fan_out = connectivity.to_dense(live).count_nonzero(1)
     return Counts.of(source, float(arrivals[0] @ fan_out.double()), possible, int(fan_out.sum()), possible, size)
-
-
-def background_counts(background: Background, weight: Tensor, rows: int) -> Counts:
-    """The kernels draw a Poisson background's events and keep none, so this is their expected number."""
-    live, chance = int(weight.count_nonzero()), min(1.0, background.rate_hz * background.dt_ms / 1000)
-    sources, possible = background.sources, background.sources * background.targets
-    operations = background.mean * live * rows
-    return Counts(operations, True, possible * rows, 1 - chance, sources * live, possible, weight.nbytes)
 
 
 def _listed(

@@ -12,13 +12,12 @@ from torch.testing import assert_close
 
 import snn
 from tests.core.deploy.cases import frames, mixed, mixed_inputs, stack
-from tests.core.networks import layer, spikes
+from tests.core.networks import layer, reference, spikes
 
 
-def test_an_exported_model_runs_other_inputs_and_leaves_the_model_whole(tmp_path):
+def test_an_exported_model_runs_other_inputs_and_leaves_the_model_whole():
     model = mixed()
-    torch.export.save(torch.export.export(model, (mixed_inputs(0, steps=4),)), tmp_path / "model.pt2")
-    exported = torch.export.load(tmp_path / "model.pt2").module()(mixed_inputs(1, steps=4))
+    exported = torch.export.export(model, (mixed_inputs(0, steps=4),)).module()(mixed_inputs(1, steps=4))
     expected = model(mixed_inputs(1, steps=4))
     assert expected.recordings["cells"].any()
     assert_close(exported.outputs, expected.outputs)
@@ -71,6 +70,37 @@ def test_an_export_does_not_freeze_noise():
     model = snn.Model(snn.compile(layer(snn.LIF(noise_mv=1.0))))
     with pytest.raises(snn.SnnError, match="would freeze"):
         torch.export.export(model, ({"x": spikes(3)},))
+
+
+def test_an_export_does_not_freeze_the_time_of_a_stimulus():
+    net = layer()
+    net.inject(net.populations["h"], snn.Step(1 * snn.nA, start=3 * snn.ms), name="pulse")
+    model, inputs = reference(net), {"x": spikes(2)}
+    with pytest.raises(snn.SnnError, match="would freeze the time"):
+        torch.export.export(model, (inputs, model(inputs).state))
+
+
+def test_a_saved_program_can_leave_the_batch_size_open(tmp_path):
+    model = reference(layer(snn.Leaky(0.9), snn.Delta(), weight=0.6))
+    shapes = ({"x": {1: torch.export.Dim("batch")}},)
+    torch.export.save(torch.export.export(model, ({"x": spikes(2)},), dynamic_shapes=shapes), tmp_path / "model.pt2")
+    program = torch.export.load(tmp_path / "model.pt2").module()
+    inputs = {"x": spikes(2, batch=5, density=0.5)}
+    assert_close(program(inputs).outputs, model(inputs).outputs)
+
+
+def test_a_hessian_equals_that_of_autograd():
+    net = layer(snn.Leaky(0.9), snn.Delta(), constraint=snn.NonNegative())
+    net.output("mean", snn.readouts.MeanVoltage(source=net.populations["h"].spikes, classes=2, name="mean"))
+    model, x = reference(net), spikes(4, density=0.5)
+
+    def loss(weight):
+        outputs = torch.func.functional_call(model, {"x_h:weight": weight}, ({"x": x},)).outputs
+        return sum(y.square().sum() for y in outputs.values())
+
+    expected = torch.autograd.functional.hessian(loss, weight := model.weights()["x_h.weight"] + 0.3)
+    assert expected.any()
+    assert_close(torch.func.hessian(loss)(weight), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_fused_backend_that_was_named_is_not_replaced():

@@ -102,6 +102,29 @@ def test_a_background_counts_its_expected_events():
     assert found.accumulates == pytest.approx(10 * 50 * 20 * 0.04) and found.populations["e"].activations
 
 
+def test_slices_and_stimuli(monkeypatch):
+    monkeypatch.setattr(graphs, "WINDOW_VALUES", 300)
+    net, options = snn.Network("sliced", dt=1 * ms), {"synapse": snn.Delta(), "weight": 1 * snn.mV}
+    e = net.population("e", size=12, neuron=snn.LIF())
+    net.inject(e[:6], snn.Step(np.array([[2.0], [4.0]]) * snn.nA, start=5 * ms), name="pulse")
+    net.connect(e[[7, 1, 3]].spikes, e[6:].excitatory, name="dense", delay=2 * ms, **options)
+    drawn = {"connectivity": snn.FixedIndegree(2), "delay": snn.Uniform(1 * ms, 4 * ms)}
+    net.connect(e[2:8].spikes, e[[11, 9]].inhibitory, name="sparse", **drawn, **options)
+    net.poisson(e[8:].excitatory, name="burst", sources=5, rate=snn.Step(100 * snn.Hz, stop=17 * ms), **options)
+    net.output("y", snn.readouts.SpikeCount(source=e[:4].spikes, classes=3, name="out"))
+    model = reference(net)
+    found, sent = snn.profile(model, steps=40), model({}, steps=40, seed=0, record=["e.spikes"]).recordings["e.spikes"]
+    valid = torch.ones(40, 2, dtype=bool)
+    assert found.projections["dense"].accumulates == 6 * sent[:-2, :, [7, 1, 3]].sum() / 2 != 0
+    assert found.projections["dense"].activation_sparsity == pytest.approx(1 - sent[..., [7, 1, 3]].mean().item())
+    assert found.projections["sparse"].accumulates == slow_count(model, "sparse", sent, valid) != 0
+    assert found.projections["burst"].accumulates == pytest.approx(4 * 5 * 100 * 0.017)
+    assert found.projections["out_projection"].accumulates == 3 * sent[..., :4].sum() / 2
+    # A reset leaves the clock, and so the stimulus, running.
+    state = model.reset_state(model({}, steps=10).state, [0])
+    assert state["e.voltage"][0].unique().tolist() == [-65] and state.completed_steps == 10
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [([], "no batch"), (np.zeros((3, 1, 6)), "got ndarray"), (torch.full((3, 1, 6), torch.nan), "not finite")],
