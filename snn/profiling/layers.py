@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from snn.errors import SnnError
 from snn.model import State, reparametrized, transforms
 from snn.nn import Neurons, Recurrent
 from snn.nn.lowering import CELLS, PROJECTION
@@ -21,10 +22,12 @@ ACTIVATION_FUNCTIONS = (nn.ReLU, nn.Sigmoid)
 def over_time(x: Tensor, valid: Tensor | None, axes: int) -> tuple[Tensor, Tensor | None]:
     """`x`, whose last `axes` are one row, as (time, rows, width), and the mask of those rows.
 
-    A layer sees time and batch as two axes, or as one inside `OverTime`. One that sees neither, as after a sum over
-    time, has no padding left to mask.
+    A layer sees time and batch as two axes, in either order, or as one inside `OverTime`. One that sees neither, as
+    after a sum over time, has no padding left to mask.
     """
     leading = x.shape[: x.dim() - axes]
+    if valid is not None and valid.shape != leading[:2] == valid.shape[::-1]:
+        valid = valid.T
     if valid is not None and (leading[:2] == valid.shape or leading[:1] == (valid.numel(),)):
         rows = leading.numel() // len(valid)
         return x.reshape(len(valid), rows, -1), valid.repeat_interleave(rows // valid.shape[1], 1)
@@ -98,7 +101,11 @@ class CellCounter:
             spikes = result if isinstance(result, Tensor) else result[self.layer._outputs.index("spikes")]
         else:
             spikes = self._spiking.forward(x, state)  # `forward` runs no hook
-        valid = valid if valid is not None and valid.shape == x.shape[:2] else None
+        if valid is not None and valid.shape != x.shape[:2]:
+            raise SnnError(
+                f"profile: the mask has shape {tuple(valid.shape)}, but layer {self.activity.name!r} is called on "
+                f"{tuple(x.shape[:2])} steps and samples; leave the mask out, and give each sample without padding"
+            )
         if isinstance(self.activity, Activity):
             self.activity.add(spikes, valid, getattr(state, "history", {}).get(f"{CELLS}.spikes"))
         else:

@@ -147,5 +147,8 @@ def _in_order(module: nn.Module) -> Iterator[nn.Module]:
 def _is_stepwise(layer: nn.Module) -> bool:
     if type(layer) is nn.Flatten:
         return layer.start_dim >= 2
+    norms = (part for part in layer.modules() if isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d))
+    if not all(norm.track_running_stats for norm in norms):  # such a norm would take its statistics from the window
+        return False
     is_single = not isinstance(layer, Neurons) or isinstance(layer.output, str)
     return is_single and type_before_parametrizations(layer) in _STEPWISE

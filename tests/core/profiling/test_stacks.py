@@ -59,6 +59,17 @@ def test_a_loop_counts_the_spikes_that_arrive(output):
     assert snn.profile(loop, x).accumulates == snn.profile(StepByStep(loop), x).accumulates == expected != 0
 
 
+def test_a_mask_that_a_layer_cannot_follow_is_refused():
+    with pytest.raises(snn.SnnError, match="leave the mask out"):
+        snn.profile(StepByStep(Neurons(snn.Leaky(0.9), backend="reference")), spikes(), mask=torch.ones(30, 2))
+
+
+def test_a_norm_without_running_statistics_sees_the_whole_run():
+    layers = nn.Sequential(OverTime(nn.BatchNorm1d(3, track_running_stats=False)), nn.ReLU())
+    ramp = torch.arange(40.0).square()[:, None, None].expand(-1, 2, 3)
+    assert snn.profile(layers, ramp).activation_sparsity == (ramp < ramp.mean()).double().mean()
+
+
 def test_pruned_and_quantised_layers_count_as_they_act_and_stay_as_they_were():
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(6, 4), OverTime(nn.BatchNorm1d(4), FakeQuantize()), nn.Dropout(), nn.Linear(4, 5))
