@@ -1,23 +1,35 @@
 """The link of the kernels that computes a projection. One between slices is a link between the whole populations."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from torch import Tensor
 
 from snn import kernels
-from snn.graph.elements import Projection
+from snn.graph.connectivity import Connectivity
+from snn.graph.elements import Projection, Signal
 from snn.graph.slices import between_wholes
 from snn.graph.sparse import Background, Sparse
-
-if TYPE_CHECKING:
-    from snn.graph.graph import Graph
 
 _MOST_PADDING = 16  # a dense product is about so much quicker than a sparse one, for each connection
 _MOST_PADDED_WEIGHTS = 2**26
 
 
-def make_link(graph: "Graph", projection: Projection) -> tuple[int, kernels.LinkKind]:
+class Surroundings(Protocol):
+    """What a link depends on in its `Graph`. That class keeps the links, so this file cannot import it."""
+
+    @property
+    def dt_ms(self) -> float: ...
+
+    @property
+    def signals(self) -> Mapping[str, Signal]: ...
+
+    def connectivity(self, weight: str) -> Connectivity: ...
+
+    def delay_limits(self, projection: Projection) -> tuple[int, int]: ...
+
+
+def make_link(graph: Surroundings, projection: Projection) -> tuple[int, kernels.LinkKind]:
     """A projection's shortest delay in steps, and its kind of link."""
     connectivity, steps = graph.connectivity(projection.weight), projection.delay_steps
     if projection.learned_delay:
@@ -33,7 +45,7 @@ def make_link(graph: "Graph", projection: Projection) -> tuple[int, kernels.Link
     return steps, kind
 
 
-def sparse_link(graph: "Graph", projection: Projection) -> tuple[int, kernels.Sparse]:
+def sparse_link(graph: Surroundings, projection: Projection) -> tuple[int, kernels.Sparse]:
     """The shortest delay, and the connections of any projection but a convolution, between the whole populations.
 
     The link takes the weight as the parameter holds it, whatever the slices and the layout.
@@ -44,14 +56,14 @@ def sparse_link(graph: "Graph", projection: Projection) -> tuple[int, kernels.Sp
     return steps, between_wholes(connectivity.sparse_kind(rows, beyond), projection.source_cells, projection.cells)
 
 
-def link_weight(graph: "Graph", projection: Projection, kind: kernels.LinkKind) -> Callable[[Tensor], Tensor]:
+def link_weight(graph: Surroundings, projection: Projection, kind: kernels.LinkKind) -> Callable[[Tensor], Tensor]:
     """What turns the projection's parameter into the weight of a link of this kind."""
     if projection.is_sliced and type(kind) in (kernels.Dense, kernels.Masked, kernels.Poisson):
         return lambda weight: padded(projection, weight)
     return graph.connectivity(projection.weight).link_weight
 
 
-def counts_ahead(graph: "Graph", projection: Projection) -> bool:
+def counts_ahead(graph: Surroundings, projection: Projection) -> bool:
     """Whether it is a background whose counts are drawn before the kernels run, and reach them as an input.
 
     The kernels themselves draw for every cell of a population, at one constant rate.
@@ -69,7 +81,7 @@ def padded(projection: Projection, values: Tensor) -> Tensor:
     return projection.cells.select.place(values) if projection.cells else values
 
 
-def _pads(graph: "Graph", projection: Projection) -> bool:
+def _pads(graph: Surroundings, projection: Projection) -> bool:
     """Whether its slices are so large that it is quickest to fill its weight up with zeros."""
     connectivity = graph.connectivity(projection.weight)
     own, whole = connectivity.targets, projection.size

@@ -39,7 +39,7 @@ def test_the_memory_that_it_expects_is_what_a_call_keeps(budget, capsys, monkeyp
     model = snn.Model(snn.compile(layer(size=100)), backend="cpu", memory_budget=budget)
     expected = float(re.search(r"With gradients: ([\d.]+) MB", explained(capsys, model, steps=900, batch=8))[1])
     scans, call = [], FusedScan.__call__
-    monkeypatch.setattr(FusedScan, "__call__", lambda scan, progress: scans.append(scan) or call(scan, progress))
+    monkeypatch.setattr(FusedScan, "__call__", lambda scan, *options: scans.append(scan) or call(scan, *options))
     model({"x": spikes(900, 8)})
     chunks = scans[0].chunks
     longest = max(chunk.stop - chunk.start for chunk in chunks) / (chunks[-1].stop - chunks[-1].start)

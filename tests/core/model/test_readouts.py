@@ -26,7 +26,8 @@ def test_a_readout_describes_its_signal_and_starts_from_a_random_draw(kind):
     readout = kind(source=x, classes=3, name="r", **({"duration": 0.03} if kind is readouts.SpikeRate else {}))
     assert readout.parameters == ("r_projection.weight",)
     assert readout.shape == (("time",) if kind is readouts.CumulativePotential else ()) + ("batch", 3)
-    assert readout.unit == {"MeanVoltage": "mV", "FinalVoltage": "mV", "SpikeRate": "Hz"}.get(kind.__name__, "spike")
+    units = {"MeanVoltage": "mV", "FinalVoltage": "mV", "MaxVoltage": "mV", "SpikeRate": "Hz"}
+    assert readout.unit == units.get(kind.__name__, "spike")
     assert reference(net).parameter("r_projection.weight").unique().numel() == 18
 
 
