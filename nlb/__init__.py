@@ -1,4 +1,4 @@
-"""The Neural Latents Benchmark: its metrics and data for any model's rates, and spiking rate models.
+"""Latents and rates from recorded spikes, and the Neural Latents Benchmark's data and metrics for any model's rates.
 
 Names load on first use, so scoring imports neither PyTorch nor scikit-learn.
 """
@@ -12,7 +12,11 @@ _EXPORTS = {
     "data.rates": ("Rates", "submission"),
     "data.reaching": ("generate_reaching",),
     "data.trials": ("Data", "Trials", "from_arrays", "read_data", "split_masks"),
+    "fitting.counts": ("CountsFit", "fit_counts"),
     "fitting.runs": ("Options", "Run", "cross_validate", "fit"),
+    "latents.plots": ("plot_rates", "plot_trajectories"),
+    "latents.results": ("Latents",),
+    "latents.runs": ("apply_latents", "fit_latents"),
     "models.baseline": ("Smoothing",),
     "models.bundles": ("BundleRates",),
     "models.settings": ("Settings",),

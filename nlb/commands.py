@@ -1,5 +1,5 @@
 """The subcommands of this folder."""
 
 COMMANDS: dict[str, tuple[str, str]] = {
-    "nlb": ("snn.nlb.cli:main", "prepare, fit, predict and score for the Neural Latents Benchmark"),
+    "nlb": ("snn.nlb.cli:main", "find the latents of a recording; fit and score the Neural Latents Benchmark"),
 }

@@ -134,7 +134,7 @@ def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = N
     if not isinstance(source, Mapping) and Path(source).is_dir():
         return _prepare(source, dataset, bin_ms, prefer)
     with opened(source) as tree:
-        if "units" in tree and not isinstance(source, Mapping):
+        if not isinstance(source, Mapping) and ("units" in tree or "session_start_time" in tree):
             return _prepare(source, dataset, bin_ms, prefer)
         with naming("the data" if isinstance(source, Mapping) else source):
             attributes = getattr(tree, "attrs", {})
@@ -148,8 +148,6 @@ def read_data(source: Source, dataset: str | None = None, bin_ms: int | None = N
 def _prepare(path: PathLike, dataset: str | None, bin_ms: int | None, prefer: Phase) -> Data:
     from snn.nlb.nwb.preparation import prepare
 
-    if dataset is None:
-        raise SnnError(f"{path}: name its dataset, one of {', '.join(DATASETS)}")
     return prepare(path, dataset, 5 if bin_ms is None else bin_ms, prefer=prefer)
 
 

@@ -8,30 +8,35 @@ import numpy as np
 
 from snn.errors import SnnError
 from snn.nlb.data.datasets import DATASETS, FORWARD_MS, BinnedDataset, Dataset, Phase
-from snn.nlb.data.files import PathLike, ragged
+from snn.nlb.data.files import PathLike, naming, ragged
 from snn.nlb.data.trials import Data, Trials
 from snn.nlb.nwb.psth import build_psth
-from snn.nlb.nwb.session import Session, Units, open_session
+from snn.nlb.nwb.session import Session, Units, open_session, session_files
 from snn.nlb.nwb.windows import Windows, scored_windows, select
 
 _SPLITS = {"val": (("train",), ("val",)), "test": (("train", "val"), ("test",))}
 _TIMING_COLUMNS = ("is_eye", "theta", "is_short", "ts", "tp")
 
 
-def prepare(path: PathLike, dataset: str, bin_ms: int = 5, phase: Phase | None = None, prefer: Phase = "val") -> Data:
+def prepare(
+    path: PathLike, dataset: str | None = None, bin_ms: int = 5, phase: Phase | None = None, prefer: Phase = "val"
+) -> Data:
     """Cut an NWB file, or a folder of them, into trials by the official rules.
 
     The phase "val" fits on the train split and evaluates the val split; "test" fits on both and evaluates the test
     split. The default is the phase whose trials the files hold, and `prefer` if they hold both. Held-out test spikes
     are not in the public files, so their test phase has no target.
     """
+    files = session_files(path)
+    if dataset is None:
+        raise SnnError(f"{path}: name its dataset, one of {', '.join(DATASETS)}")
     binned = BinnedDataset(dataset, bin_ms)
     if dataset not in DATASETS:
         raise SnnError(f"NWB files are prepared for {', '.join(DATASETS)}; give other trials to from_arrays")
     if phase is not None and phase not in _SPLITS:
         raise SnnError(f"phase must be 'val' or 'test', got {phase!r}")
     spec = DATASETS[dataset]
-    with open_session(path) as session:
+    with open_session(files) as session, naming(path):
         phase = phase or (prefer if prefer in session.split else "val" if "val" in session.split else "test")
         train, evaluated = (_Cut(session, spec, bin_ms, *select(session, spec, s, bin_ms)) for s in _SPLITS[phase])
         if not len(evaluated.rows):

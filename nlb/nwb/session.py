@@ -180,12 +180,31 @@ def _samples(series: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     return ms.astype(np.int64), values
 
 
-@contextmanager
-def open_session(path: PathLike) -> Iterator[Session]:
-    """An NWB file, or all those in or below a folder, in name order."""
+def session_files(path: PathLike) -> list[Path]:
+    """An NWB file, or all those in or below a folder, in name order. Other recordings are sent to their own reader."""
     paths = sorted(Path(path).rglob("[!.]*.nwb")) if Path(path).is_dir() else [Path(path)]
+    if Path(path, "spike_times.npy").exists() and not paths:
+        raise _not_the_benchmark(path, "it is a Kilosort or phy folder", ["TABLE.csv"])
     if not paths:
         raise SnnError(f"{path} holds no .nwb file")
+    for each in paths:
+        with opened(each) as tree:
+            if missing := [key for key in ("units/heldout", "intervals/trials/split") if key not in tree]:
+                tables = list(tree.get("intervals", ())) or ["TABLE.csv"]
+                raise _not_the_benchmark(each, f"it lacks {' and '.join(map(repr, missing))}", tables)
+    return paths
+
+
+def _not_the_benchmark(path: PathLike, reason: str, tables: list[str]) -> SnnError:
+    return SnnError(
+        f"{path} is not a file of the Neural Latents Benchmark: {reason}. For a recording of your own, use "
+        f"`snn nlb latents {path} --trials {tables[0]} --out-dir DIR`, or nlb.read_recording in Python"
+        + (f". Its interval tables are {', '.join(tables)}" if len(tables) > 1 else "")
+    )
+
+
+@contextmanager
+def open_session(paths: list[Path]) -> Iterator[Session]:
     with ExitStack() as stack:
         files: list[_File] = []
         for each in paths:
@@ -194,5 +213,4 @@ def open_session(path: PathLike) -> Iterator[Session]:
             offset = -(-(files[-1].end - 1 + 50) // 100) * 100 if files else 0
             with naming(each):
                 files.append(_File(tree, offset))
-        with naming(path):
-            yield Session(tuple(files))
+        yield Session(tuple(files))

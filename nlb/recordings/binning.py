@@ -37,8 +37,10 @@ class BinnedSpikes:
     """The number of bins in each trial."""
     trials: Table = field(repr=False)
     units: Table = field(repr=False)
-    align: str | None
+    align: str | None = None
     """The column of the event. It is None for a continuous recording, which is one trial with its event at 0 s."""
+    window: tuple[float, float] | None = None
+    end: str | None = None
     files: tuple[Path, ...] = ()
     """The files that the spikes and trials were read from."""
     notes: tuple[str, ...] = ()
@@ -116,11 +118,20 @@ def bin_spikes(
     )
     if overhanging.any():
         notes.append(f"Some bins are outside the recording, and so NaN, in trial {listing(table.ids[overhanging])}.")
-    times = before + (np.arange(counts.shape[1]) + 0.5) * bin_ms
     return BinnedSpikes(
-        counts, float(bin_ms), times, event, lengths.astype(np.int64), table, recording.units, align,
-        (*recording.files, *files), tuple(notes),
-    )  # fmt: skip
+        counts=counts,
+        bin_ms=float(bin_ms),
+        times_ms=before + (np.arange(counts.shape[1]) + 0.5) * bin_ms,
+        event_times_s=event,
+        lengths=lengths.astype(np.int64),
+        trials=table,
+        units=recording.units,
+        align=align,
+        window=(before, after),
+        end=end,
+        files=(*recording.files, *files),
+        notes=tuple(notes),
+    )
 
 
 def _trial_table(recording: Recording, trials: PathLike | Mapping[str, Any]) -> tuple[Table, tuple[Path, ...]]:
@@ -170,11 +181,17 @@ def _continuous(recording: Recording, bin_ms: float) -> BinnedSpikes:
     counts = _count(recording, np.zeros(1), first * bin_ms, lengths, bin_ms, (-np.inf, np.inf))
     if not (counts > 0).any():
         raise SnnError(f"{recording.name}: the units have no spikes while they are observed")
-    times, trials = (first + np.arange(counts.shape[1]) + 0.5) * bin_ms, Table("the recording", np.arange(1), {})
     return BinnedSpikes(
-        counts, bin_ms, times, np.zeros(1), lengths.astype(np.int64), trials, recording.units, None,
-        recording.files, recording.notes,
-    )  # fmt: skip
+        counts=counts,
+        bin_ms=bin_ms,
+        times_ms=(first + np.arange(counts.shape[1]) + 0.5) * bin_ms,
+        event_times_s=np.zeros(1),
+        lengths=lengths.astype(np.int64),
+        trials=Table("a continuous recording", np.arange(1), {}),
+        units=recording.units,
+        files=recording.files,
+        notes=recording.notes,
+    )
 
 
 def _count(
