@@ -3,15 +3,13 @@
 seed_everything: 0
 model:
   network: snn.recipes.shd.network
-  arguments: {hidden: 128, layers: 2, classes: 20, epochs: 50}
+  arguments: {hidden: 256, layers: 2, classes: 20, epochs: 150}
 data:
   folder: data/shd
   dataset: shd
-  encoder: event_bin
-  duration_ms: 1000
-  batch_size: 64
-  time_shift_ms: 40
-  channel_dropout: 0.1
+  encoder: event_count
+  duration_ms: 1500 # The words, and time for the delays to bring them to the output.
+  batch_size: 256
 trainer:
   out_dir: runs/shd
   monitor: val_accuracy

@@ -13,12 +13,12 @@ from snn.kernels import choose_backend
 from snn.recipes import runner
 from snn.storage import read_checkpoint
 from snn.training import CrossEntropy, TrainSpec, train
-from snn.training.convert import read_digits, write_splits
-from tests.training.published import nmnist_bytes, write_heidelberg
+from snn.training.convert import read_digits, read_word, write_splits
+from tests.training.published import nmnist_bytes, write_heidelberg, write_spoken_digits
 
 
-def run_script(name, sources, out_dir, epochs):
-    options = [f"--out-dir={out_dir}", f"--epochs={epochs}", "--device=cpu"]
+def run_script(name, sources, out_dir, epochs, *flags):
+    options = [f"--out-dir={out_dir}", f"--epochs={epochs}", "--device=cpu", *flags]
     runner.main(name, import_module(f"snn.recipes.{name}").network, [*map(str, sources), *options])
     metrics = json.loads((out_dir / "seed-0" / "metrics.json").read_text())
     assert metrics["warnings"] == []
@@ -57,6 +57,46 @@ def test_the_shd_recipe_learns_a_generated_file_in_the_published_layout(tmp_path
         write_heidelberg(tmp_path / f"shd_{split}.h5", seconds, units, labels)
     metrics = run_script("shd", [tmp_path], tmp_path / "out", epochs=8)
     assert metrics["last"]["train_loss"] < math.log(20) / 2
+
+
+def test_the_shd_recipe_has_the_published_layers_and_loss():
+    shd = import_module("snn.recipes.shd")
+    model = snn.Model(shd.network())
+    delays = [model.parameter(f"drive{layer}.delay") for layer in range(3)]
+    assert [delay.shape for delay in delays] == [(140, 256), (256, 256), (256, 20)]
+    assert all(240 < delay.max() <= 250 for delay in delays)
+    # Three steps vote 3/4 for the right class and 1/4 for the other, so the sums differ by 1.5.
+    output = torch.tensor([3.0, 1.0]).log().expand(3, 1, 2)
+    loss = shd.SummedSoftmax(prediction="logits", target="label").loss(output, torch.tensor([0]), None)
+    assert loss.item() == pytest.approx(math.log(1 + math.exp(-1.5)))
+
+
+def test_the_spoken_digits_recipe_tells_a_new_speakers_rising_tones_from_falling_ones(tmp_path):
+    words = write_spoken_digits(tmp_path / "words")
+    metrics = run_script("spoken_digits", [words], tmp_path / "out", 20, "--test-speaker=ann")
+    assert np.diag(metrics["confusion_matrix"])[:2].tolist() == [10, 10]
+    model = snn.load(tmp_path / "out" / "seed-0" / "best.ckpt")
+    for digit in (0, 1):
+        sound = torch.from_numpy(read_word(words / f"{digit}_ann_0.wav"))[:, None]
+        assert model({"sound": sound, "valid": torch.ones(len(sound), 1)}).outputs["logits"].argmax() == digit
+
+
+@pytest.mark.parametrize("learn", [True, False])
+def test_the_spoken_digits_recipe_moves_its_delays_unless_they_are_fixed(tmp_path, monkeypatch, learn):
+    monkeypatch.chdir(tmp_path)
+    main(["data", "spoken_digits", str(write_spoken_digits(tmp_path / "words")), "--out-dir=data/spoken_digits"])
+    flags = ["--trainer.max_epochs=1", f"--model.arguments.learn_delays={str(learn).lower()}"]
+    main(["fit", "--config=recipes/spoken_digits.yaml", *flags])
+    trained = snn.load("runs/spoken_digits/last.ckpt")
+    start = snn.Model(trained.bundle, seed=0)
+    for name, moves in (("drive1.weight", True), ("drive1.delay", learn), ("drive2.delay", learn)):
+        assert trained.parameter(name).equal(start.parameter(name)) != moves
+
+
+def test_the_spoken_digits_recipe_learns_real_speech_in_two_epochs(real_data, tmp_path):
+    metrics = run_script("spoken_digits", [real_data / "spoken_digits.zip"], tmp_path, epochs=2)
+    assert np.sum(metrics["confusion_matrix"], axis=1).tolist() == [30] * 10
+    assert metrics["best"]["val_accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(("recipe", "rows"), [("nmnist", (0, 34)), ("nmnist_conv", (14, 20))])

@@ -1,7 +1,9 @@
-"""Generated files in the layouts that SHD and N-MNIST are published in."""
+"""Generated files in the layouts that SHD, N-MNIST and the spoken digits are published in."""
 
 import h5py
 import numpy as np
+from scipy.io import wavfile
+from scipy.signal import chirp
 
 
 def write_heidelberg(path, seconds, units, labels, time_type=np.float16):
@@ -17,3 +19,21 @@ def write_heidelberg(path, seconds, units, labels, time_type=np.float16):
 def nmnist_bytes(*events):
     """From (x, y, polarity, microseconds)."""
     return b"".join((x << 32 | y << 24 | p << 23 | t).to_bytes(5, "big") for x, y, p, t in events)
+
+
+def glide(start_hz, end_hz, seconds=0.3):
+    """A tone at 8 kHz that fades in, moves from one pitch to another, and fades out."""
+    time = np.arange(round(seconds * 8000)) / 8000
+    return 0.8 * chirp(time, start_hz, seconds, end_hz) * np.sin(np.pi * time / seconds) ** 2
+
+
+def write_spoken_digits(folder):
+    """Ten takes by two speakers. A 0 is a rising tone and a 1 is the same backwards, so only their timing differs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    for speaker in ("ann", "mary_jo"):
+        for take in range(10):
+            rising = glide(rng.uniform(300, 500), rng.uniform(2000, 3000), rng.uniform(0.2, 0.4))
+            for digit, sound in enumerate((rising, rising[::-1])):
+                wavfile.write(folder / f"{digit}_{speaker}_{take}.wav", 8000, (sound * 2**15).astype(np.int16))
+    return folder

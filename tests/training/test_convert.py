@@ -94,7 +94,7 @@ def test_snn_data_overwrites_only_when_asked_and_then_leaves_no_stale_split(tmp_
     with pytest.raises(SystemExit, match="not empty"):
         main(command)
     main([*command, "--overwrite", "--validation-fraction=0"])
-    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["test.npz", "train.npz"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["provenance.json", "test.npz", "train.npz"]
 
 
 def test_shd_seconds_become_exact_milliseconds(tmp_path):

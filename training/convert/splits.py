@@ -9,7 +9,7 @@ import numpy as np
 
 from snn.errors import SnnError
 from snn.inputs import write_snapshot
-from snn.storage import PROVENANCE_FILE, OutputFolder, array_names, provenance, write_json
+from snn.storage import PROVENANCE_FILE, OutputFolder, array_names, provenance, read_json, write_json
 from snn.storage.files import PathLike
 
 SPLITS = ("train", "validation", "test")
@@ -141,7 +141,12 @@ def splits_folder(out_dir: PathLike, *, overwrite: bool, sources: Iterable[PathL
 
 
 def _has_converted_layout(file: Path) -> bool:
-    return file.suffix == ".npz" and array_names(file) in _LAYOUTS
+    if file.name != PROVENANCE_FILE:
+        return array_names(file) in _LAYOUTS
+    match read_json(file):
+        case {"provenance": {"versions": {"snnfuse": _}, "seeds": {"split": _}}}:
+            return True
+    return False
 
 
 def snapshot_path(folder: PathLike, split: str) -> Path:

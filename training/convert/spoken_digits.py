@@ -9,6 +9,7 @@ import numpy as np
 from snn.errors import SnnError
 from snn.storage import check_size
 from snn.storage.files import PathLike
+from snn.training.convert import audio
 from snn.training.convert.folders import sample_files
 from snn.training.convert.splits import PaddedSequences, Splits
 
@@ -28,8 +29,6 @@ def read_spoken_digits(*sources: PathLike, test_speaker: str | None = None) -> S
     Takes 0 to 4 are the test split, as the dataset's authors (Jackson et al.) define it. Given a `test_speaker`, it is
     all of that speaker's recordings instead.
     """
-    from snn.training.convert import audio  # SciPy's signal processing is slow to import, and training needs none.
-
     steps = audio.WORD_FRAMES + audio.PAUSE_FRAMES
     words: dict[_Recording, np.ndarray] = {}
     for source in map(Path, sources):
