@@ -20,7 +20,8 @@ def reset_model_state(model: Any, state: State, samples: Any) -> State:
     # Recording a projection that shares its synapse adds variables, so this plan has all that any state can have.
     plan = model._planner.plan(Wishes(record="full"), fused=False)
     constants = {name: model.constant(name) for name, declared in graph.parameters.items() if declared.is_constant}
-    learned, start = plan.learned(constants | model._annealed(like)), {}
+    learned = plan.learned(constants | model._annealed(like))
+    start: dict[Any, Tensor] = {}
     for name, population in graph.populations.items():
         rows = plan.start(name, learned, like.device, like.dtype).unflatten(-1, population.cell_shape)
         start |= zip(plan.program.groups[name].states, rows, strict=True)

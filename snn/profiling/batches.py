@@ -46,7 +46,8 @@ def batches(module: nn.Module, data: Any, mask: Any, batch_first: bool) -> Itera
 
 def steps_and_batch(inputs: Any) -> tuple[int, int]:
     first = next(iter(inputs.values()), None) if isinstance(inputs, Mapping) else inputs
-    if len(shape := getattr(first, "shape", ())) < 2:
+    shape: Any = getattr(first, "shape", ())
+    if len(shape) < 2:
         got = f"shape {tuple(shape)}" if hasattr(first, "shape") else type(first).__name__
         raise SnnError(f"profile: expected an input of shape (time, batch, ...), got {got}")
     return shape[0], shape[1]

@@ -99,8 +99,8 @@ def _listed(
             operations += arrivals[early, sources].sum() + arrivals[late, sources][late > early].sum()
         # Several connections may join one pair of cells. The rows are sorted, so those are neighbours.
         pair = np.append(last_pair, sources * connectivity.targets + rows.targets[indices])
-        pairs, last_pair = pairs + np.count_nonzero(np.diff(pair)), pair[-1]
-    return float(operations), int(pairs), index_bytes
+        pairs, last_pair = pairs + int(np.count_nonzero(np.diff(pair))), pair[-1]
+    return float(operations), pairs, index_bytes
 
 
 def _live_connections(rows: Rows, is_live: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
