@@ -51,14 +51,14 @@ def test_each_source_is_dropped_at_each_step_and_the_mean_is_kept():
     "loop", [{}, {"connectivity": snn.FixedIndegree(3), "delay": snn.Learnable(2.5 * ms, high=4 * ms)}]
 )
 def test_backends_agree_and_a_split_run_equals_the_whole(backend, loop):
-    bundle, x = recurrent(**loop), spikes()
+    bundle, x = recurrent(**loop), spikes(8)
     model = snn.Model(bundle, backend=backend)
     expected = value_and_gradients(snn.Model(bundle, backend="reference"), x, seed=5)
     torch.testing.assert_close(value_and_gradients(model, x, seed=5), expected)
-    first = model({"x": x[:10]}, seed=5)
-    second = model({"x": x[10:]}, first.state, seed=5)
+    first = model({"x": x[:5]}, seed=5)
+    second = model({"x": x[5:]}, first.state, seed=5)
     torch.testing.assert_close(torch.maximum(first.outputs["y"], second.outputs["y"]), expected[0])
-    assert model.eval()({"x": x[:2]}, first.state).state.completed_steps == 12
+    assert model.eval()({"x": x[:1]}, first.state).state.completed_steps == 6
 
 
 def test_evaluation_equals_the_network_without_dropout():

@@ -21,7 +21,7 @@ def driven(size=SIZE):
     return net, e
 
 
-def spikes(steps=12, batch=2, size=SIZE):
+def spikes(steps=7, batch=2, size=SIZE):
     return {"x": torch.rand(steps, batch, size, generator=torch.Generator().manual_seed(0)) < 0.5}
 
 

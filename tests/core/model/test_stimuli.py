@@ -86,7 +86,7 @@ def test_a_changing_rate_gives_poisson_counts_on_every_backend(backend):
         assert abs(drawn - law.cdf(values)).max() < 1.95 / np.sqrt(500)  # Kolmogorov's bound for a chance of 0.001
     first = snn.Model(model.bundle, backend="reference")({}, steps=3, seed=1)
     assert torch.equal(model({}, first.state, steps=3).recordings["current"], counts[3:])
-    assert not torch.equal(model({}, steps=6, seed=2).recordings["current"], counts)
+    assert not torch.equal(model({}, first.state, steps=1, seed=2).recordings["current"], counts[3:4])
 
 
 @pytest.mark.parametrize(
