@@ -13,7 +13,7 @@ setup: .venv/installed
 # The oracle for the NLB tests pins a pandas that no longer installs, and runs on the current one.
 	$(PIP) --no-deps nlb_tools
 # These peers would bring packages that replace torch.
-	$(PIP) --no-deps spikingjelly snnlab loguru
+	$(PIP) --no-deps spikingjelly snnlab loguru neurobench
 	touch $@
 
 .venv/peers: .venv/installed Makefile

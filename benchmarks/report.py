@@ -6,7 +6,7 @@ from benchmarks.results import Results, Row
 from benchmarks.systems import OURS
 
 MODES = {"train": "Training (forward and backward)", "infer": "Inference"}
-_COLUMNS = {"float32": "From float32", "serial": "One thread", "graph": "As a CUDA graph"}
+_COLUMNS = {"float32": "From float32", "bfloat16": "Under autocast", "serial": "One thread", "graph": "As a CUDA graph"}
 
 
 def figure(value: float | None, unit: str = "") -> str:
@@ -26,7 +26,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def progress(row: Row) -> str:
     result = figure(row.median_ms, " ms") if row.status == "ok" else f"{row.status}: {row.note}"
-    return f"{row.workload:9} {row.mode:6} {row.label:24} {result}"
+    return f"{row.workload:13} {row.mode:6} {row.label:26} {result}"
 
 
 def rates(results: Results, workload: str) -> str:

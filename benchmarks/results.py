@@ -14,6 +14,7 @@ from benchmarks.systems import OURS, SYSTEMS
 FORMAT = 1
 _PACKAGES = ("torch", "triton", "numba", "numpy", "jax", "spikingjelly", "snntorch", "snnlab", "brian2", "dcls")
 _VARIANTS = {
+    "bfloat16": "bfloat16 autocast",
     "float32": "float32 input",
     "graph": "CUDA graph",
     "layers": "snn.nn layers",

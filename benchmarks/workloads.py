@@ -5,7 +5,7 @@ differ only by the rounding of the neuron update, which seldom flips a spike.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -15,7 +15,14 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 
 SLOPE = 1.0
-"""The surrogate's derivative is k / (1 + k|u|)^2. At k = 1 SpikingJelly and snnTorch have it built in."""
+"""The usual surrogate's derivative is k / (1 + k|u|)^2. At k = 1 SpikingJelly and snnTorch have it built in."""
+
+DERIVATIVES = {
+    "fast sigmoid": lambda u, k: k / (1 + k * abs(u)) ** 2,
+    "boxcar": lambda u, k: k * (abs(u) < 0.5 / k),
+    "triangle": lambda u, k: k * (1 - k * abs(u)).clip(min=0),
+}
+"""Each surrogate at a distance `u` above the threshold and a slope `k`, for the arrays of PyTorch and of JAX."""
 
 
 def on_grid(values: NDArray, bits: int) -> Array:
@@ -85,6 +92,8 @@ class Lif(Workload):
     recurrent: bool
     activity: float = 0.025
     """The share of cells meant to fire in a step; input weights are scaled to give about that."""
+    surrogate: str = "fast sigmoid"
+    """One of `DERIVATIVES`. Its slope is 1, which is also our default for each."""
 
     dt_ms = 1.0
     decay: ClassVar[float] = 0.9
@@ -93,7 +102,16 @@ class Lif(Workload):
     @property
     def shape(self) -> str:
         layers = [f"{size} recurrent" if self.recurrent else str(size) for size in self.sizes]
-        return " -> ".join([str(self.inputs), *layers, str(self.classes)])
+        return " -> ".join([str(self.inputs), *layers, str(self.classes)]) + f", {self.surrogate}" * self.is_compact
+
+    @property
+    def modes(self) -> tuple[str, ...]:
+        return ("train",) if self.is_compact else Workload.modes  # a surrogate plays no part in inference
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether the surrogate derivative is zero away from the threshold."""
+        return self.surrogate != Lif.surrogate
 
     @cached_property
     def weights(self) -> dict[str, Array]:
@@ -276,4 +294,9 @@ WORKLOADS: dict[str, Workload] = {
         Balanced(name="ei", inputs=200, n_e=3200, n_i=800, steps=2000, batch=1, density=0.002),
         Lif(name="tiny", inputs=16, sizes=(32,), recurrent=True, classes=4, steps=50, batch=4, density=0.1),
     )
+}
+WORKLOADS |= {
+    f"{name}-{surrogate}": replace(WORKLOADS[name], name=f"{name}-{surrogate}", surrogate=surrogate)
+    for surrogate in ("boxcar", "triangle")
+    for name in ("rlif", "wide")
 }

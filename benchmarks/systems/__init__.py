@@ -27,10 +27,13 @@ class System:
     devices: tuple[str, ...] = ("cpu", "cuda")
     variants_apart: tuple[type[Workload], ...] = (Delayed, Convolutional)
     """The kinds of workload on which each variant is built in a task of its own."""
+    any_surrogate: bool = False
 
     def refusal(self, workload: Workload, device: str) -> str | None:
         if type(workload) not in self.kinds:
             return self.otherwise
+        if isinstance(workload, Lif) and workload.is_compact and not self.any_surrogate:
+            return "has no script for this surrogate"
         if device not in self.devices:
             return f"does not run on {device}"
         return None if find_spec(self.package) else "not installed"
@@ -42,11 +45,12 @@ class System:
 _NO_NEURON = "has no such neuron; one written by hand is the PyTorch loop"
 
 SYSTEMS = {
-    "pytorch": System("PyTorch loop", "pytorch_loop", "torch"),  # first, so that the others are checked against it
-    OURS: System("snnfuse", "ours", "snn", (*_DENSE, Delayed, Convolutional)),
+    # The PyTorch loop is first, so that the others are checked against it.
+    "pytorch": System("PyTorch loop", "pytorch_loop", "torch", any_surrogate=True),
+    OURS: System("snnfuse", "ours", "snn", (*_DENSE, Delayed, Convolutional), any_surrogate=True),
     "dcls": System("DCLS", "dcls_delays", "DCLS", (Delayed,)),
     "fourier": System("PyTorch", "pytorch_fourier", "torch", (Delayed,)),
-    "jax": System("JAX scan", "jax_scan", "jax", (*_DENSE, Delayed), variants_apart=(Workload,)),
+    "jax": System("JAX scan", "jax_scan", "jax", (*_DENSE, Delayed), variants_apart=(Workload,), any_surrogate=True),
     "spikingjelly": System("SpikingJelly", "spikingjelly_lif", "spikingjelly", (Lif, Convolutional), _NO_NEURON),
     "snntorch": System("snnTorch", "snntorch_leaky", "snntorch", (Lif, Convolutional), _NO_NEURON),
     "brian2": System(
@@ -81,6 +85,7 @@ def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[s
     if system == OURS:
         train, gpu = mode == "train", device == "cuda"
         applies = {"": True, "float32": workload.density, "serial": train and gpu, "graph": gpu}
+        applies["bfloat16"] = train and not gpu and workload.name.startswith(("rlif", "wide", "adaptive"))
         return tuple(variant for variant in applies if applies[variant])
     if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values

@@ -13,7 +13,7 @@ from jax import Array
 from benchmarks.layers.workloads import Delayed
 from benchmarks.runner import Outcome, Runner
 from benchmarks.systems import fourier
-from benchmarks.workloads import SLOPE, Adaptive, Balanced, Cell, Lif, Ping, Workload
+from benchmarks.workloads import DERIVATIVES, SLOPE, Adaptive, Balanced, Cell, Lif, Ping, Workload
 
 jax.config.update("jax_default_matmul_precision", "highest")
 if not jax.config.jax_compilation_cache_dir:
@@ -22,14 +22,14 @@ if not jax.config.jax_compilation_cache_dir:
 Weights = dict[str, Array]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _spike(u: Array, slope: float) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _spike(u: Array, slope: float, surrogate: str = Lif.surrogate) -> Array:
     return (u >= 0).astype(u.dtype)
 
 
 @_spike.defjvp
-def _spike_jvp(slope: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    return _spike(primals[0], slope), tangents[0] * (slope / (1 + slope * jnp.abs(primals[0])) ** 2)
+def _spike_jvp(slope: float, surrogate: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _spike(primals[0], slope, surrogate), tangents[0] * DERIVATIVES[surrogate](primals[0], slope)
 
 
 def _cross_entropy(logits: Array, labels: Array) -> Array:
@@ -59,7 +59,7 @@ def _layer(workload: Lif, scan: Callable, weights: Weights, i: int, drives: Arra
         s, v, a, count = state
         u = v_decay * v + (drive + s @ weights[f"rec{i}"] if workload.recurrent else drive)
         excess = u - (1 + a_decay * a if adaptive else 1)
-        s = _spike(excess, SLOPE)
+        s = _spike(excess, SLOPE, workload.surrogate)
         a = a_decay * a + Adaptive.increment * s if adaptive else None
         state = s if workload.recurrent else None, jnp.where(excess >= 0, 0.0, u), a, count + s if last else None
         return state, None if last else s

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -13,6 +14,8 @@ from benchmarks.layers.workloads import Convolutional, Delayed
 from benchmarks.runner import Outcome, Runner
 from benchmarks.torch_runner import TorchRunner, data
 from benchmarks.workloads import SLOPE, Adaptive, Balanced, Circuit, Lif, Ping, Workload
+
+_SURROGATES = {"fast sigmoid": snn.FastSigmoid(slope=SLOPE), "boxcar": snn.Boxcar(), "triangle": snn.Triangle()}
 
 
 def lif_neuron(workload: Lif) -> snn.Neuron:
@@ -124,7 +127,7 @@ def _without_buffers(model: nn.Module) -> nn.Module:
 
 class OurRunner(TorchRunner):
     """Spikes arrive as bool or, in the variant "float32", as floats. The variant "serial" runs the backward pass on
-    the calling thread, as `snn.value_and_grad` does, and "graph" is captured."""
+    the calling thread, as `snn.value_and_grad` does, "graph" is captured, and "bfloat16" runs under autocast."""
 
     def __init__(
         self,
@@ -137,7 +140,8 @@ class OurRunner(TorchRunner):
         neuron: snn.Neuron | None = None,
     ) -> None:
         net, ids = network(workload, neuron)
-        self.model = snn.Model(snn.compile(net), backend=backend, surrogate=snn.FastSigmoid(slope=SLOPE)).to(device)
+        surrogate = _SURROGATES[workload.surrogate if isinstance(workload, Lif) else Lif.surrogate]
+        self.model = snn.Model(snn.compile(net), backend=backend, surrogate=surrogate).to(device)
         x = torch.from_numpy(workload.x).to(device)
         self.workload, self.inputs = workload, {"x": x.float() if variant == "float32" else x}
         self.variant = variant
@@ -155,7 +159,8 @@ class OurRunner(TorchRunner):
         if isinstance(self.workload, Balanced):
             counts = self.model(self.inputs, count=("E", "I")).counts
             return torch.cat([counts["E"], counts["I"]], 1).mean() / self.workload.seconds
-        return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
+        with torch.autocast(self.labels.device.type, torch.bfloat16) if self.variant == "bfloat16" else nullcontext():
+            return cross_entropy(self.model(self.inputs).outputs["logits"], self.labels)
 
     def peak_bytes(self) -> int | None:
         self.model = _without_buffers(self.model)

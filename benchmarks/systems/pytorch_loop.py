@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.runner import Runner
 from benchmarks.torch_runner import TorchRunner, data
-from benchmarks.workloads import SLOPE, Adaptive, Array, Balanced, Cell, Lif, Ping, Workload
+from benchmarks.workloads import DERIVATIVES, SLOPE, Adaptive, Array, Balanced, Cell, Lif, Ping, Workload
 
 Weights = Mapping[str, Tensor]
 Wrap = Callable[[Callable], Callable]
@@ -42,27 +42,27 @@ def _start(like: Tensor, value: float = 0.0) -> Tensor:
 
 class _Spike(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, u: Tensor, slope: float) -> Tensor:
+    def forward(ctx: Any, u: Tensor, slope: float, surrogate: str) -> Tensor:
         ctx.save_for_backward(u)
-        ctx.slope = slope
+        ctx.slope, ctx.surrogate = slope, surrogate
         return (u >= 0).to(u.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (u,) = ctx.saved_tensors
-        return gradient * ctx.slope / (1 + ctx.slope * u.abs()) ** 2, None
+        return gradient * DERIVATIVES[ctx.surrogate](u, ctx.slope), None, None
 
 
-def _lif(drive: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _lif(drive: Tensor, v: Tensor, surrogate: str = Lif.surrogate) -> tuple[Tensor, Tensor]:
     u = Lif.decay * v + drive
-    return _Spike.apply(u - 1, SLOPE), torch.where(u >= 1, 0.0, u)
+    return _Spike.apply(u - 1, SLOPE, surrogate), torch.where(u >= 1, 0.0, u)
 
 
 def _adaptive(drive: Tensor, v: Tensor, a: Tensor, v_decay: Tensor, a_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     u = v_decay * v + drive
     a = a_decay * a
     excess = u - (1 + a)
-    s = _Spike.apply(excess, SLOPE)
+    s = _Spike.apply(excess, SLOPE, Lif.surrogate)
     return s, torch.where(excess >= 0, 0.0, u), a + Adaptive.increment * s
 
 
@@ -75,7 +75,7 @@ def _conductance(cell: Cell, dt: float, v: Tensor, held: Tensor, ge: Tensor, gi:
     u = (v + change).clamp(min=cell.floor)
     free = held == 0
     fired = free & (u >= cell.threshold)
-    s = _Spike.apply(u - cell.threshold, SLOPE) * free
+    s = _Spike.apply(u - cell.threshold, SLOPE, Lif.surrogate) * free
     return s, torch.where(fired | ~free, cell.rest, u), torch.where(fired, cell.held_steps, (held - 1).clamp(min=0))
 
 
@@ -135,7 +135,8 @@ def _ping_loss(workload: Ping, weights: Weights, wrap: Wrap) -> Loss:
         sent = s_e @ from_e
         p = leak * v_out + (1 - leak) / dt * sent[:, n_i:]
         gi_e, ge_i = gaba * gi_e + s_i @ from_i, ampa * ge_i + sent[:, :n_i]
-        return v_e, held_e, ge_e, gi_e, v_i, held_i, ge_i, p - _Spike.apply(p - 1, slope), total + p
+        lowered = p - _Spike.apply(p - 1, slope, Lif.surrogate)
+        return v_e, held_e, ge_e, gi_e, v_i, held_i, ge_i, lowered, total + p
 
     def loss() -> Tensor:
         e, i, out = (x.new_zeros(workload.batch, size) for size in (workload.n_e, n_i, workload.classes))
@@ -197,5 +198,5 @@ def build(workload: Workload, mode: str, device: str, variant: str) -> Runner:
 
         loss = layered_loss(workload, weights, stepped_layer(_adaptive, weights, wrap, 2, decays))
     else:
-        loss = layered_loss(workload, weights, stepped_layer(_lif, weights, wrap))
+        loss = layered_loss(workload, weights, stepped_layer(_lif, weights, wrap, 1, lambda i: [workload.surrogate]))
     return TorchRunner(loss, weights, mode, graph=True, note=f"{variant or 'compiled'} step")
