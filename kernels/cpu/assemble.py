@@ -130,8 +130,8 @@ class Assembly:
         """Whether the phase that is being written must wait for the other strips."""
         self._planes: dict[object, int] = {}
         hoisted = {product.target for stage in stages for product in stage.before}
-        self._one_step = {buffer for buffer in own if buffer.holds is Holds.DRIVE and buffer not in hoisted}
-        """The drives that are read as soon as they are written."""
+        self._one_step = {b for b in own if b.holds in (Holds.DRIVE, Holds.D_SIGNAL) and b not in hoisted}
+        """The drives and signals' gradients that are read as soon as they are written."""
         if prologue:
             self._prologue(stages)
         else:

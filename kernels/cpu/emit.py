@@ -8,10 +8,16 @@ from typing import Any
 from numba import types
 
 from snn.kernels.cache import c_function, generated_module
-from snn.kernels.fused.passes import Buffer, Update
+from snn.kernels.fused.passes import Buffer, Holds, Update, View
 from snn.kernels.tracing.expression import spell
 
 _STORES = {32: "simd.store(p{} + j, {})", 8: "simd.store_spikes(p{} + k, {})", 1: "simd.store_bits(p{} + (k >> 3), {})"}
+_ROW = "simd.row_address(addresses + {0}, strides + {0}, {1})"
+_AHEAD_ROWS = 4
+
+
+def _is_tape(view: View | None) -> bool:
+    return view is not None and view.buffer.holds is Holds.TAPE
 
 
 def update_source(update: Update, cell_bits: Mapping[Buffer, int]) -> str:
@@ -28,12 +34,20 @@ def update_source(update: Update, cell_bits: Mapping[Buffer, int]) -> str:
     ]
     for i, (node, view) in enumerate(zip(rule.emits, update.emits, strict=True), len(reads)):
         lines.append(_STORES[cell_bits.get(view.buffer, 32)].format(i, names[node]))
+    # The tape is in main memory, so each row asks for one that comes a little later. A tile's steps follow each other
+    # there without a gap, and the backward pass visits them last first.
+    taped = [(i, "earlier") for i, view in enumerate(update.feeds, len(rule.carry)) if _is_tape(view)]
+    taped += [(i, "later") for i, view in enumerate(update.emits, len(reads)) if _is_tape(view)]
+    lines += [f"simd.prefetch(q{i} + j)" for i, _ in taped]
     return "\n".join(
         [
             "from snn.kernels.cpu import simd",
             "def update(addresses, strides, samples, cells):",
             "    for b in range(samples):",
-            *(f"        p{i} = simd.row_address(addresses + {8 * i}, strides + {8 * i}, b)" for i in views),
+            f"        later = b + min({_AHEAD_ROWS}, samples)",
+            "        earlier = later if later < samples else later - 2 * samples",
+            *(f"        p{i} = {_ROW.format(8 * i, 'b')}" for i in views),
+            *(f"        q{i} = {_ROW.format(8 * i, row)}" for i, row in taped),
             *(f"        c{i} = simd.load(p{i})" for i in shared),
             "        for k in range(0, cells, 16):",
             "            j = 4 * k",

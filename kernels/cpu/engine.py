@@ -13,6 +13,7 @@ from snn.kernels.cpu import memory, spikes
 from snn.kernels.cpu.assemble import Assembly, CpuHolds, Limits, image_limits
 from snn.kernels.cpu.division import Division, divide, strips_for
 from snn.kernels.cpu.emit import update_source
+from snn.kernels.cpu.gating import with_gates
 from snn.kernels.cpu.links import FAST_FORMS
 from snn.kernels.cpu.links.base import CpuLink, Routine
 from snn.kernels.cpu.machine import STRIP_BYTES
@@ -34,6 +35,7 @@ _SIGNALS_SHARE = 3  # longer chunks run no faster, so signals get only a third o
 
 _fast_links: WeakKeyDictionary[Program, dict[Name, CpuLink]] = WeakKeyDictionary()
 _bit_signals: WeakKeyDictionary[Program, frozenset[Name] | None] = WeakKeyDictionary()
+_gated_passes: WeakKeyDictionary[Pass, dict[frozenset[Name], Pass]] = WeakKeyDictionary()
 _divisions: WeakKeyDictionary[Pass, dict[tuple[object, ...], Division]] = WeakKeyDictionary()
 
 
@@ -83,7 +85,7 @@ class CpuEngine(Engine):
         return _bit_signals[self.program]
 
     def _cell_bits(self, work: Pass) -> dict[Buffer, int]:
-        return {buffer: 1 if buffer.name in (self._bits or ()) else 8 for buffer in work.binary}
+        return {b: 1 if b.holds is Holds.SIGNAL and b.name in (self._bits or ()) else 8 for b in work.binary}
 
     def signal_row(self, signal: Name, binary: bool) -> tuple[int, torch.dtype]:
         if binary and signal in (self._bits or ()):
@@ -118,6 +120,7 @@ class CpuEngine(Engine):
         return [update_source(update, self._cell_bits(work)) for update in stage.updates]
 
     def run(self, work: Pass, buffers: Buffers, start: int, stop: int) -> None:
+        work = self._gated(work)
         division = self._divide(work)
         buffers = buffers | {buffer: self.whole_chunk(work, buffer, stop - start) for buffer in division.shared}
         if division.prologue and not work.backward and start != self._rings_ready_for:
@@ -193,7 +196,16 @@ class CpuEngine(Engine):
         if not work.backward:
             return self._links[name].product()
         steps_at_once = 1 if name in self.program.recurrent else self.steps
-        return self._links[name].transpose(ceil_div(self.batch, self._slices) * steps_at_once)
+        routine = self._links[name].transpose(ceil_div(self.batch, self._slices) * steps_at_once)
+        return routine and self._links[name].cheaper_transpose(routine, operation.target in work.gated, self.bfloat16)
+
+    def _gated(self, work: Pass) -> Pass:
+        """The pass, with the gates that its routines read."""
+        operations = work.link_operations if work.gated else ()
+        links = frozenset(op.name for op in operations if (routine := self._routine(work, op)) and routine.gated)
+        if links and links not in _gated_passes.setdefault(work, {}):
+            _gated_passes[work][links] = with_gates(work, links)
+        return _gated_passes[work][links] if links else work
 
     def _divide(self, work: Pass) -> Division:
         choice = [self._routine(work, operation) for operation in work.link_operations]

@@ -1,6 +1,6 @@
 """Writes LLVM instructions on vectors of 16 floats, and makes Numba functions of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -45,9 +45,14 @@ def constant(value: float, kind: Any = FLOAT_LANES) -> Any:
     return ir.Constant(kind, [value] * kind.count)
 
 
-def splat(builder: Any, x: Any) -> Any:
-    first = builder.insert_element(constant(0.0), x, I32(0))
-    return builder.shuffle_vector(first, first, constant(0, INT_LANES))
+def lanes(builder: Any, a: Any, b: Any, places: Sequence[int]) -> Any:
+    """A vector of the chosen elements of `a` followed by `b`."""
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(places)), list(places)))
+
+
+def splat(builder: Any, x: Any, kind: Any = FLOAT_LANES) -> Any:
+    first = builder.insert_element(ir.Constant(kind, None), x, I32(0))
+    return lanes(builder, first, first, [0] * kind.count)
 
 
 def load(builder: Any, address: Any, kind: Any = FLOAT_LANES) -> Any:
@@ -70,3 +75,15 @@ def broadcast(builder: Any, address: Any) -> Any:
 def prefetch(builder: Any, address: Any) -> None:
     """Into the L1 cache. Any address is safe."""
     llvm(builder, "prefetch.p0", ir.VoidType(), builder.inttoptr(address, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+
+def round_to_pairs(builder: Any, low: Any, high: Any) -> Any:
+    """32 floats, rounded to bfloat16, two in each lane of one vector. It needs `HAS_BFLOAT16`."""
+    halves = llvm(builder, "x86.avx512bf16.cvtne2ps2bf16.512", ir.VectorType(ir.IntType(16), 2 * LANES), high, low)
+    return builder.bitcast(halves, FLOAT_LANES)
+
+
+def add_pair_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """`total` plus both products of each lane's bfloat16 pairs, in float32. It needs `HAS_BFLOAT16`."""
+    pairs = (builder.bitcast(x, INT_LANES) for x in (a, b))
+    return llvm(builder, "x86.avx512bf16.dpbf16ps.512", FLOAT_LANES, total, *pairs)

@@ -7,8 +7,11 @@ from numba import uint64
 
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
+from snn.kernels.cpu.processor import HAS_BYTE_COMPRESS
 from snn.kernels.cpu.records import BITS, BOOLEANS, FLOATS
 from snn.kernels.cpu.simd import load, splat, store
+
+_AHEAD_ROWS = 8  # inputs come from main memory, so each row is asked for this long before it is read
 
 
 @inlined
@@ -44,24 +47,42 @@ def nonzero_bits(row: int, k: int, sources: int, element: int) -> int:
     return bits
 
 
-@internal
-def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, limit: int) -> bool:
-    """Lists the nonzero entries of `count` rows, in `lists.index` and `lists.value`. Gives up past `limit`.
-
-    Row `r` has the events before `lists.ends[r]`.
-
-    Booleans get no `value`. Spikes are random, so a branch on them is mispredicted. Neither pass has one: the first
-    keeps the nonzero words of bits, and the second takes one bit from them at each turn.
-    """
-    index, value, ends, words, firsts = lists.index, lists.value, lists.ends, lists.terms, lists.firsts
-    total, n = 0, uint64(0)
+@inlined
+def _list_by_compressing(lists: Any, rows: Any, count: int, sources: int, element: int, limit: int) -> bool:
+    """One instruction lists the places of up to 8 events in a word of bits."""
+    index, total, size = lists.index.ctypes.data, 0, max(element, 1)
     for r in range(count):
+        row, later = rows[r], rows[min(r + _AHEAD_ROWS, count - 1)]
         for k in range(0, sources, 64):
-            bits = nonzero_bits(rows[r], k, sources, element)
+            simd.prefetch(later + k * size)
+            bits = nonzero_bits(row, k, sources, element)
+            simd.list_bits(index + 8 * total, bits, k)
+            end = total + simd.count_bits(bits)
+            while total + 8 < end:
+                total += 8
+                bits &= -2 << (simd.read_word(index + 8 * total - 8) - k)
+                simd.list_bits(index + 8 * total, bits, k)
+            total = end
+        lists.ends[r] = total
+        if total > limit:
+            return False
+    return True
+
+
+@inlined
+def _list_bit_by_bit(lists: Any, rows: Any, count: int, sources: int, element: int, limit: int) -> bool:
+    """The first pass keeps the nonzero words of bits, and the second takes one bit from them at each turn."""
+    index, words, firsts = lists.index, lists.terms, lists.firsts
+    total, n, size = 0, uint64(0), max(element, 1)
+    for r in range(count):
+        row, later = rows[r], rows[min(r + _AHEAD_ROWS, count - 1)]
+        for k in range(0, sources, 64):
+            simd.prefetch(later + k * size)
+            bits = nonzero_bits(row, k, sources, element)
             words[n], firsts[n] = bits, k
             n += uint64(bits != 0)
             total += simd.count_bits(bits)
-        ends[r] = total
+        lists.ends[r] = total
         if total > limit:
             return False
     n, bits = uint64(0), words[0]
@@ -71,6 +92,22 @@ def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, l
         bits &= bits - 1
         n += uint64(bits == 0)
         bits = simd.or_else(bits, following)
+    return True
+
+
+_list_events = _list_by_compressing if HAS_BYTE_COMPRESS else _list_bit_by_bit
+
+
+@internal
+def find_events(lists: Any, rows: Any, count: int, sources: int, element: int, limit: int) -> bool:
+    """Lists the nonzero entries of `count` rows, in `lists.index` and `lists.value`. Gives up past `limit`.
+
+    Row `r` has the events before `lists.ends[r]`. Booleans get no `value`. `lists.index` needs 8 entries to spare.
+    Spikes are random, so a branch on each of them would be mispredicted, and neither way of listing them has one.
+    """
+    if not _list_events(lists, rows, count, sources, element, limit):
+        return False
+    index, value, ends = lists.index, lists.value, lists.ends
     if element != BOOLEANS:
         for r in range(count):
             for e in range(uint64(ends[r - 1] if r else 0), uint64(ends[r])):

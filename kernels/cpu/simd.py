@@ -89,6 +89,15 @@ def _nonzero(element: Any, count: int) -> Any:
     return define(types.int64, (types.int64,), build)
 
 
+def _list_bits(builder: Any, address: Any, bits: Any, first: Any) -> None:
+    """Writes `first` plus the place of each of the lowest 8 set bits, as 8 words. It needs `HAS_BYTE_COMPRESS`."""
+    kind, words = ir.VectorType(I8, 64), ir.VectorType(I64, 8)
+    places, chosen = ir.Constant(kind, list(range(64))), builder.bitcast(bits, ir.VectorType(ir.IntType(1), 64))
+    packed = llvm(builder, "x86.avx512.mask.compress.v64i8", kind, places, places, chosen)
+    lowest = builder.zext(write.lanes(builder, packed, packed, range(8)), words)
+    write.store(builder, address, builder.add(lowest, write.splat(builder, first, words)))
+
+
 def _transpose(builder: Any, targets: Any, sources: Any) -> None:
     """8 x 8 floats, given the addresses of their rows, by three perfect shuffles."""
     rows = [write.load(builder, at, ir.VectorType(ir.FloatType(), 8)) for at in cgutils.unpack_tuple(builder, sources)]
@@ -149,6 +158,7 @@ exp, expm1 = (define(FLOAT_VECTOR, (FLOAT_VECTOR,), build) for build in (_exp, _
 invert = define(MASK, (MASK,), lambda builder, x: builder.not_(x))
 where = define(FLOAT_VECTOR, (MASK, FLOAT_VECTOR, FLOAT_VECTOR), lambda builder, *args: builder.select(*args))
 fma = define(FLOAT_VECTOR, (FLOAT_VECTOR,) * 3, lambda builder, *args: write.math(builder, "fmuladd", *args))
+round_to_pairs = define(FLOAT_VECTOR, (FLOAT_VECTOR,) * 2, write.round_to_pairs)
 splat = define(FLOAT_VECTOR, (types.float32,), write.splat)
 
 load = define(FLOAT_VECTOR, (_ADDRESS,), write.load)
@@ -182,6 +192,7 @@ pause = define(types.void, (types.int64,), lambda b, _: _X86 and llvm(b, "x86.ss
 
 bytes16, bytes64, floats16, floats64 = (_nonzero(element, count) for element in (I8, I32) for count in (16, 64))
 words8 = _nonzero(I64, 8)
+list_bits = define(types.void, (types.int64,) * 3, _list_bits)
 or_else = define(types.int64, (types.int64,) * 2, _or_else)
 count_bits = define(types.int64, (types.int64,), lambda builder, x: builder.ctpop(x))
 lowest_bit = define(types.int64, (types.int64,), lambda builder, x: builder.cttz(x, ir.IntType(1)(0)))

@@ -30,6 +30,8 @@ class Engine(ABC):
     """The buffers of one chunk of a run without gradients."""
     recompute_bytes: int
     """The tape of one chunk that is recomputed."""
+    bfloat16 = False
+    """Whether the backward pass may round the factors of its products to bfloat16, because autocast asks for it."""
 
     def __init__(self, program: Program, weights: Tensors, steps: int, batch: int, device: torch.device) -> None:
         self.program, self.weights, self.steps, self.batch, self.device = program, weights, steps, batch, device

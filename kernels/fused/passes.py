@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from snn.kernels.program import Link, Name
+from snn.kernels.tracing.expression import Node
 from snn.kernels.tracing.pointwise import Pointwise
 
 _ANY_STEPS = 1 << 20  # the shortest delay of a loop that only plastic links without a delay have made
@@ -111,6 +112,11 @@ class Update(NamedTuple):
     weight_updates: tuple[WeightUpdate, ...] = ()
     """They follow the step, in this order, and come before the products of the next."""
 
+    @property
+    def gates(self) -> dict[Buffer, Node]:
+        """For the signals' gradients that a backward update uses only under a condition, that condition."""
+        return {view.buffer: gate for view, gate in zip(self.feeds, self.rule.gates, strict=False) if view and gate}
+
 
 class Stage(NamedTuple):
     """Products over many steps at once, then updates step by step, then weight gradients over many steps."""
@@ -163,6 +169,11 @@ class Pass:
     def emitted(self) -> frozenset[Buffer]:
         """The buffers that the updates write."""
         return frozenset(view.buffer for stage in self.stages for update in stage.updates for view in update.emits)
+
+    @cached_property
+    def gated(self) -> frozenset[Buffer]:
+        """The signals' gradients that have a gate. Where it is shut, any finite value will do."""
+        return frozenset(buffer for stage in self.stages for update in stage.updates for buffer in update.gates)
 
     @cached_property
     def shortest_delay(self) -> int | None:

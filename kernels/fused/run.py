@@ -19,6 +19,10 @@ from snn.kernels.program import Key, Name, Result, Role, Stream, Tensors, fitted
 _READ_TYPES = (torch.bool, torch.uint8, torch.float32)
 
 
+def autocasts_to_bfloat16(device: torch.device) -> bool:
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16
+
+
 @dataclass
 class _Chunk:
     """Steps `[start, stop)`, what they start from, and their tape if it was kept."""
@@ -35,7 +39,14 @@ class _Chunk:
 class FusedScan:
     """One call of a scan. A history that is not given is silence."""
 
-    def __init__(self, schedule: Schedule, engine: type[Engine], arguments: dict[Key, Any], budget: int | None) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        engine: type[Engine],
+        arguments: dict[Key, Any],
+        budget: int | None,
+        bfloat16: bool = False,
+    ) -> None:
         self.schedule, self.program, self.arguments = schedule, schedule.program, arguments
         self.steps, batch, _ = arguments[Role.INPUT, next(iter(self.program.inputs))].shape
         weights = {name: x for (role, name), x in arguments.items() if role is Role.WEIGHT}
@@ -43,6 +54,7 @@ class FusedScan:
         """The plastic links' weights: at first those that were given, and after the run those that it left."""
         device = arguments[Role.STATE, next(iter(self.program.groups))].device
         self.engine = engine(self.program, weights, self.steps, batch, device)
+        self.engine.bfloat16 = bfloat16 or autocasts_to_bfloat16(device)
         self.budget = budget
         self.wanted: tuple[Key, ...] = ()
         self.needs = Needs()

@@ -6,6 +6,7 @@ from functools import cached_property
 import networkx as nx
 
 from snn.kernels.tracing.expression import Node, ancestors
+from snn.kernels.tracing.gates import gate
 from snn.kernels.tracing.trace import Trace
 
 
@@ -18,6 +19,8 @@ class Pointwise:
     rows: tuple[Node, ...]
     next_carry: tuple[Node, ...]
     emits: tuple[Node, ...]
+    gates: tuple[Node | None, ...] = ()
+    """In a backward update, for each signal: the condition on the tape under which its cotangent is used, if any."""
 
 
 class Rules:
@@ -48,8 +51,10 @@ class Rules:
         """
         trace = self._trace
         carry = *_leaves(trace, "d_state", len(trace.states)), *self._totals
-        feeds = *_leaves(trace, "d_signal", len(trace.signals)), *self._kept
-        return Pointwise(carry, feeds, self.forward.rows, self._d_carry, self._d_drives)
+        d_signals = _leaves(trace, "d_signal", len(trace.signals))
+        forward = set(ancestors((*trace.states, *trace.signals)))
+        gates = tuple(gate((*self._d_carry, *self._d_drives), d_signal, forward) for d_signal in d_signals)
+        return Pointwise(carry, (*d_signals, *self._kept), self.forward.rows, self._d_carry, self._d_drives, gates)
 
     @property
     def tape(self) -> int:

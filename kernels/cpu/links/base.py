@@ -31,6 +31,10 @@ class Routine(NamedTuple):
     """Whether a product can do a strip of the cells, as `call.first_cell` and `call.cells` say."""
     hoist: bool = True
     """Whether a product gains from covering many steps at once. If not, it always runs inside the time loop."""
+    gated: bool = False
+    """Whether a transpose reads its gate, whose rows `lists.spare` lists, and may skip the cells where it is shut."""
+    bfloat16: bool = False
+    """Whether it rounds its factors to bfloat16."""
 
 
 def strip_edges(cells: int, strips: int) -> list[int]:
@@ -59,6 +63,10 @@ class CpuLink:
     def transpose(self, rows: int) -> Routine | None:
         """The choice may depend on how many rows a thread has at once, but every choice must give the same bits."""
         return None
+
+    def cheaper_transpose(self, routine: Routine, gated: bool, bfloat16: bool) -> Routine:
+        """What to run in place of `transpose`'s routine if its result has a gate, or if autocast allows bfloat16."""
+        return routine
 
     def weight_gradient(self) -> Routine | None:
         return None

@@ -4,7 +4,6 @@ An event is a source that is not zero. While a product has few, it adds the weig
 GEMM. Both add in ascending order of source, so the choice, which each call of a routine makes anew, changes no bit.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +11,15 @@ from numba.extending import register_jitable
 from torch import Tensor
 
 from snn.kernels.cpu import memory
+from snn.kernels.cpu.links import cheap_transposes
 from snn.kernels.cpu.links.base import CpuLink, Routine
+from snn.kernels.cpu.links.packing import aligned_copy
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, internal
+from snn.kernels.cpu.products import Method
 from snn.kernels.cpu.records import BOOLEANS, FLOATS
 from snn.kernels.cpu.rows import copy_rows, find_events, sort_by_source
-from snn.kernels.cpu.threads import compiled
-from snn.kernels.cpu.transposes import transpose
 from snn.kernels.cpu.workspace import Lists, Needed, open_call, submit
 from snn.kernels.fused.padding import LANES, padded
-from snn.kernels.native import run_native
 
 _DENSE_SHARE = 0.42  # with more nonzero sources than this, GEMM is faster than adding rows, if those are long
 _FINDING = 3  # finding an event takes as long as adding this many vectors
@@ -45,7 +44,7 @@ def _needs(rows: int, sources: int, cells: int) -> Needed:
 def _has_few_events(call: Any, lists: Lists) -> bool:
     """If so, they are now listed, and the task is set up to add a row for each."""
     limit, task = _most_events(call.rows, call.sources, call.cells), lists.task[0]
-    task.depth, task.ends = 0, lists.ends.ctypes.data
+    task.method, task.ends = Method.EVENTS, lists.ends.ctypes.data
     task.value = (call.element != BOOLEANS) * lists.value.ctypes.data
     return find_events(lists, lists.sources, call.rows, call.sources, call.element, limit)
 
@@ -68,6 +67,7 @@ def _multiply(call: Any, lists: Lists, try_events: bool) -> None:
             lists.terms[e] = lists.index[e] * pitch
         submit(call, lists, lists.targets, count, lists.terms.ctypes.data, events)
         return
+    task.method = Method.GEMM
     task.depth, task.a_step, task.b_row, task.b_strip = sources, 4, call.weight_stride, VECTOR
     if element != FLOATS:
         pitch = ((sources + 15) // 16 | 1) * VECTOR
@@ -103,6 +103,7 @@ def _weight_gradient(address: int) -> None:
         return
     # Both operands are read down a strip of columns, so each strip is made contiguous.
     strip, row = (count | 1) * VECTOR, np.int64(VECTOR)
+    task.method = Method.GEMM
     task.depth, task.a_step, task.b_row, task.b_strip = count, row, row, strip
     task.b = lists.room + (sources + 15) // 16 * strip
     _pack(lists.sources, count, sources, call.element, lists.room, row, strip, lists.spare)
@@ -124,10 +125,15 @@ class CpuDense(CpuLink):
     def transpose(self, rows: int) -> Routine:
         return TRANSPOSE
 
+    def cheaper_transpose(self, routine: Routine, gated: bool, bfloat16: bool) -> Routine:
+        return (routine is TRANSPOSE and cheap_transposes.choose(self.cells, gated, bfloat16)) or routine
+
     def weight_gradient(self) -> Routine:
         return WEIGHT_GRADIENT
 
     def packed_weight(self, routine: Routine, weight: Tensor, rows: int) -> Tensor:
+        if routine.gated or routine.bfloat16:
+            return cheap_transposes.packed_weight(routine, weight)
         if routine is PRODUCT and _can_read_in_place(weight, rows):
             return weight
         return aligned_copy(weight, transposed=routine is TRANSPOSE)
@@ -137,18 +143,6 @@ class CpuDense(CpuLink):
 
     def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
         return super().gradient(sums[:, :, : self.cells], weight)
-
-
-def aligned_copy(weight: Tensor, *, transposed: bool) -> Tensor:
-    """The matrix or its transpose, with each row starting on a cache line, and padded."""
-    rows, columns = weight.shape[:: -1 if transposed else 1]
-    copy = memory.empty(rows, memory.odd_pitch(columns))[:, :columns]
-    if transposed and min(rows, columns) >= 8:  # several times as fast as PyTorch's copy
-        source = weight.contiguous()
-        arguments = copy.data_ptr(), 4 * copy.stride(0), source.data_ptr(), columns, rows
-        run_native(partial(compiled(transpose, 5).ctypes, *arguments), (copy, source))
-        return copy
-    return copy.copy_(weight.T if transposed else weight)
 
 
 def _can_read_in_place(weight: Tensor, rows: int) -> bool:

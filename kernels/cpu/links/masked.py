@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snn.kernels.cpu.links import cheap_transposes
 from snn.kernels.cpu.links.base import Routine
-from snn.kernels.cpu.links.dense import PRODUCT, TRANSPOSE, CpuDense, aligned_copy
+from snn.kernels.cpu.links.dense import PRODUCT, TRANSPOSE, CpuDense
+from snn.kernels.cpu.links.packing import aligned_copy
 from snn.kernels.cpu.links.sparse import CpuSparse
 from snn.kernels.links import Masked, Sparse
 from snn.kernels.links.sparse import index_type
@@ -58,6 +60,8 @@ class CpuMasked(CpuDense):
             return self._clear_(aligned_copy(weight, transposed=False))
         if routine is TRANSPOSE:
             return self._clear_(aligned_copy(weight, transposed=True).T).T
+        if routine.gated or routine.bfloat16:
+            return cheap_transposes.packed_weight(routine, self._clear_(aligned_copy(weight, transposed=False)))
         return self._sparse.packed_weight(routine, weight, rows)
 
     def gradient_sums(self, slices: int) -> Tensor:
