@@ -2,9 +2,9 @@
 
     python benchmarks/lightning_epoch.py [--mnist mnist_5k.csv.gz] [--nmnist nmnist_1100.zip] [--device cuda]
 
-They are MNIST with 256 cells at batch 64, and N-MNIST as its recipe has it. Without a source, data like it is generated.
-The Lightning epoch includes loading, encoding, augmentation, the optimiser, metrics, logging and the checkpoints; it has
-no validation split. The bare passes get that epoch's spikes, already encoded, augmented and on the device. The two
+They are MNIST with 256 cells at batch 64, and N-MNIST as its recipe has it. Without a source, the data is generated.
+The Lightning epoch includes loading, encoding, augmentation, the optimiser, metrics, logging and the checkpoints; it
+has no validation split. The bare passes get that epoch's spikes, already encoded, augmented and on the device. The two
 alternate, on the same weights, and the first epoch, which compiles, is left out.
 """
 
@@ -61,18 +61,25 @@ def now(device: torch.device) -> float:
 
 
 class Stopwatch(Callback):
-    """Times everything from one epoch's start to the next one's, and runs the bare passes in between."""
+    """Runs the bare passes at the end of each epoch, and times all that lies between them.
+
+    That is before the epoch's checkpoint is saved, and after the previous one is in place. No writing can therefore
+    slow the bare passes, or hide behind them.
+    """
 
     def __init__(self, data: SnapshotFolder) -> None:
         self.data, self.started = data, 0.0
         self.epochs: list[float] = []
         self.bare: list[float] = []
 
-    def on_train_epoch_start(self, trainer: Trainer, module: SpikingModule) -> None:
-        if self.started:
-            self.epochs.append(now(module.device) - self.started)
+    def on_train_start(self, trainer: Trainer, module: SpikingModule) -> None:
+        self.started = now(module.device)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: SpikingModule) -> None:
+        self.epochs.append(now(module.device) - self.started)
         samples, size = self.data.samples["train"], self.data.batch_size
         positions, seconds = np.arange(len(samples)), 0.0
+        module.model.zero_grad()
         for first in range(0, len(samples), 16 * size):  # sixteen batches at a time, to bound the memory
             starts = range(first, min(first + 16 * size, len(samples)), size)
             drawn = (samples.batch(positions[i : i + size], epoch=trainer.current_epoch, augment=True) for i in starts)
@@ -85,9 +92,6 @@ class Stopwatch(Callback):
             seconds += now(module.device) - start
         self.bare.append(seconds)
         self.started = now(module.device)
-
-    def on_train_end(self, trainer: Trainer, module: SpikingModule) -> None:
-        self.epochs.append(now(module.device) - self.started)
 
 
 def measure(name: str, source: Path | None, args: argparse.Namespace) -> None:

@@ -1,7 +1,9 @@
 """Cuts samples into batches, as a pure function of the seed and the epoch, and shares each between processes."""
 
 import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,6 +57,8 @@ class Share:
         self.processes = processes
 
     def to(self, device: torch.device, **_: Any) -> "Share":
+        if device.type == "cpu":  # The loader has made the spikes.
+            return self
         return Share(self.batch.to(device), self.samples, self.weight, self.processes)
 
     def batch_mean(self, values: Tensor) -> Tensor:
@@ -79,10 +83,12 @@ class _Request(NamedTuple):
 class _Encode(Dataset):
     source: Samples
     augment: bool
+    on_cpu: bool
+    """Whether the model is. A GPU makes its own spikes, from a batch that is still compact."""
 
     def __getitem__(self, request: _Request) -> Share:
         batch = self.source.batch(request.positions, epoch=request.epoch, augment=self.augment)
-        return Share(batch, request.samples, request.weight, request.processes)
+        return Share(batch.to("cpu") if self.on_cpu else batch, request.samples, request.weight, request.processes)
 
 
 @dataclass(frozen=True)
@@ -134,7 +140,10 @@ class Batches(ResumableBatches):
         self, trainer: Trainer, source: Samples, batch_size: int, training: bool, order_seed: int | None, workers: int
     ) -> None:
         self._plan = _Plan(trainer, len(source), batch_size, training, order_seed)
-        self._encode = _Encode(source, training)
+        on_cpu = trainer.strategy.root_device.type == "cpu"
+        self._encode = _Encode(source, training, on_cpu)
+        # A thread pays only if a core is free for it. Otherwise the kernels' own threads share the encoding.
+        self._ahead = on_cpu and torch.get_num_threads() < _cores() // trainer.num_devices
         self._loader: DataLoader | None = None
         if workers:  # spawned: a fork would copy the kernels' thread pool in a broken state
             self._loader = DataLoader(
@@ -151,4 +160,27 @@ class Batches(ResumableBatches):
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Share]:
-        yield from map(self._encode.__getitem__, self._plan) if self._loader is None else self._loader
+        if self._loader is not None:
+            yield from self._loader
+        elif self._ahead:
+            yield from one_ahead(self._encode.__getitem__, self._plan)
+        else:  # Nothing waits for a GPU, so this loading overlaps with the work that is queued there.
+            yield from map(self._encode.__getitem__, self._plan)
+
+
+def _cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def one_ahead(function: Callable[[Any], Share], requests: Iterable[Any]) -> Iterator[Share]:
+    """`map`, with a thread that works on the next request while the caller uses the present result."""
+    with ThreadPoolExecutor(1, "snn-loader") as thread:
+        present = None
+        for request in requests:
+            following = thread.submit(function, request)
+            if present is not None:
+                yield present.result()
+            present = following
+        if present is not None:
+            yield present.result()

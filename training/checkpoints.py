@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import CheckpointIO
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from snn.errors import SnnError
@@ -25,6 +26,21 @@ from snn.training.private import rewind_to_last_update
 INTO_DRAFT = {"into_draft": True}
 """The `storage_options` for a path that is itself a draft, which the caller then puts in place."""
 
+
+class HeldCheckpoint:
+    """The `storage_options` for a checkpoint that is not written yet. It gets a copy, which training cannot change."""
+
+    content: dict[str, Any]
+
+    def hold(self, checkpoint: dict[str, Any]) -> None:
+        live = {name: value for name, value in checkpoint.items() if name != "snnfuse"}  # Our entry is a copy already.
+        self.content = checkpoint | apply_to_collection(live, Tensor, lambda x: x.detach().to("cpu", copy=True))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(value.nbytes for value in self.content["state_dict"].values() if isinstance(value, Tensor))
+
+
 _MAY_DIFFER = (".source.path", ".training_iteration.epochs")
 """A resumed run may read its files from another place, and may run for more epochs."""
 
@@ -36,7 +52,7 @@ def checkpoint_entry(
 
     Under weight averaging, the `averaged` weights are the ones that are scored, and replace the model's own.
     """
-    weights = model.weights() if averaged is None else averaged
+    weights = {name: value.cpu() for name, value in (model.weights() if averaged is None else averaged).items()}
     if broken := [name for name, weight in weights.items() if not math.isfinite(weight.abs().max())]:
         raise NonFiniteError(f"{', '.join(broken)} is not finite; no checkpoint was written")
     return network_entry(model.bundle, weights, protocol, averaged=averaged is not None)
@@ -46,6 +62,9 @@ class SafeCheckpointIO(CheckpointIO):
     """A kill during a save leaves the previous file whole, and a load never unpickles an object."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        if isinstance(storage_options, HeldCheckpoint):
+            storage_options.hold(checkpoint)
+            return
         writing = nullcontext(Path(path)) if storage_options == INTO_DRAFT else atomic_write(path)
         # Given a path in place of an open file, PyTorch would not say why a write failed.
         with writing as draft, draft.open("wb") as file:

@@ -37,23 +37,27 @@ class Guard:
         self._failed, self._zero = like.new_zeros((), dtype=torch.bool), like.new_zeros(())
         self._copy = torch.zeros_like(self._record, device="cpu", pin_memory=like.is_cuda)
         self._arrived = self._copy.numpy()
+        self.is_immediate = like.is_cpu
+        """Whether a bad update is known on the host before its step, so that the device need not drop any."""
 
     def __call__(self, loss: Tensor, optimizer: torch.optim.Optimizer | None = None) -> None:
         """Check and clip the gradients. Call it just before the optimiser's step."""
         present = [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
         gradients = [self._zero if p.grad is None else p.grad for p in self._parameters.values()]
         values = torch.stack([loss.detach(), *norms(gradients)])
-        torch.where(self._failed, self._record, values[:1] if self._overflow_is_skipped else values, out=self._record)
-        self._failed.copy_((self._record * 0).sum())  # Only NaN and infinity leave something other than zero.
-        self._copy.copy_(self._record, non_blocking=True)
+        watched = values[:1] if self._overflow_is_skipped else values
+        if not self.is_immediate:
+            watched = torch.where(self._failed, self._record, watched, out=self._record)
+            self._failed.copy_((watched * 0).sum())  # Only NaN and infinity leave something other than zero.
+        self._copy.copy_(watched, non_blocking=True)
         self.poll()
         if self._max_norm is not None:
             scale_(present, (self._max_norm / (torch.linalg.vector_norm(values[1:]) + 1e-6)).clamp_(max=1))
-        if optimizer is None or self._overflow_is_skipped:
+        if self.is_immediate or optimizer is None or self._overflow_is_skipped:
             return
         if all(group.get("fused") for group in optimizer.param_groups):
             optimizer.found_inf = self._failed.float()  # type: ignore[attr-defined]  # how a GradScaler skips a step
-        elif not self._failed.is_cpu:  # Other optimisers cannot skip a step, but their weights can stay finite.
+        else:  # Other optimisers cannot skip a step, but their weights can stay finite.
             for gradient in present:
                 gradient.masked_fill_(self._failed, 0)
 
@@ -64,7 +68,7 @@ class Guard:
 
     def check(self) -> None:
         """Wait for the device, and raise if any update has been bad. The same one is not reported again."""
-        loss, *sizes = values = self._record.tolist()
+        loss, *sizes = values = (self._copy if self.is_immediate else self._record).tolist()
         if all(map(math.isfinite, values)):
             return
         for tensor in (self._record, self._copy, self._failed):

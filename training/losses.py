@@ -33,7 +33,7 @@ def objective_loss(objective: Objective, output: Tensor, target: Tensor, mask: T
             f"{type(objective).__name__}.loss must return one number, or a tensor that starts with the axes "
             f"{tuple(axes)} of its output; got {getattr(losses, 'shape', losses)}"
         )
-    return losses.mean()
+    return losses.mean() if losses.dim() else losses
 
 
 def predicted_labels(output: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:

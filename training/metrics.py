@@ -20,13 +20,20 @@ class SampleMeans(Metric):
     sums: Tensor
 
     def __init__(self, names: Sequence[str], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(compute_with_cache=False, **kwargs)
         self.names = list(names)
         self.add_state("sums", torch.zeros(len(names) + 1), dist_reduce_fx="sum")
 
     def update(self, totals: Tensor) -> None:
         """Add a sum over samples for each name, followed by the number of those samples."""
         self.sums.add_(totals)
+
+    def add(self, totals: Tensor) -> None:
+        """`update`, without the bookkeeping that only the first one of an epoch needs."""
+        if self.update_called:
+            self.sums.add_(totals)
+        else:
+            self.update(totals)
 
     def restore(self, sums: Tensor, first_process: bool) -> None:
         """Go on from the `sums` of all processes together. One process takes them, so that they count once."""

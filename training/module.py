@@ -196,7 +196,7 @@ class SpikingModule(QuickHooksModule):
         share = self._share(batch)
         with self._annealed(training=False):
             _, totals, predicted = self.scorer(self.model, share, self._seed(-1, index))
-        self._means(stage).update(totals)
+        self._means(stage).add(totals)
         if self.confusion is not None and predicted is not None and predicted.dim() == 1:
             labels = share.batch.targets[self.scorer.classifiers[0].target]
             self.confusion.update(predicted[: share.samples], labels[: share.samples])
@@ -285,7 +285,7 @@ class SpikingModule(QuickHooksModule):
         self._guard(sum(losses[1:], losses[0]), optimizer)
         # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
         if self._counted != self.global_step:  # LBFGS comes here several times in one update.
-            self._means("train_").update(sum(totals[1:], totals[0]))
+            self._means("train_").add(sum(totals[1:], totals[0]))
         self._pending.clear()
         self._counted = self.global_step
 

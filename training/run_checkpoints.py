@@ -10,17 +10,19 @@ from weakref import proxy
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from snn.errors import SnnError
 from snn.storage import read_checkpoint, write_json
 from snn.training import position
 from snn.training.averaging import averages_at_epoch_end
-from snn.training.checkpoints import INTO_DRAFT
+from snn.training.checkpoints import INTO_DRAFT, HeldCheckpoint, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
 from snn.training.history import History, Row
 from snn.training.requeue import Requeue
 from snn.training.run_folder import BEST, LAST, METRICS_FORMAT, REPORTS, RunFolder, write_history
+
+_BACKGROUND_BYTES = 1 << 18  # of weights. Writing fewer is mostly Python, which a second thread cannot overlap
 
 
 class RunCheckpoints(ModelCheckpoint):
@@ -86,6 +88,8 @@ class RunCheckpoints(ModelCheckpoint):
             trainer.should_stop, self._trained = True, False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.is_last_batch:  # Other callbacks may read the previous epoch's files when this one ends.
+            self.files.wait()
         # Nothing is saved ahead of a validation that is due, because a resumed run would skip it.
         if (self.requeue.listening or position.is_stopping(trainer)) and not position.validation_follows(trainer):
             self._between_batches(trainer)
@@ -122,9 +126,12 @@ class RunCheckpoints(ModelCheckpoint):
             self._requeue(trainer)
         stalled = finished and self.history.stalled(trainer.current_epoch + 1)
         trainer.should_stop |= trainer.strategy.reduce_boolean_decision(stalled, all=False)
+        if position.is_stopping(trainer) or trainer.current_epoch + 1 == trainer.max_epochs:
+            self.files.wait()  # Other callbacks may read the final files when training ends.
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning's class would save `last.ckpt` here. It has been saved by now."""
+        """Lightning's class would save `last.ckpt` here. It has been saved by now, or is being written."""
+        self.files.wait()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._publish()
@@ -178,6 +185,7 @@ class RunCheckpoints(ModelCheckpoint):
 
     def _requeue(self, trainer: Trainer) -> None:
         self._save(trainer)
+        self.files.wait()
         self.requeue.hand_over(trainer)
 
     def _save(self, trainer: Trainer, *, best: bool = False, last: bool = True) -> None:
@@ -189,11 +197,23 @@ class RunCheckpoints(ModelCheckpoint):
             trainer.save_checkpoint(self.folder / names[0], weights_only=False)
             self._publish()
             return
-        with self.files.writing(remove=REPORTS) as draft:
-            trainer.save_checkpoint(draft / names[0], weights_only=False, storage_options=INTO_DRAFT)
-            if best and last:
-                shutil.copyfile(draft / BEST, draft / LAST)
-            write_history(draft, self.history.rows)
+        held, rows = HeldCheckpoint(), [dict(row) for row in self.history.rows]
+        trainer.save_checkpoint(self.folder / names[0], weights_only=False, storage_options=held)
+
+        def write() -> None:
+            with self.files.writing(remove=REPORTS) as draft:
+                SafeCheckpointIO().save_checkpoint(held.content, draft / names[0], INTO_DRAFT)
+                if best and last:
+                    shutil.copyfile(draft / BEST, draft / LAST)
+                write_history(draft, rows)
+
+        # Training goes on meanwhile, unless files of these names are yet to exist, or a logger may want to upload them.
+        replaces = self.files.written and all((self.folder / name).exists() for name in names)
+        unread = all(isinstance(logger, TensorBoardLogger | CSVLogger) for logger in trainer.loggers)
+        if replaces and unread and held.weight_bytes >= _BACKGROUND_BYTES:
+            self.files.in_background(write)
+        else:
+            write()
         self._publish()
         for logger in trainer.loggers:
             if best and isinstance(logger, TensorBoardLogger):  # It shows this name beside the hyperparameters.

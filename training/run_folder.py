@@ -1,7 +1,8 @@
 """The folder that a run leaves: checkpoints, the history of its epochs, scores and predictions."""
 
 import csv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class RunFolder:
         self.written = False
         """Whether anything has been put in place under the present claim."""
         self._claim: OutputFolder | None = None
+        self._background: Future[None] | None = None
 
     def output(self, names: Sequence[str], *, overwrite: bool = False, resume: bool = False) -> OutputFolder:
         """A claim on the folder for writing the files `names`."""
@@ -36,10 +38,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, names: Sequence[str], *, overwrite: bool, resume: bool) -> Iterator[None]:
-        """Hold the claim that `writing` uses."""
+        """Hold the claim that `writing` uses, until all is written."""
         with self.output(names, overwrite=overwrite, resume=resume) as self._claim:
             self.written = False
-            yield
+            try:
+                yield
+            finally:
+                self.wait()
 
     def training_names(self, resume: bool) -> list[str]:
         """The files that training takes over. A new run also removes the settings that an earlier one saved."""
@@ -55,6 +60,23 @@ class RunFolder:
                 (draft / name).write_bytes(content)
             yield draft
         self.waiting, self.written = {}, True
+
+    def in_background(self, write: Callable[[], None]) -> None:
+        """Run `write` in a thread. Call `wait` before anything else uses the folder."""
+        thread = ThreadPoolExecutor(1, "snn-checkpoint")
+        self._background = thread.submit(write)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return once the files that are being written are in place, or raise what went wrong with them."""
+        if self._background is not None:
+            try:
+                self._background.result()
+            finally:  # After Ctrl-C the thread still writes, so the next call must wait for it too.
+                self._background = None if self._background.done() else self._background
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_background": None}
 
     def write_report(self, name: str, content: Mapping[str, Any]) -> None:
         """Put one JSON file in place."""

@@ -13,6 +13,7 @@ import lightning.pytorch as lightning
 import torch
 from lightning.pytorch.callbacks import Callback, ProgressBar
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from snn.errors import SnnError
@@ -20,7 +21,7 @@ from snn.execution.spec import resolve_device
 from snn.storage.files import existing_file
 from snn.storage.scratch import naming_full_disk
 from snn.training import private
-from snn.training.checkpoints import INTO_DRAFT, SafeCheckpointIO
+from snn.training.checkpoints import INTO_DRAFT, HeldCheckpoint, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
 from snn.training.predictions import PredictionWriter
 from snn.training.progress import RunProgress
@@ -34,6 +35,15 @@ _NEEDLESS_WARNINGS = (
     "loading a checkpoint outside the 'fit' stage",  # Evaluation needs only the averaged weights, and gets them.
     r"add the following callbacks: \['Timer'\]",  # A run that `max_time` stopped may be resumed without a limit.
 )
+
+
+class _NoProfiler(PassThroughProfiler):
+    """Lightning enters the profiler some forty times an update, and its own idle one makes a generator each time."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
 
 
 class Trainer(lightning.Trainer):
@@ -68,6 +78,7 @@ class Trainer(lightning.Trainer):
         enable_progress_bar: bool = True,
         enable_model_summary: bool = False,
         num_sanity_val_steps: int = 0,
+        profiler: Profiler | str | None = None,
         **kwargs: Any,
     ) -> None:
         self.checkpoints = RunCheckpoints(Path(out_dir), monitor, mode, patience)
@@ -88,6 +99,7 @@ class Trainer(lightning.Trainer):
                 enable_progress_bar=enable_progress_bar,
                 enable_model_summary=enable_model_summary,
                 num_sanity_val_steps=num_sanity_val_steps,
+                profiler=profiler or _NoProfiler(),
                 **kwargs,
             )
         private.check_trainer(self)
@@ -181,7 +193,9 @@ class Trainer(lightning.Trainer):
         self, filepath: str | Path, weights_only: bool | None = None, storage_options: Any = None
     ) -> None:
         """Save a checkpoint. If it replaces the run's `last.ckpt`, the folder's record of its files is kept true."""
-        if not self._writes or Path(filepath).resolve() != self.checkpoints.last_path.resolve():
+        self.checkpoints.files.wait()
+        is_last = Path(filepath).resolve() == self.checkpoints.last_path.resolve()
+        if not self._writes or not is_last or isinstance(storage_options, HeldCheckpoint):
             super().save_checkpoint(filepath, weights_only, storage_options)
             return
         with self.checkpoints.files.output([LAST], resume=True) as folder, folder.writing() as draft:

@@ -120,11 +120,13 @@ class CrossEntropy(Objective, stored_as="cross_entropy"):
         check_number(self, "label_smoothing", 0, 1)
 
     def loss(self, output: Tensor, target: Tensor, mask: Tensor | None) -> Tensor:
-        labels = target.expand(output.shape[:-1])
+        if output.dim() == 2:
+            return functional.cross_entropy(output, target, label_smoothing=self.label_smoothing)
+        labels = target.expand(output.shape[:2])
         losses = functional.cross_entropy(
-            output.flatten(0, -2), labels.flatten(), reduction="none", label_smoothing=self.label_smoothing
+            output.flatten(0, 1), labels.flatten(), reduction="none", label_smoothing=self.label_smoothing
         )
-        return losses.view_as(labels) if labels.dim() > 1 else losses
+        return losses.view_as(labels)
 
 
 class PoissonLikelihood(Objective, stored_as="poisson"):

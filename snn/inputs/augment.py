@@ -3,26 +3,14 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from snn.errors import SnnError
 from snn.inputs import checks
 from snn.inputs.bindings import DatasetSnapshotBinding
 from snn.inputs.draws import DROPOUT, TIME_SHIFT, uniforms
-from snn.inputs.streams import EventStream, PoissonStream, Value
-from snn.kernels.cache import jit
-
-
-@jit
-def _moved(events: np.ndarray, shifts: np.ndarray, kept: np.ndarray, steps: int) -> np.ndarray:
-    out, count = np.empty_like(events), 0
-    offsets, keep = np.repeat(shifts * kept.size, kept.shape[1]), kept.reshape(-1)
-    for event in events:
-        cell = np.uint64(event) % np.uint64(kept.size)
-        out[count] = moved = event + offsets[cell]
-        count += keep[cell] & (moved >= 0) & (moved < steps * kept.size)
-    return out[:count]
+from snn.inputs.sample_events import SampleEvents
+from snn.inputs.streams import AugmentedArray, PoissonStream, Value
 
 
 @dataclass(frozen=True)
@@ -50,6 +38,8 @@ class Augmentation:
 
     def shifts(self, samples: np.ndarray, epoch: int, mask: np.ndarray | None) -> np.ndarray:
         """How many steps later each sample comes. Given their (time, batch) `mask`, each keeps a valid step."""
+        if not self.max_shift_steps:
+            return np.zeros(len(samples), np.int64)
         draws = uniforms(self.seed, epoch, TIME_SHIFT, samples, 1)[:, 0]
         shifts = (draws * (2 * self.max_shift_steps + 1)).astype(np.int64) - self.max_shift_steps
         if mask is None:
@@ -60,16 +50,8 @@ class Augmentation:
     def apply(self, value: Value, samples: np.ndarray, epoch: int, shifts: np.ndarray) -> Value:
         if isinstance(value, PoissonStream):  # it draws only for the channels that could fire
             return replace(value, dropout=(self.seed, self.channel_dropout))
-        steps, _, width = value.shape
-        kept = uniforms(self.seed, epoch, DROPOUT, samples, width) >= self.channel_dropout
-        if isinstance(value, EventStream):
-            return replace(value, events=_moved(value.events, shifts, kept, steps))
-        return shifted(value, torch.from_numpy(shifts)) * torch.from_numpy(kept)
-
-
-def shifted(values: Tensor, shifts: Tensor) -> Tensor:
-    """(time, batch, ...) values, with each sample later by its shift. Zeros fill the steps that it leaves."""
-    steps, batch = values.shape[:2]
-    origin = torch.arange(steps, device=values.device)[:, None] - shifts
-    inside = ((origin >= 0) & (origin < steps)).view(steps, batch, *[1] * (values.dim() - 2))
-    return values[origin % steps, torch.arange(batch, device=values.device)] * inside
+        if isinstance(value, SampleEvents):
+            return replace(value, offsets=value.offsets + shifts, dropout=(self.seed, self.channel_dropout))
+        assert isinstance(value, Tensor)
+        kept = uniforms(self.seed, epoch, DROPOUT, samples, value.shape[2]) >= self.channel_dropout
+        return AugmentedArray(value, shifts, kept, tuple(value.shape))

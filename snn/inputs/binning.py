@@ -9,7 +9,8 @@ import torch
 from snn.errors import SnnError
 from snn.inputs import checks
 from snn.inputs.encoders import Encoder, Request
-from snn.inputs.streams import EventStream, Value
+from snn.inputs.sample_events import SampleEvents, channel_bits
+from snn.inputs.streams import Value
 from snn.kernels.cache import jit
 
 # A time may lie this many steps below the start of a bin and still mean that start. Subtracting a trial's start from
@@ -23,28 +24,16 @@ _ROUNDING = {2: 2.0**-11, 4: 2.0**-23, 8: 2.0**-50}
 
 @jit
 def _cells(
-    sample: np.ndarray, time_ms: np.ndarray, channel: np.ndarray, dt_ms: float, rounding: float, steps: int, width: int
+    sample: np.ndarray, time_ms: np.ndarray, channel: np.ndarray, dt_ms: float, rounding: float, steps: int, bits: int
 ) -> np.ndarray:
-    """Each event's flat index in a (samples, steps, width) array, or -1 if it is past the end."""
+    """Each event's flat index in a (samples, steps, 2 ** bits) array, or -1 if it is past the end."""
     cells = np.empty(len(sample), np.int64)
     for i in range(len(sample)):
         position = time_ms[i] / dt_ms
         nearest = np.rint(position)
         step = nearest if nearest - position <= max(_GRID_TOLERANCE, rounding * position) else nearest - 1
-        cells[i] = (sample[i] * steps + np.int64(step)) * width + channel[i] if step < steps else -1
+        cells[i] = ((sample[i] * steps + np.int64(step)) << bits) + channel[i] if step < steps else -1
     return cells
-
-
-@jit
-def _gather(cells: np.ndarray, starts: np.ndarray, samples: np.ndarray, steps: int, width: int) -> np.ndarray:
-    """The events of `samples`, as flat indices into a (steps, len(samples), width) array."""
-    events, count = np.empty((starts[samples + 1] - starts[samples]).sum(), np.int64), 0
-    for row, sample in enumerate(samples):
-        for cell in cells[starts[sample] : starts[sample + 1]]:
-            step, channel = divmod(np.uint64(cell - sample * steps * width), np.uint64(width))
-            events[count] = (np.int64(step) * len(samples) + row) * width + np.int64(channel)
-            count += 1
-    return events
 
 
 @jit
@@ -86,13 +75,14 @@ class EventBin(Encoder):
         channel = checks.coordinates(f"event_channel of {what}", arrays["channel"], self.width)
         times = _times(f"event_time_ms of {what}", arrays["time_ms"], request.dt_ms)
         checks.equal_lengths(what, {"event_sample": sample, "event_time_ms": times, "event_channel": channel})
-        checks.whole(f"samples * steps * channels of {what}", total * self.steps * self.width, 1, 2**62)
+        checks.whole(f"samples * steps * channels of {what}", total * self.steps * self.width, 1, 2**61)
 
         rounding = _ROUNDING.get(arrays["time_ms"].itemsize, 0.0)
-        self.cells = _cells(sample, times, channel, float(request.dt_ms), rounding, self.steps, self.width)
+        bits = channel_bits(self.width)
+        self.cells = _cells(sample, times, channel, float(request.dt_ms), rounding, self.steps, bits)
         cropped = np.bincount(sample[self.cells < 0], minlength=total)[selected]
         self.cells.sort()
-        self.starts = np.searchsorted(self.cells, np.arange(total + 1) * (self.steps * self.width))
+        self.starts = np.searchsorted(self.cells, np.arange(total + 1) * (self.steps << bits))
         retained = np.diff(self.starts)[selected]
         if (emptied := selected[(cropped > 0) & (retained == 0)]).size:
             raise SnnError(
@@ -119,8 +109,8 @@ class EventBin(Encoder):
             warnings.warn(f"{what}: the last event is at {times.max():g} ms; are the times in seconds?", stacklevel=2)
 
     def encode(self, samples: np.ndarray, epoch: int) -> Value:
-        events = _gather(self.cells, self.starts, samples, self.steps, self.width)
-        return EventStream(events, (self.steps, len(samples), self.width), self.dtype)
+        spans, shape = self.starts[samples[:, None] + np.arange(2)], (self.steps, len(samples), self.width)
+        return SampleEvents(self.cells, spans, -self.steps * samples, samples, epoch, shape, self.dtype)
 
 
 class EventCount(EventBin):

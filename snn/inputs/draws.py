@@ -30,6 +30,15 @@ def _gap_scale(p: np.float32) -> np.float32:
 
 
 @jit
+def sample_keys(seed: int, epoch: int, purpose: int, samples: np.ndarray) -> np.ndarray:
+    """The key of each sample's stream of draws."""
+    keys = np.empty(len(samples), np.uint64)
+    for row in range(len(samples)):
+        keys[row] = _sample_key(seed, epoch, purpose, samples[row])
+    return keys
+
+
+@jit
 def uniforms(seed: int, epoch: int, purpose: int, samples: np.ndarray, width: int) -> np.ndarray:
     """(samples, width) numbers in [0, 1)."""
     out = np.empty((len(samples), width))
@@ -105,3 +114,25 @@ def bernoulli_events(
                     kept += np.uint64(t < end)
                 live, draw = kept, draw + 1
     return events[:count]
+
+
+@jit
+def bernoulli_spikes(
+    out: np.ndarray,
+    chance: np.ndarray,
+    samples: np.ndarray,
+    rows: tuple[int, int],
+    seed: int,
+    epoch: int,
+    dropout: tuple[int, float],
+    start: int,
+) -> None:
+    """The same events, as these rows of `out`. Each is cleared just before it is filled, so that it is in the cache."""
+    flat, room = out.reshape(-1), 0
+    for row in range(rows[0], rows[1]):
+        events = bernoulli_events(chance, samples, (row, row + 1), seed, epoch, dropout, start, start + len(out), room)
+        room = max(room, len(events) * 3 // 2)
+        for step in range(len(out)):
+            out[step, row] = False
+        for event in events:
+            flat[np.uint64(event)] = True

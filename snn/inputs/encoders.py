@@ -11,7 +11,8 @@ import torch
 from snn.errors import SnnError
 from snn.inputs import checks
 from snn.inputs.bindings import DatasetEncoder
-from snn.inputs.streams import EventStream, PoissonStream, Value
+from snn.inputs.sample_events import SampleEvents, channel_bits
+from snn.inputs.streams import PoissonStream, Value
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,11 @@ class Latency(Encoder):
 
     def encode(self, samples: np.ndarray, epoch: int) -> Value:
         features = self.features[samples]
-        cells = np.flatnonzero(features > 0)
-        steps = np.rint((1 - features.reshape(-1)[cells].astype(float)) * (self.steps - 1)).astype(np.int64)
-        return EventStream(steps * features.size + cells, (self.steps, len(samples), features.shape[1]))
+        (batch, width), (rows, channels) = features.shape, np.nonzero(features > 0)
+        steps = np.rint((1 - features[rows, channels].astype(float)) * (self.steps - 1)).astype(np.int64)
+        events = np.sort((rows * self.steps + steps) << channel_bits(width) | channels)
+        spans = np.searchsorted(rows, np.arange(batch)[:, None] + np.arange(2))
+        return SampleEvents(events, spans, -self.steps * np.arange(batch), samples, epoch, (self.steps, batch, width))
 
 
 class PrebinnedSpikes(Encoder):

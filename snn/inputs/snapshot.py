@@ -16,7 +16,7 @@ from snn.errors import SnnError
 from snn.graph import Graph, Input
 from snn.graph.codec import stored_fields
 from snn.inputs import checks
-from snn.inputs.augment import Augmentation, shifted
+from snn.inputs.augment import Augmentation
 from snn.inputs.bindings import DatasetEncoder, DatasetSnapshotBinding, ResolvedDenseInputs, TargetArrayBinding
 from snn.inputs.binning import EventBin, EventCount
 from snn.inputs.encoders import (
@@ -31,8 +31,9 @@ from snn.inputs.encoders import (
 )
 from snn.inputs.protocol import file_source, input_row, make_protocol
 from snn.inputs.resolve import BoundInputs, check_dense_size
-from snn.inputs.streams import PoissonStream, Value, in_shape, whole_tensor
+from snn.inputs.streams import Value, in_shape, shifted, whole_tensor
 from snn.inputs.targets import Target, snapshot_targets, target_row
+from snn.inputs.transfer import send
 from snn.settings import flag
 from snn.storage import array_names, check_format, read_arrays, write_arrays
 
@@ -63,21 +64,18 @@ class Batch:
     """The (time, batch) valid steps, if the snapshot has them."""
 
     def to(self, device: torch.device | str) -> "Batch":
-        """Move to `device`. Spikes travel as coordinates; a large batch stays a stream."""
-
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=tensor.is_cpu)
+        """Move to `device`, where the samples are encoded and augmented. A large batch stays a stream."""
 
         def place(value: Value) -> Value:
             if isinstance(value, Tensor):
-                return move(value)
+                return send(value, device)
             return whole_tensor(value, device) if math.prod(value.shape) <= _EAGER_CELLS else value
 
         return replace(
             self,
             inputs={name: place(value) for name, value in self.inputs.items()},
-            targets={name: move(value) for name, value in self.targets.items()},
-            mask=None if self.mask is None else move(self.mask),
+            targets={name: send(value, device) for name, value in self.targets.items()},
+            mask=None if self.mask is None else send(self.mask, device),
         )
 
 
@@ -116,8 +114,6 @@ class Snapshot:
                 per_step = [name for name, target in self.targets.items() if target.sample_axis == 1]
                 targets |= {name: shifted(targets[name], torch.from_numpy(shifts)) for name in per_step}
                 mask = None if mask is None else shifted(mask, torch.from_numpy(shifts))
-        if isinstance(value, PoissonStream) and math.prod(value.shape) <= _EAGER_CELLS:
-            value = value.draw(0, self.steps)
         inputs: dict[str, Value] = {} if mask is None else dict.fromkeys(self.inputs, mask)
         inputs[self.binding.input_id] = in_shape(value, self.inputs[self.binding.input_id].signal.cell_shape)
         return Batch(inputs, targets, torch.from_numpy(samples), mask)
