@@ -103,17 +103,17 @@ class Profile:
 
     def __repr__(self) -> str:
         header = ["projection", "ACs", "MACs", "dense ops", "zero inputs", "zero weights", "footprint", "energy"]
-        rows = [_row(name, part, f"{part.activation_sparsity:.1%}") for name, part in self.projections.items()]
+        rows = [_row(name, part, _percent(part.activation_sparsity)) for name, part in self.projections.items()]
         lines = [
             f"Means for one sample of {_number(self.steps)} steps, from {self.samples:,} in all",
             "",
             *_table([header, *rows, _row("total", self, "")]),
         ]
         if self.populations:
-            rows = [[k, _number(p.activations), f"{p.activation_sparsity:.1%}"] for k, p in self.populations.items()]
+            rows = [[k, _number(p.activations), _percent(p.activation_sparsity)] for k, p in self.populations.items()]
             total = _number(sum(p.activations for p in self.populations.values()))
             header = ["population", "activations", "activation sparsity"]
-            lines += ["", *_table([header, *rows, ["total", total, f"{self.activation_sparsity:.1%}"]])]
+            lines += ["", *_table([header, *rows, ["total", total, _percent(self.activation_sparsity)]])]
         lines += [
             "",
             f"Energy is that of the synapses, at {self.accumulate_pj:g} pJ for an accumulate (AC) "
@@ -133,7 +133,7 @@ def _row(name: str, part: ProjectionProfile | Profile, zero_inputs: str) -> list
         name if name.isprintable() else repr(name),
         *map(_number, (part.accumulates, part.multiply_accumulates, part.dense_operations)),
         zero_inputs,
-        f"{part.connection_sparsity:.1%}",
+        _percent(part.connection_sparsity),
         _with_unit(part.footprint_bytes, ("B", "kB", "MB", "GB")),
         _with_unit(part.energy_pj, ("pJ", "nJ", "uJ", "mJ", "J")),
     ]
@@ -141,6 +141,11 @@ def _row(name: str, part: ProjectionProfile | Profile, zero_inputs: str) -> list
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _percent(share: float) -> str:
+    """Only a share that is whole shows as 100%, so that a few spikes or connections are not taken for none."""
+    return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
 
 
 def _with_unit(value: float, units: Sequence[str]) -> str:
