@@ -1,15 +1,18 @@
 """Refuses gradients through plastic links, which would ignore how spikes changed the weights."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snn.kernels.program import KernelError, Key, Program, Result, Tensors
+from snn.kernels.program import Key, Program, Result, Tensors
 
 
-def guarding_plastic_links(program: Program, arguments: Mapping[Key, Any], run: Callable[[], Result]) -> Result:
+def guarding_plastic_links(
+    program: Program, arguments: Mapping[Key, Any], run: Callable[[], Result], refusal: type[Exception]
+) -> Result:
     """The result of `run`. If a gradient would pass through a plastic link's target, a backward pass raises.
 
     The forward pass does not, since most callers that leave gradients switched on never ask for any.
@@ -30,7 +33,7 @@ def guarding_plastic_links(program: Program, arguments: Mapping[Key, Any], run: 
     )
 
     def tied(tensors: Tensors) -> Tensors:
-        return {name: _Refusal.apply(x, message, *wanted.values()) for name, x in tensors.items()}
+        return {name: _Refusal.apply(x, partial(refusal, message), *wanted.values()) for name, x in tensors.items()}
 
     state = {name: tuple(tied(dict(enumerate(values))).values()) for name, values in result.state.items()}
     return result._replace(recorded=tied(result.recorded), state=state, history=tied(result.history))
@@ -40,10 +43,10 @@ class _Refusal(torch.autograd.Function):
     """Ties a result to the arguments that it depends on, so that their gradients cannot be silently missing."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, message: str, *_: Tensor) -> Tensor:
-        ctx.message = message
+    def forward(ctx: Any, result: Tensor, error: Callable[[], Exception], *_: Tensor) -> Tensor:
+        ctx.error = error
         return result.detach()
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> None:
-        raise KernelError(ctx.message)
+        raise ctx.error()

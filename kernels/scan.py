@@ -53,6 +53,7 @@ def scan(
     memory_budget: int | None = None,
     progress: Callable[[int], None] | None = None,
     sample_after: Sequence[int] = (),
+    refusal: type[Exception] = KernelError,
 ) -> Result:
     """Run `program` for as many steps as its inputs have. Gradients reach every float tensor given.
 
@@ -69,6 +70,7 @@ def scan(
         memory_budget: Bytes kept for the backward pass. Past it, chunks of steps are run again instead.
         progress: Called now and then with the number of steps that are done.
         sample_after: Ascending numbers of steps, from 1, after which to keep a copy of the plastic links' weights.
+        refusal: What the backward pass raises for a gradient through a plastic link.
     """
     steps, batch, _ = next(iter(inputs.values())).shape
     if not steps or not batch:
@@ -96,7 +98,7 @@ def scan(
         with torch.autocast(like.device.type, enabled=False):
             return reference_scan(program, inputs, weights, learned, start, past, steps, progress, sample_after)
 
-    return guarding_plastic_links(program, arguments, run) if program.plastic else run()
+    return guarding_plastic_links(program, arguments, run, refusal) if program.plastic else run()
 
 
 def _has_tangent(x: Tensor | Stream) -> bool:

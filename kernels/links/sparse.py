@@ -76,12 +76,12 @@ class Sparse(LinkKind):
 
     def prepare(self, weight: Tensor) -> Tensor:
         """The weights in the order of the connections."""
-        return weight.flatten() if self.places is None else weight.flatten().index_select(0, self._places_on(weight))
+        return weight.flatten() if self.places is None else weight.flatten().index_select(0, self.places_on(weight))
 
     def unprepare(self, values: Tensor) -> Tensor:
         """A value for each connection, laid out as the weight is, with zeros where there is no connection."""
         if self.places is not None:
-            values = values.new_zeros(math.prod(self.shape)).index_copy_(0, self._places_on(values), values)
+            values = values.new_zeros(math.prod(self.shape)).index_copy_(0, self.places_on(values), values)
         return values.view(self.shape)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class Sparse(LinkKind):
         return self._indices[device]
 
     @torch.inference_mode(False)
-    def _places_on(self, like: Tensor) -> Tensor:
+    def places_on(self, like: Tensor) -> Tensor:
         if like.device not in self._places:
             self._places[like.device] = _long(np.asarray(self.places), like.device)
         return self._places[like.device]

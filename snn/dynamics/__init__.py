@@ -1,9 +1,11 @@
-"""Neurons, synapses and surrogates. Each is a dataclass of constants with one step in plain PyTorch."""
+"""Neurons, synapses, surrogates and plasticity. Each is a dataclass of constants, with its steps in plain PyTorch."""
 
 from snn.dynamics.adaptive import ALIF, AdEx, AdLIF, Izhikevich
 from snn.dynamics.constants import Learnable, constant
 from snn.dynamics.lif import COBA_LIF, CUBA_LIF, LIF, LeakyIntegrator
 from snn.dynamics.neuron import Drive, Neuron, Scale
+from snn.dynamics.plasticity import STDP, InhibitorySTDP, Plasticity
+from snn.dynamics.short_term import TsodyksMarkram
 from snn.dynamics.surrogates import ArcTan, Boxcar, FastSigmoid, Surrogate, Triangle
 from snn.dynamics.synapses import (
     AMPA,
@@ -28,6 +30,7 @@ __all__ = [
     "IF",
     "LIF",
     "NMDA",
+    "STDP",
     "AdEx",
     "AdLIF",
     "ArcTan",
@@ -40,14 +43,17 @@ __all__ = [
     "ExponentialCurrent",
     "FastSigmoid",
     "Impulse",
+    "InhibitorySTDP",
     "Izhikevich",
     "Leaky",
     "LeakyIntegrator",
     "Learnable",
     "Neuron",
+    "Plasticity",
     "Scale",
     "Surrogate",
     "Synapse",
     "Triangle",
+    "TsodyksMarkram",
     "constant",
 ]

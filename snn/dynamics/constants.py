@@ -49,6 +49,9 @@ class Drawn:
 Value = float | tuple[float, ...] | np.ndarray | Quantity | Distribution | Drawn | Learnable | None
 """What a constant may be given as."""
 
+WEIGHT = "weight"
+"""The unit of a plasticity rule's constant that is measured as its projection's weights are."""
+
 Sign = Literal["positive", "non-negative", "fraction"] | None
 """A constant's valid range. A fraction lies from 0 to 1."""
 
@@ -64,6 +67,9 @@ class ConstantRule:
 
     def check(self, value: Any, name: str, what: str) -> Value:
         """`value` in its stored form: converted to the constant's unit, as a plain number if the name holds it."""
+        if self.unit == WEIGHT:  # which unit that is becomes known when a projection takes the rule
+            number = replace(self, unit="1").check(value.value if isinstance(value, Quantity) else value, name, what)
+            return value if isinstance(value, Quantity) else number
         bare = self._is_bare(name)
 
         def stored(number: Any) -> Value:

@@ -48,6 +48,7 @@ def _of_projection(graph: Graph, projection: Projection) -> list[str]:
         features.append("connectivity:sparse")
     if isinstance(graph.connectivity(projection.weight), Convolution):
         features.append("connectivity:conv2d")
+    features += [feature for x in (projection.plasticity, projection.short_term) if x for feature in _of_model(x)]
     if projection.bias:
         features.append("projection:bias")
     if projection.is_sliced:
@@ -65,7 +66,7 @@ def check_capabilities(required: dict[str, Any]) -> None:
             if feature in _FIXED or role == "recording" or (role, kind) in REGISTRY:
                 continue
             remedy = "this release has no such feature; upgrade snnfuse"
-            if role in ("neuron", "synapse"):
+            if role in ("neuron", "synapse", "plasticity", "short_term"):
                 remedy = (
                     f"no {role} is registered as {kind!r}; import the module that defines it first "
                     "(on the command line, --import MODULE)"

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from snn.dynamics import Neuron, Synapse
+from snn.dynamics import Neuron, Plasticity, Synapse, TsodyksMarkram
 from snn.dynamics.base import Dynamics, is_built_in
 from snn.errors import SnnError
 from snn.graph.stored_keys import MODEL_KEYWORDS, RECORD_KEYS
@@ -23,7 +23,7 @@ NOT_STORED = {"stored": False}
 """The metadata of a dataclass field that its record leaves out."""
 
 _CLASSES: dict[str, type["Stored"]] = {}
-_MODELS: dict[str, Any] = {"neuron": Neuron, "synapse": Synapse}
+_MODELS: dict[str, Any] = {model.role: model for model in (Neuron, Synapse, Plasticity, TsodyksMarkram)}
 _UPGRADE = "which this release does not know; upgrade snnfuse"
 
 
@@ -129,7 +129,7 @@ def encode(root: Stored | Mapping[str, Any], *, fresh: bool = False) -> tuple[di
             return {"type": "array", "key": key}
         if isinstance(value, Quantity):
             return {"type": "quantity", "value": plain(value.value), "unit": value.unit}
-        if isinstance(value, Neuron | Synapse):
+        if isinstance(value, tuple(_MODELS.values())):
             return {"type": value.role, **encode_model(value, fresh=fresh)}
         return {"type": record_type(value), **{key: plain(item) for key, item in value.to_record().items()}}
 

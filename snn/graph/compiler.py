@@ -59,6 +59,10 @@ def _with_delays(graph: Graph, wiring: nx.DiGraph) -> Graph:
             raise SnnError(
                 f"projection {name!r}: {projection.source} is computed after the run, so it cannot be a source"
             )
+        if projection.modulator and not graph.is_stepwise(projection.modulator):
+            raise SnnError(
+                f"projection {name!r}: {projection.modulator} is computed after the run, so it cannot modulate"
+            )
         source, width = graph.origin(projection.source), graph.signals[projection.source].width
         recurrent = component[source] == component[projection.target]
         least = (recurrent or projection.connection in ("recurrent", "feedback")) and projection.delay_ms != 0

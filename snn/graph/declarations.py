@@ -30,6 +30,7 @@ from snn.graph.parameters import (
     learnable_constants,
     new_weight,
 )
+from snn.graph.plasticity import PLASTIC_BYTES
 from snn.graph.weights import with_scaling
 from snn.storage import check_size
 from snn.units import Quantity, scalar
@@ -63,6 +64,7 @@ class Declarations:
         }
         # A declaration that was refused may have left a select that nothing reads.
         read = {element.source for table in ("projections", "operations") for element in tables[table].values()}
+        read |= {projection.modulator for projection in self.projections.values()}
         read |= {signal.id for table in ("outputs", "observables") for signal in tables[table].values()}
         tables["operations"] = {k: op for k, op in tables["operations"].items() if not op.cells or op.signal.id in read}
         return Graph(self.name, self.dt_ms, **tables)
@@ -159,6 +161,7 @@ class Declarations:
         population, delays = self.populations[target.population], more.get("delays")
         unit, size = SYNAPSE_UNITS[synapse.output], population.size
         delay_bytes = delays.itemsize(self.dt_ms) if delays else LEARNED_DELAY_BYTES * ("learned_delay" in more)
+        delay_bytes += PLASTIC_BYTES * bool(more.get("plasticity"))
         if delay_bytes or not isinstance(weight, Parameter):
             added = connectivity.size(delay_bytes)
             total = added + weights_size(self.parameters, self.projections, self.dt_ms)

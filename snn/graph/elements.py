@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
-from snn.dynamics import Neuron, Synapse
+from snn.dynamics import Neuron, Plasticity, Synapse, TsodyksMarkram
 from snn.errors import SnnError
 from snn.graph.codec import NOT_STORED, Stored
 from snn.graph.connectivity import Connectivity, from_parameter_entries
@@ -260,6 +260,10 @@ class Projection(Element, stored_as="Projection"):
     """The slice of the source that it starts from. Its weight and its connectivity number only the slices' cells."""
     cells: Slice | None = None
     """The slice of the target that it reaches. Its synapse, and so its signal, spans the whole target all the same."""
+    plasticity: Plasticity | None = None
+    modulator: str | None = None
+    """The id of a signal that the plasticity rule reads."""
+    short_term: TsodyksMarkram | None = None
 
     @property
     def is_sliced(self) -> bool:
@@ -272,8 +276,9 @@ class Projection(Element, stored_as="Projection"):
 
     @property
     def parameter_ids(self) -> tuple[str, ...]:
-        """Its weight, then its `constant_ids`. A learned delay is left out, since it needs a learning rate in ms."""
-        return self.weight, *self.constant_ids
+        """Its weight, then its constants. A learned delay is left out, since it needs a learning rate in ms."""
+        short_term = self.short_term.learnable if self.short_term else ()
+        return self.weight, *self.constant_ids, *(f"{self.id}.{name}" for name in short_term)
 
     @property
     def signal(self) -> Signal:

@@ -17,6 +17,7 @@ from snn.graph.convolution import Convolution, Pooling
 from snn.graph.delays import steps_around
 from snn.graph.elements import Injection, Input, Operation, Parameter, Population, Projection, Signal, checked_dropout
 from snn.graph.links import make_link
+from snn.graph.plasticity import PLASTIC_BYTES, check_plasticity
 from snn.graph.sparse import Background, Sparse
 from snn.graph.stimuli import Stimulus
 from snn.graph.weights import Bounds
@@ -66,6 +67,11 @@ class Graph(Stored, stored_as="Graph"):
             if isinstance(background := self.connectivity(k.weight), Background) and background.stimulus:
                 found[k.id] = background.stimulus, "Hz"
         return found
+
+    @cached_property
+    def plastic(self) -> dict[str, Projection]:
+        """The projections whose weights change during a run."""
+        return {name: k for name, k in self.projections.items() if k.plasticity and k.enabled}
 
     @cached_property
     def samples(self) -> int | None:
@@ -179,11 +185,13 @@ class Graph(Stored, stored_as="Graph"):
             if (k.source is None) != isinstance(graph.connectivity(k.weight), Background):
                 raise SnnError(f"projection {k.id!r} must have either a source or a Poisson background")
             checked_dropout(k.dropout, f"projection {k.id!r}")
+            source, modulator = (graph.signals[name] if name else None for name in (k.source, k.modulator))
+            check_plasticity(k, source, graph.populations[k.target], graph.connectivity(k.weight), modulator)
             if k.delays:
                 k.delays.check(graph.connectivity(k.weight), graph.dt_ms, f"the delay of projection {k.id!r}")
         graph._check_shapes()
         # A few bytes of a file can ask for any number of connections that are drawn from a rule.
-        if any(isinstance(w.connectivity, Sparse) for w in graph.parameters.values()):
+        if graph.plastic or any(isinstance(w.connectivity, Sparse) for w in graph.parameters.values()):
             size = weights_size(graph.parameters, graph.projections, graph.dt_ms)
             check_size(f"the connections of network {graph.name!r}", size)
         return graph
@@ -265,4 +273,5 @@ def weights_size(parameters: Mapping[str, Parameter], projections: Mapping[str, 
     """About how many bytes a network's weights, connections and delays take, once they are drawn."""
     delays = {k.weight: k.delays.itemsize(dt_ms) for k in projections.values() if k.delays}
     delays |= {k.weight: LEARNED_DELAY_BYTES for k in projections.values() if k.learned_delay}
+    delays |= {k.weight: PLASTIC_BYTES + delays.get(k.weight, 0) for k in projections.values() if k.plasticity}
     return sum(w.connectivity.size(delays.get(w.id, 0)) for w in parameters.values() if w.connectivity)

@@ -35,6 +35,8 @@ def make_link(graph: Surroundings, projection: Projection) -> tuple[int, kernels
     if projection.learned_delay:
         spread = graph.delay_limits(projection)[1] - steps
         return steps, kernels.Interpolated(sparse_link(graph, projection)[1], spread)
+    if projection.plasticity:  # a model wraps these connections in a `kernels.Plastic`
+        return sparse_link(graph, projection)
     if projection.delays or counts_ahead(graph, projection) or (projection.is_sliced and not _pads(graph, projection)):
         steps, listed = sparse_link(graph, projection)
         if listed.spread or projection.is_sliced or projection.source is None or isinstance(connectivity, Sparse):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from snn.dynamics import Learnable, Neuron, Synapse
+from snn.dynamics import Learnable, Neuron, Plasticity, Synapse, TsodyksMarkram
 from snn.dynamics.keywords import strict_keywords
 from snn.dynamics.probe import probe
 from snn.errors import SnnError
@@ -16,6 +16,7 @@ from snn.graph.convolution import Conv2d, Convolution
 from snn.graph.declarations import Declarations, checked_name
 from snn.graph.delays import delays_from_keyword
 from snn.graph.elements import (
+    SYNAPSE_UNITS,
     Injection,
     Input,
     Parameter,
@@ -33,6 +34,7 @@ from snn.graph.parameters import (
     learnable_constants,
     new_weight,
 )
+from snn.graph.plasticity import check_plasticity, checked_models
 from snn.graph.report import summary
 from snn.graph.rules import Rule
 from snn.graph.shapes import population_shape
@@ -125,6 +127,9 @@ class Network(Declarations):
         trainable: bool = True,
         dropout: float = 0.0,
         delay: Any = None,
+        plasticity: Plasticity | None = None,
+        modulator: SignalLike | None = None,
+        short_term: TsodyksMarkram | None = None,
         mask: Any = None,
         p: float | None = None,
         seed: int = 0,
@@ -153,6 +158,9 @@ class Network(Declarations):
             delay: One time; times shaped like the weight, [source, target] or [source, 1]; or an initialiser with
                 units. Each is rounded to the nearest step. On a cycle that is at least one, except for `0 * ms`.
                 `Learnable(times, low=, high=)` makes them the parameter `<name>.delay`, in ms, which is not rounded.
+            plasticity: A rule such as `STDP`, by which spikes change the weights. They are then state, and not trained.
+            modulator: A signal that the rule reads, such as a reward: one value, or one for each cell of the target.
+            short_term: Depression and facilitation of each source's spikes.
             mask: A [source, target] array that is true where a connection exists.
             p: Instead of `mask`, the chance that each connection exists, drawn now from `seed` and `name`.
             seed: With `name`, it fixes all that is drawn but the weights: connections, delays and constants.
@@ -189,10 +197,21 @@ class Network(Declarations):
             more["learned_delay"] = others[-1].id
         else:
             more["delay_ms"], more["delays"] = delays_from_keyword(delay, joined, self.dt_ms, seed, what)
+        if rule := checked_models(plasticity, short_term, SYNAPSE_UNITS[synapse.output], what):
+            more["plasticity"], trainable = rule, trainable and isinstance(weight, Parameter)
+            if constraint == "auto" and (limits := rule.weight_range()) and not isinstance(weight, Parameter):
+                constraint = Bounds(*limits)
+        if short_term:  # its state spans the whole source, as a synapse's does the whole target
+            cells = (signal.cells.width,) if signal.cells else signal.cell_shape
+            more["short_term"] = short_term.drawn_for(math.prod(cells), seed, what)
+            others += learnable_constants(name, more["short_term"], cells, what)
         with self.all_or_nothing():
-            self._project(
+            third = None if modulator is None else self.own(modulator, f"the modulator of {what}")
+            more["modulator"] = third and third.id
+            projection = self._project(
                 name, signal.whole_id, target, synapse, joined, weight, constraint, trainable, seed, what, **more
             )
+            check_plasticity(projection, signal, population, joined, third)
             self._add(*others)
         return self.projections[name]
 

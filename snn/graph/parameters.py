@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from snn.dynamics import Learnable, Neuron, Synapse
+from snn.dynamics import Learnable, Synapse
+from snn.dynamics.base import Dynamics
 from snn.dynamics.constants import plain
 from snn.errors import SnnError
 from snn.graph.connectivity import Connectivity
@@ -107,7 +108,7 @@ def bias_parameter(
     return Parameter(f"{name}.bias", values.shape, unit, FromArray(values), bounds, is_constant=True)
 
 
-def learnable_constants(owner: str, model: Neuron | Synapse, cells: CellShape, what: str) -> Iterator[Parameter]:
+def learnable_constants(owner: str, model: Dynamics, cells: CellShape, what: str) -> Iterator[Parameter]:
     """A parameter for each learnable constant. Every constant must have one value, one a channel or one a cell."""
     for name, rule in model.rules.items():
         values, declared = model.value(name), getattr(model, name)

@@ -38,6 +38,7 @@ def _tables(net: Graph, *, compiled: bool) -> dict[str, Table]:
             delay = "default" if k.delay_ms is None else f"{k.delay_ms:g} ms"
         synapse = repr(k.synapse) if k.enabled else "disabled"
         connections = connectivity.describe() + f", dropout {k.dropout:g}" * bool(k.dropout)
+        connections += "".join(f", {model!r}" for model in (k.plasticity, k.short_term) if model)
         return (
             k.id,
             (k.source or "Poisson") + label(k.source_cells),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from snn.dynamics.constants import aligned
@@ -44,3 +45,11 @@ def for_each_cell(values: Tensor, size: int) -> Tensor:
     if not values.dim() or values.shape == (size,):
         return values
     return values.reshape(-1, 1).expand(-1, size // values.numel()).reshape(size)
+
+
+def as_row(constant: Tensor, cells: CellShape, name: object) -> Tensor:
+    """A fixed constant as one number, or with a value for each cell."""
+    if constant.shape in ((), (math.prod(cells),)):
+        return constant
+    values = by_channel_or_cell(constant.numpy(), cells, f"the constant {name}")
+    return for_each_cell(torch.from_numpy(values), math.prod(cells))

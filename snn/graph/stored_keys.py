@@ -71,6 +71,7 @@ RECORD_KEYS: dict[str, tuple[str, ...]] = {
     # The interventions in a simulation's metrics.json, by their "kind".
     "drop_spikes": ("population_id", "probability", "seed"),
     "add_poisson_spikes": ("population_id", "rate_hz", "seed"),
+    "freeze_weights": ("projection_id",),
     "scale_projection": ("projection_id", "factor"),
     # Part of a training run's execution protocol.
     "augmentation": ("max_shift_steps", "channel_dropout", "seed"),
@@ -107,6 +108,11 @@ MODEL_KEYWORDS: dict[str, dict[str, tuple[str, ...]]] = {
         "double_exponential_current": ("tau_rise", "tau_decay"),
         "nmda": ("tau_rise", "tau_decay", "magnesium_mm"),
     },
+    "plasticity": {
+        "stdp": ("tau_pre", "tau_post", "a_plus", "a_minus", "w_max", "multiplicative"),
+        "inhibitory_stdp": ("tau", "rate", "target_hz", "w_max"),
+    },
+    "short_term": {"tsodyks_markram": ("U", "tau_rec", "tau_fac")},
     "surrogate": {
         "fast_sigmoid": ("slope", "gain"),
         "arctan": ("slope", "gain"),

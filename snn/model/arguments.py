@@ -145,8 +145,9 @@ def check_state(
     values = {k: (batch, g.size) for g in program.groups.values() for k in g.states if not is_internal(k)}
     history = {signal: (lag, batch, program.widths[signal]) for signal, lag in program.lags.items() if lag}
     if shapes:
-        values = {name: (batch, *shapes.variables[name]) for name in values}
-        history = {signal: (*shape[:2], *shapes.history[signal]) for signal, shape in history.items()}
+        values = {name: (batch, *shapes.variables.get(name, shape[1:])) for name, shape in values.items()}
+        history = {signal: (*shape[:2], *shapes.history.get(signal, shape[2:])) for signal, shape in history.items()}
+    values |= {f"{name}.weight": (batch, *kind.connections.shape) for name, kind in program.plastic.items()}
     if (now := _shared_synapses(values)) != (before := _shared_synapses(state.variables)):
         raise SnnError(
             f"the projections share their synapses otherwise: {before or 'none'} then, and {now or 'none'} now. "

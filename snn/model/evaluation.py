@@ -16,6 +16,7 @@ from snn.model.formulas import Results
 from snn.model.interventions import ScaleProjection
 from snn.model.names import ANNEALED, is_internal
 from snn.model.plan import Plan
+from snn.model.plasticity import as_declared, in_link_order
 
 _CAPTURED = {"cpu": "cpu", "cuda": "triton"}
 """The backend whose calls can be captured, by device."""
@@ -44,12 +45,14 @@ class Evaluation(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     progress: Callable[[int], None] | None
+    sample_after: range
+    """The numbers of steps after which the plastic weights are sampled."""
 
     def run(
         self, captured: CapturedCalls, inputs: Mapping[Any, Tensor | kernels.Stream], *others: Tensors
     ) -> Sequence[Tensors]:
         """The call, outside any autocast. A small one on a fused backend is captured once it recurs."""
-        plan, steps, batch, _, backend, budget, device, _, progress = self
+        plan, steps, batch, _, backend, budget, device, _, progress, _ = self
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return self.run(captured, inputs, *others)
@@ -72,7 +75,7 @@ class Evaluation(NamedTuple):
         variables: Tensors,
         history: Tensors,
     ) -> tuple[Tensors, ...]:
-        """The outputs, recordings, counts and events, then the state's variables and history."""
+        """The outputs, recordings, counts and events, the state's variables and history, and sampled weights."""
         plan, graph = self.plan, self.plan.graph
         values = {name: effective(graph.parameters[name], x, self.dtype) for name, x in parameters.items()}
         # Summed before the scan, which then finds the weights in the cache.
@@ -103,13 +106,18 @@ class Evaluation(NamedTuple):
             {name: _apart(formula(found)) for name, formula in formulas.items()}
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
+        plastic, sampled = (
+            {graph.projections[name].weight: as_declared(plan.program.plastic[name], x) for name, x in part.items()}
+            for part in (result.weights, result.sampled_weights)
+        )
         return (
             outputs,
             recordings,
             counts,
             result.events,
-            {name: row for name, row in rows.items() if not is_internal(name)},
+            {name: row for name, row in rows.items() if not is_internal(name)} | plastic,
             result.history,
+            sampled,
         )
 
     def _fault(self, totals: list[Tensor], variables: Tensors) -> Tensor:
@@ -132,9 +140,11 @@ class Evaluation(NamedTuple):
         # These come with the inputs, so that a capture reads them anew at each call.
         values = values | {name: cast(Tensor, inputs[name]) for name in ANNEALED if name in inputs}
         weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
+        for name, kind in program.plastic.items() if variables else ():
+            weights[name] = in_link_order(kind, variables[plan.graph.projections[name].weight])
         start = {}
         for name, group in program.groups.items():
-            if not variables or name not in plan.graph.populations:
+            if not variables or all(map(is_internal, group.states)):
                 start[name] = plan.start(name, learned, self.device, self.dtype)
             else:
                 carried = [variables[variable] for variable in group.states if not is_internal(variable)]
@@ -152,4 +162,6 @@ class Evaluation(NamedTuple):
             backend=self.backend,
             memory_budget=self.memory_budget,
             progress=self.progress,
+            sample_after=self.sample_after,
+            refusal=SnnError,
         )

@@ -52,7 +52,7 @@ class _Log(Interceptor):
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def fingerprint(group: Group, step: GroupStep, links: tuple[Name, ...], *, backward: bool) -> Fingerprint:
+def fingerprint(group: Group, links: tuple[Name, ...], *, backward: bool) -> Fingerprint:
     """What a group's starting values and its step do at present, and perhaps the backward pass of that step."""
 
     def stand_ins(names: Any, grad: bool) -> Tensors:
@@ -65,8 +65,8 @@ def fingerprint(group: Group, step: GroupStep, links: tuple[Name, ...], *, backw
     # Hooks from around the call, as in activation checkpointing, must not see the stand-ins.
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         with log:
-            start = step.body.initial(constants)
-            new, signals = step(state, drives, constants)
+            start = group.step.initial(constants) if isinstance(group.step, GroupStep) else {}
+            new, signals = group.step(state, drives, constants)
         results = [*new.values(), *signals.values()]
         forward, log.entries = [*log.entries, *map(log.entry, (*start.values(), *results))], []
         if backward and (live := [x for x in results if x.requires_grad]):

@@ -88,7 +88,18 @@ class ScaleProjection:
             raise SnnError(f"{what}: expected a non-negative value, got {self.factor:g}")
 
 
-Intervention = DropSpikes | AddPoissonSpikes | ScaleProjection
+@dataclass(frozen=True)
+class FreezeWeights:
+    """Keeps a plastic projection's weights as they are. Its traces still follow the spikes."""
+
+    projection_id: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "projection_id", getattr(self.projection_id, "id", self.projection_id))
+
+
+SpikeEdit = DropSpikes | AddPoissonSpikes
+Intervention = SpikeEdit | ScaleProjection | FreezeWeights
 
 
 def check_spiking(graph: Graph, population: str, what: str) -> None:
@@ -109,6 +120,16 @@ def check_intervention(graph: Graph, change: Intervention) -> None:
         if change.projection_id not in graph.projections:
             known = list(graph.projections)
             raise SnnError(f"ScaleProjection: expected one of the projections {known}, got {change.projection_id!r}")
+        if change.projection_id in graph.plastic:
+            raise SnnError(
+                f"ScaleProjection: {change.projection_id!r} is plastic, so its weights are state; scale those instead"
+            )
+    elif isinstance(change, FreezeWeights):
+        if change.projection_id not in list(graph.plastic):
+            known = list(graph.plastic)
+            raise SnnError(
+                f"FreezeWeights: expected one of the plastic projections {known}, got {change.projection_id!r}"
+            )
     elif isinstance(change, DropSpikes | AddPoissonSpikes):
         check_spiking(graph, change.population_id, type(change).__name__)
         if change.cells is not None:
@@ -118,4 +139,4 @@ def check_intervention(graph: Graph, change: Intervention) -> None:
         if change.chance(graph.dt_ms) > 1:
             raise SnnError(f"{change}: more than one spike a step; at most {1000 / graph.dt_ms:g} Hz fits this dt")
     else:
-        raise SnnError(f"expected a DropSpikes, AddPoissonSpikes or ScaleProjection, got {change!r}")
+        raise SnnError(f"expected a DropSpikes, AddPoissonSpikes, ScaleProjection or FreezeWeights, got {change!r}")

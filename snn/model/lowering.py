@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from snn.dynamics import Surrogate
+from snn.dynamics.base import is_built_in
 from snn.dynamics.probe import probe
 from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
 from snn.graph.elements import Population, Projection
 from snn.graph.graph import Graph
 from snn.graph.links import counts_ahead
-from snn.graph.shapes import by_channel_or_cell, for_each_cell
+from snn.graph.shapes import as_row
 from snn.kernels import Dense, Group, Identity, Link, Program
 from snn.kernels.links import Scatter
 from snn.kernels.links.poisson import KEY_BYTES
@@ -23,6 +24,7 @@ from snn.model.dropout import Dropout, dropouts
 from snn.model.formulas import Formulas
 from snn.model.names import CLOCK, COUNT_MASK, DT, KEYS, SLOPE, SMOOTHING, Internal, Purpose
 from snn.model.plan import Plan
+from snn.model.plasticity import Terminals
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
@@ -78,15 +80,9 @@ def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensor
         learned += (SMOOTHING,)
     if annealed_slope and cells.population.spiking:
         learned += (SLOPE,)
-    return {name: _as_row(x, cells.population, name) for name, x in fixed.items() if name not in learned}, learned
-
-
-def _as_row(constant: torch.Tensor, population: Population, name: Name) -> torch.Tensor:
-    """A fixed constant as one number, or with a value for each cell."""
-    if constant.shape in ((), (population.size,)):
-        return constant
-    values = by_channel_or_cell(constant.numpy(), population.cell_shape, f"the constant {name}")
-    return for_each_cell(torch.from_numpy(values), population.size)
+    return {
+        name: as_row(x, cells.population.cell_shape, name) for name, x in fixed.items() if name not in learned
+    }, learned
 
 
 def make_plan(
@@ -101,6 +97,7 @@ def make_plan(
     spike_times: tuple[str, ...],
     dropout: bool,
     annealed_slope: bool,
+    frozen: tuple[str, ...],
 ) -> Plan:
     """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
 
@@ -127,8 +124,13 @@ def make_plan(
     widths |= {Internal(Purpose.COUNTS, name): background.targets for name, background in counted.items()}
     for current in injected:
         widths[current.name], links[current.name] = current.width, current.link
+    plasticity = Terminals(graph, copies, frozen)
+    links |= plasticity.links(links)
+    for name, (signal, link, width) in plasticity.relays.items():
+        bodies[name], sizes[name] = Relay(signal, link), width
     listed = tuple(f"{name}.spikes" for name in spike_times)
     emitted = {*recorded, *listed, *(link.source for link in links.values()), *(c.source for c in copies.values())}
+    emitted |= plasticity.followed
     for copy in copies.values():
         if copy.source in widths:
             widths[copy.signal] = widths[copy.source]
@@ -155,20 +157,26 @@ def make_plan(
         signals = tuple(s for s in graph.signals if s in emitted and s not in widths and graph.origin(s) == name)
         sent = tuple(copy for copy in copies.values() if copy.source in signals)
         signals += tuple(copy.signal for copy in sent)
-        fixed, learned, states = Tensors(), tuple[Name, ...](), tuple[Name, ...]()
+        terminals = tuple(plasticity.of_group.get(name, ()))
+        signals += tuple(signal for terminal in terminals for signal in terminal.signals)
+        signals += (plasticity.relays[name].signal,) if name in plasticity.relays else ()
+        fixed, learned = Tensors(), tuple[Name, ...]()
+        states: tuple[Name, ...] = tuple(state for terminal in terminals for state in terminal.states)
         if isinstance(body, Cells):
             fixed, learned = _constants(body, graph.dt_ms, annealed_slope)
             parts = (body.neuron, *(part for _, part in body.synapses))
-            states = tuple(f"{part.owner}.{state}" for part in parts for state in part.states)
+            states = (*(f"{part.owner}.{state}" for part in parts for state in part.states), *states)
             states += tuple(state for use, _ in body.synapses for state in smoothing_states(use.first))
             states += tuple(body.held)
             for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
                 widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
         states += tuple(state for tally in tallies for state in tally.states)
-        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent)
-        groups[name] = Group(
-            sizes[name], steps[name], states, signals, fixed, learned, isinstance(body, Cells) and body.custom
-        )
+        for terminal in terminals:
+            fixed |= {DT: torch.tensor(graph.dt_ms, dtype=torch.float64)} | terminal.fixed
+            learned += terminal.learned
+        custom = (isinstance(body, Cells) and body.custom) or not all(is_built_in(type(t.model)) for t in terminals)
+        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent, terminals)
+        groups[name] = Group(sizes[name], steps[name], states, signals, fixed, learned, custom)
     for index, edit in enumerate(edits):
         if edit.cells:
             source, scatter = Internal(Purpose.SPIKE_EDIT, index), Scatter(np.array(edit.cells), sizes[edit.population])

@@ -23,7 +23,14 @@ from snn.model.draws import Keys, noise_seed, random_inputs
 from snn.model.dropout import dropout_inputs
 from snn.model.evaluation import Evaluation
 from snn.model.explanation import explanation
-from snn.model.interventions import AddPoissonSpikes, Intervention, ScaleProjection, check_intervention
+from snn.model.interventions import (
+    AddPoissonSpikes,
+    FreezeWeights,
+    Intervention,
+    ScaleProjection,
+    SpikeEdit,
+    check_intervention,
+)
 from snn.model.lowering import Edit
 from snn.model.names import CLOCK, COUNT_MASK, KEYS, SLOPE, SMOOTHING
 from snn.model.network_parameters import NetworkParameters
@@ -35,6 +42,7 @@ from snn.model.shapes import state_as_rows
 from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
 from snn.model.stimuli import stimulus_inputs
+from snn.model.weight_samples import WeightSamples, as_samples, sample_steps, weights_of_sample
 from snn.settings import checked_seed, whole_number
 from snn.storage.files import PathLike
 from snn.units import Quantity, ms, scalar
@@ -55,6 +63,8 @@ class Run:
     """Each cell's number of spikes, shaped (batch, *cells), for the populations in `count`."""
     spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
     """For the populations in `spike_times`. They carry no gradient."""
+    weights: dict[str, WeightSamples] = field(default_factory=dict)
+    """With `weights_every`, those of the plastic projections over time, by the id of the parameter."""
 
 
 torch.export.register_dataclass(Run, serialized_type_name="snn.Run")
@@ -151,7 +161,7 @@ class Model(NetworkParameters):
         return {name: like.new_full((), number) for name, number in numbers.items()}
 
     def _modes(self) -> tuple[bool, bool]:
-        """The last two `Wishes`, which come from the model rather than from a call's arguments."""
+        """The two `Wishes` that come from the model rather than from a call's arguments."""
         return self.training and self._planner.has_dropout, self._slope is not None
 
     @property
@@ -189,6 +199,7 @@ class Model(NetworkParameters):
         steps: int | None = None,
         batch: int | None = None,
         spike_times: Iterable[str] = (),
+        weights_every: Quantity | None = None,
         progress: Callable[[int], None] | None = None,
     ) -> Run:
         """Runs the network for as many steps as the inputs have.
@@ -204,18 +215,22 @@ class Model(NetworkParameters):
             steps: The length of the run, for a network without inputs. `batch` is then by default 1, or the number of
                 samples that its stimuli have values for.
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
+            weights_every: How often to keep a copy of the plastic weights, in `run.weights`.
             progress: Called now and then with the number of steps that are done.
         """
         try:
-            return transforms.call(
-                self, inputs, state, record, count, count_mask, seed, interventions, steps, batch, spike_times, progress
-            )
+            reports = record, count, count_mask, spike_times, weights_every, progress
+            return transforms.call(self, inputs, state, seed, interventions, steps, batch, *reports)
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
     def reset_state(self, state: State, samples: Tensor | Sequence[int]) -> State:
         """A copy of `state` in which some samples start afresh. `samples` is their indices, or a boolean for each."""
         return reset_model_state(self, state, samples)
+
+    def adopt_weights(self, state: State, sample: int | None = None) -> None:
+        """Makes the plastic weights of `state` the model's own, from which later runs start. A batch needs `sample`."""
+        self.load_weights(self.weights() | weights_of_sample(self.bundle.graph, self._signature, state, sample))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Writes the network and its weights, as they act, to one file for `snn.load` and `snn sim --load-weights`.
@@ -254,14 +269,15 @@ class Model(NetworkParameters):
         self,
         inputs: Any,
         state: State | None,
-        record: Any,
-        count: Any,
-        count_mask: Tensor | None,
         seed: int | None,
         interventions: Any,
         steps: int | None,
         batch: int | None,
+        record: Any,
+        count: Any,
+        count_mask: Tensor | None,
         spike_times: Any,
+        weights_every: Any,
         progress: Callable[[int], None] | None,
     ) -> Run:
         count, interventions = ids(count, "count"), listed(interventions)
@@ -272,14 +288,15 @@ class Model(NetworkParameters):
         sources, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
         for change in interventions:
             check_intervention(graph, change)
-        edits = [change for change in interventions if not isinstance(change, ScaleProjection)]
+        edits = [change for change in interventions if isinstance(change, SpikeEdit)]
+        frozen = tuple([change.projection_id for change in interventions if isinstance(change, FreezeWeights)])
         scales = tuple([change for change in interventions if isinstance(change, ScaleProjection)])
         if count and count_mask is not None:
             sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
         added = tuple([Edit(edit.population_id, isinstance(edit, AddPoissonSpikes), edit.cells) for edit in edits])
         no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
         timed = tuple(dict.fromkeys(ids(spike_times, "spike_times")))
-        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad, timed, *self._modes())
+        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad, timed, *self._modes(), frozen)
         plan = self._planner.plan(wishes, fused=backend != "reference")
         kept = valid_steps(graph, sources, steps, like.dtype)
         if state is not None:
@@ -304,15 +321,16 @@ class Model(NetworkParameters):
 
         if wishes not in self._captured or self._captured[wishes][0] is not plan:
             self._captured[wishes] = plan, CapturedCalls()
+        after = sample_steps(graph, weights_every, first, steps, batch)
         evaluation = Evaluation(
-            plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype, progress
+            plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype, progress, after
         )
         parameters = {name: self._bounded(name) for name in self._keys}
         past = ({}, {}) if state is None else (dict(state.variables), dict(state.history))
         if plan.shapes:
             past = state_as_rows(*past)
         results = evaluation.run(self._captured[wishes][1], sources, kept, parameters, *past)
-        outputs, recordings, counts, events, variables, history = (
+        outputs, recordings, counts, events, variables, history, sampled = (
             plan.shapes.restore(results) if plan.shapes else results
         )
         spikes = {}
@@ -322,4 +340,5 @@ class Model(NetworkParameters):
                 at, samples, cells, graph.dt_ms, graph.populations[name].size, batch, first, steps
             )
         state = State(variables, history, first + steps, self._signature, stream)
-        return Run(outputs, recordings, state, counts, spikes)
+        weights = {} if weights_every is None else as_samples(graph, sampled, state, first, after)
+        return Run(outputs, recordings, state, counts, spikes, weights)

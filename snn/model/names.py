@@ -27,6 +27,12 @@ class Purpose(StrEnum):
     """A state that follows a signal over time."""
     ROUNDING_ERROR = auto()
     """A state that compensates a tally."""
+    MODULATOR = auto()
+    """The link that brings a plastic projection's modulator to its target."""
+    RULE = auto()
+    """A constant of a plasticity rule, by (projection, name)."""
+    RELAYED = auto()
+    """The link that brings an input to a group which keeps a projection's traces of it."""
     DT = auto()
     SMOOTHING = auto()
     SLOPE = auto()

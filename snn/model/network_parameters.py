@@ -112,7 +112,10 @@ class NetworkParameters(nn.Module):
             return effective(graph.parameters[name], self._bounded(name), self._working().dtype)
         owner, _, keyword = name.rpartition(".")
         models: dict[str, Any] = {p.id: p.neuron for p in graph.populations.values()}
-        models |= {k.id: k.synapse for k in graph.projections.values()}
+        if k := graph.projections.get(owner):
+            models[owner] = next(
+                (x for x in (k.synapse, k.plasticity, k.short_term) if x and keyword in x.rules), k.synapse
+            )
         if owner not in models or keyword not in models[owner].rules:
             raise SnnError(f"there is no constant {name!r}; expected '<population or projection>.<keyword>'")
         return torch.tensor(models[owner].value(keyword)).to(self._working())

@@ -13,13 +13,15 @@ from snn.graph.elements import Projection
 from snn.graph.graph import Graph
 from snn.graph.links import link_weight, padded
 from snn.graph.shapes import for_each_cell
-from snn.kernels import Program
+from snn.kernels import Group, Program
+from snn.kernels.fused.plasticity import rule_drives, rule_group
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import DelayedWeight
 from snn.model.dropout import Dropout
 from snn.model.fingerprint import Fingerprint, fingerprint
 from snn.model.formulas import Formula
 from snn.model.interventions import ScaleProjection
+from snn.model.plasticity import in_link_order
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import GroupStep
@@ -67,7 +69,7 @@ class Plan:
                 weights[link] = weights[link] * (1 / (1 - copy.probability))
         for link, delayed in self.delayed_weights.items():
             weights[link] = delayed.stacked(weights[link], values[delayed.parameter])
-        return weights
+        return weights | {link: in_link_order(kind, weights[link][None]) for link, kind in self.program.plastic.items()}
 
     def learned(self, values: Tensors, scales: tuple[ScaleProjection, ...] = ()) -> Tensors:
         """The scan's learned constants, each as one number or a row."""
@@ -96,12 +98,16 @@ class Plan:
 
     def fingerprints(self, *, backward: bool) -> list[Fingerprint]:
         """What the steps that a user wrote do at present. A plan must be made again once this changes."""
-        groups, links = self.program.groups, self.program.drives
-        return [
-            fingerprint(g, self.steps[name], links[name], backward=backward)
-            for name, g in groups.items()
-            if g.numbers_vary
-        ]
+        return [fingerprint(group, drives, backward=backward) for group, drives in self._custom_steps]
+
+    @cached_property
+    def _custom_steps(self) -> list[tuple[Group, tuple[Name, ...]]]:
+        """Each with its drives. A plasticity rule counts as the step of a group of weights."""
+        program = self.program
+        steps = [(group, program.drives[name]) for name, group in program.groups.items()]
+        for kind in program.plastic.values():
+            steps += [(rule_group(kind, rule), rule_drives(kind)) for rule in (kind.on_source, kind.on_target) if rule]
+        return [(group, drives) for group, drives in steps if group.numbers_vary]
 
     @cached_property
     def _parameter_bytes(self) -> int:

@@ -31,6 +31,8 @@ class Wishes(NamedTuple):
     """Whether projections drop their sources. A network without dropout has one plan for both modes."""
     annealed_slope: bool = False
     """Whether each call supplies a factor for the surrogate's slope."""
+    frozen: tuple[str, ...] = ()
+    """The plastic projections whose weights stay as they are."""
 
 
 class Planner:
@@ -42,7 +44,8 @@ class Planner:
         self.stopped = frozenset(stop.signal for stop in recipe.stop_gradients) if recipe else frozenset()
         """The signals that pass no gradient."""
         neurons = (population.neuron for population in self.graph.populations.values())
-        models = (*neurons, *(projection.synapse for projection in self.graph.projections.values()), self.surrogate)
+        parts = (x for k in self.graph.projections.values() for x in (k.synapse, k.plasticity, k.short_term))
+        models = (*neurons, *parts, self.surrogate)
         self.has_custom_steps = not all(is_built_in(type(model)) for model in models if model is not None)
         self.has_dropout = any(projection.dropout for projection in self.graph.projections.values())
         self._plans: dict[Hashable, tuple[Plan, list[Fingerprint]]] = {}

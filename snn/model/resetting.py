@@ -22,9 +22,11 @@ def reset_model_state(model: Any, state: State, samples: Any) -> State:
     constants = {name: model.constant(name) for name, declared in graph.parameters.items() if declared.is_constant}
     learned = plan.learned(constants | model._annealed(like))
     start: dict[Any, Tensor] = {}
-    for name, population in graph.populations.items():
-        rows = plan.start(name, learned, like.device, like.dtype).unflatten(-1, population.cell_shape)
-        start |= zip(plan.program.groups[name].states, rows, strict=True)
+    for name, group in plan.program.groups.items():
+        rows = plan.start(name, learned, like.device, like.dtype)
+        rows = rows.unflatten(-1, graph.populations[name].cell_shape) if name in graph.populations else rows
+        start |= zip(group.states, rows, strict=True)
+    start |= {k.weight: model._bounded(k.weight) for k in graph.plastic.values()}
     return reset_samples(state, start, samples)
 
 

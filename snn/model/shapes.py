@@ -48,6 +48,8 @@ class ResultShapes(NamedTuple):
     """Empty, since events number their cells."""
     variables: Shapes
     history: Shapes
+    sampled_weights: Shapes
+    """Empty, since weights keep the shape of their parameter."""
 
     @classmethod
     def of(
@@ -65,6 +67,7 @@ class ResultShapes(NamedTuple):
             {},
             {state: shape for name, shape in populations.items() for state in program.groups[name].states},
             signals | {name: signals[signal] for name, signal in copies.items()},
+            {},
         )
 
     def restore(self, results: Sequence[Tensors]) -> list[Tensors]:

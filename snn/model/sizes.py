@@ -1,5 +1,6 @@
 """Refuses a run whose results or state would pass the size limit, before anything is allocated."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ class RunSize:
             if k.source:
                 lags[k.source] = max(lags.get(k.source, 0), steps[k.id])
         cells = sum(part.size for table in (graph.populations, graph.projections) for part in table.values())
+        cells += sum(math.prod(graph.parameters[k.weight].shape) for k in graph.plastic.values())
         history = sum(lag * graph.signals[source].width for source, lag in lags.items())
         # Connections with fixed delays of their own add to a ring buffer of future drive, one for each synapse.
         rings = sum(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snn.dynamics.probe import probe
+from snn.dynamics.rule_probe import probe_rule
 from snn.errors import SnnError
 from snn.graph.codec import digest, encode
 from snn.graph.graph import Graph
@@ -21,9 +22,9 @@ FORMAT = 2
 
 @dataclass(frozen=True, eq=False)
 class State(Mapping[str, Tensor]):
-    """All that a run needs in order to continue. It holds no weights, and stays attached to the autograd graph.
+    """All that a run needs in order to continue. It stays attached to the autograd graph.
 
-    It is a mapping of its `variables`.
+    It is a mapping of its `variables`. The only weights among them are those of plastic projections.
     """
 
     variables: Mapping[str, Tensor]
@@ -78,6 +79,12 @@ def signature(graph: Graph) -> str:
             wiring[k.id] += [label(k.source_cells), label(k.cells)]
         if k.dropout and graph.delay_limits(k)[1]:  # it has a history of its own
             wiring[k.id] += ["dropout"]
+        if k.plasticity:  # with the connections, since they say which weight is whose
+            joined = graph.connectivity(k.weight).parameter_entries()
+            slices = {"sources": k.source_cells, "targets": k.cells}
+            wiring[k.id] += [probe_rule(k.plasticity).traces, encode(joined | slices)[0]]
+        if k.short_term:
+            wiring[k.id] += [k.short_term.states]
     return digest([graph.dt_ms, cells, wiring])
 
 

@@ -18,6 +18,7 @@ from snn.kernels.program import Name, Tensors
 from snn.model.delays import smoothed
 from snn.model.dropout import Dropout
 from snn.model.names import DT, SLOPE, SMOOTHING, Internal, Purpose
+from snn.model.plasticity import Terminal
 from snn.model.stimuli import Current
 from snn.model.synapses import SynapseUse
 
@@ -171,7 +172,7 @@ class Relay:
     """Emits its one drive: a linear map, a pool or a slice of a signal, or an input that is summed over time."""
 
     signal: str
-    link: str
+    link: Name
 
     def initial(self, constants: Tensors) -> Tensors:
         return {}
@@ -196,6 +197,8 @@ class GroupStep:
     """Run the body under `torch.no_grad`, even while it is traced, since a user's step may ask which mode it is in."""
     dropouts: tuple[Dropout, ...] = ()
     """The copies of its signals that projections with dropout read."""
+    terminals: tuple[Terminal, ...] = ()
+    """The plasticity of the projections that start or end here."""
 
     def initial(self, constants: Tensors) -> dict[Name, Tensor | float]:
         """The starting value of each state. One that is left out starts at zero."""
@@ -212,4 +215,7 @@ class GroupStep:
         for copy in self.dropouts:
             value = signals[copy.source]
             signals[copy.signal] = torch.where(drives[copy.mask] > 0, value, 0.0) if copy.mask else value
+        for terminal in self.terminals:
+            own, emitted = terminal.advance(state, signals, drives, constants)
+            new, signals = new | own, signals | emitted
         return {name: new[name] for name in self.states}, {name: signals[name] for name in self.signals}

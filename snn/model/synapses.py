@@ -42,10 +42,12 @@ class SynapseUse:
 def synapse_uses(graph: Graph, stopped: Collection[str], recorded: Collection[str]) -> list[SynapseUse]:
     """For a call that records these signals. What is shared depends only on the graph and its stopped gradients."""
     read = {*stopped, *(signal.id for signal in (*graph.outputs.values(), *graph.observables.values()))}
+    read |= {k.modulator for k in graph.plastic.values() if k.modulator}
     read |= {op.source for op in graph.operations.values()} | {k.source or "" for k in graph.projections.values()}
     sets: dict[object, list[Projection]] = {}
     for k in graph.projections.values():
         is_plain = is_built_in(type(k.synapse)) and not (k.constant_ids or k.synapse.drawn or k.learned_delay)
+        is_plain &= not k.plasticity
         shares = is_plain and k.enabled and graph.connectivity(k.weight).shares_synapse and k.signal.id not in read
         sets.setdefault((k.target, k.port, k.synapse) if shares else k.id, []).append(k)
     uses = [SynapseUse(tuple(members)) for members in sets.values()]

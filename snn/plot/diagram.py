@@ -154,6 +154,7 @@ def _parts(graph: "Graph") -> tuple[dict[Key, str], list[_Wire]]:
             steps += textwrap.wrap(connectivity.describe(), 24)
         steps += [f"{side} {cells}" for side, cells in (("from", link.source_cells), ("to", link.cells)) if cells]
         steps += [f"dropout {link.dropout:g}"] if link.dropout else []
+        steps += [type(model).__name__ for model in (link.plasticity, link.short_term) if model]
         label = "\n".join([*steps, type(link.synapse).__name__, *delay])
         wires.append(_Wire(start, ("population", link.target), link.port, label, link.enabled))
     for x in graph.injections.values():

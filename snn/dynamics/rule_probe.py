@@ -1,0 +1,69 @@
+"""Runs a plasticity rule once, to learn which traces it has and what each of its methods reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snn.dynamics.base import Values
+from snn.dynamics.plasticity import Plasticity
+from snn.errors import SnnError
+
+SIDES = ("source", "target")
+_OF_TARGET = ("voltage", "modulator")
+
+
+@dataclass(frozen=True)
+class RuleBehaviour:
+    traces: dict[str, tuple[str, ...]]
+    """By side."""
+    reads: dict[tuple[str, str], tuple[str, ...]]
+    """The traces and other values that are read, by (the side that fired, the side that is read)."""
+
+    @property
+    def modulated(self) -> bool:
+        return any("modulator" in names for names in self.reads.values())
+
+
+class _Side:
+    """Stands for a source or a target, and notes what is read of it."""
+
+    def __init__(self, what: str, names: tuple[str, ...]) -> None:
+        self._what, self._names, self._read = what, names, set[str]()
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise SnnError(f"{self._what} has no {name!r}; it has {', '.join(self._names) or 'no traces'}")
+        self._read.add(name)
+        return torch.ones(1, 1, dtype=torch.float64)
+
+
+def probe_rule(rule: Plasticity) -> RuleBehaviour:
+    """What `rule` does. Raises if its methods do not return what the simulation needs."""
+    name, one = type(rule).__name__, torch.ones(1, 1, dtype=torch.float64)
+    c = Values(dt=one[0, 0], **rule.tensors(1.0))
+    traces = {side: _trace_names(f"{name}.{side}_traces", getattr(rule, f"{side}_traces")(c)) for side in SIDES}
+    reads = {}
+    for fired in SIDES:
+        method, readable = f"on_{fired}_spike", traces | {"target": traces["target"] + _OF_TARGET}
+        sides: dict[str, Any] = {
+            side: _Side(f"in {name}.{method}, the {side}", readable[side] + ("spikes",) * (side == fired))
+            for side in SIDES
+        }
+        if not isinstance(weight := getattr(rule, method)(one, *sides.values(), c), Tensor):
+            raise SnnError(f"{name}.{method} must return the new weight, got {weight!r}")
+        reads |= {(fired, side): tuple(k for k in readable[side] if k in sides[side]._read) for side in SIDES}
+    return RuleBehaviour(traces, reads)
+
+
+def _trace_names(what: str, taus: Any) -> tuple[str, ...]:
+    if not isinstance(taus, Mapping):
+        raise SnnError(f"{what} must return a dict of time constants, got {taus!r}")
+    for name, tau in taus.items():
+        if not isinstance(name, str) or not name.isidentifier() or name in ("spikes", *_OF_TARGET):
+            raise SnnError(f"{what}: a trace cannot be called {name!r}")
+        if not isinstance(tau, Tensor | int | float) or not tau > 0:
+            raise SnnError(f"{what}: {name!r} needs a positive time constant, as c.tau or a number of ms; got {tau!r}")
+    return tuple(taus)
