@@ -54,6 +54,7 @@ def scan(
     progress: Callable[[int], None] | None = None,
     sample_after: Sequence[int] = (),
     refusal: type[Exception] = KernelError,
+    bfloat16: bool = False,
 ) -> Result:
     """Run `program` for as many steps as its inputs have. Gradients reach every float tensor given.
 
@@ -71,6 +72,7 @@ def scan(
         progress: Called now and then with the number of steps that are done.
         sample_after: Ascending numbers of steps, from 1, after which to keep a copy of the plastic links' weights.
         refusal: What the backward pass raises for a gradient through a plastic link.
+        bfloat16: Lets the backward pass round the factors of its products, as it may under bfloat16 autocast.
     """
     steps, batch, _ = next(iter(inputs.values())).shape
     if not steps or not batch:
@@ -91,7 +93,8 @@ def scan(
         if backend != "reference":
             if is_transformed() and any(map(_has_tangent, arguments.values())):
                 raise KernelError("the fused backends have no forward-mode derivatives; use backend='reference'")
-            return FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget)(progress, sample_after)
+            fused = FusedScan(schedule_of(program), engine_of(backend), arguments, memory_budget, bfloat16)
+            return fused(progress, sample_after)
         silence = {s: like.new_zeros(program.lags[s], batch, program.widths[s]) for s in program.delayed}
         past = {s: arguments.get((Role.HISTORY, s), zeros) for s, zeros in silence.items()}
         start = {name: state[name].expand(-1, batch, -1) for name in program.groups}

@@ -12,28 +12,47 @@ from snn.dynamics.constants import Value, constant
 from snn.dynamics.neuron import Neuron
 from snn.dynamics.unitless import Unitless
 from snn.errors import SnnError
+from snn.kernels.private.transforms import is_under_torch_func
 
 
 class _Threshold(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(u: Tensor, derivative: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(ctx: Any, u: Tensor, derivative: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.save_for_backward(u)
+        ctx.save_for_forward(u)
+        ctx.derivative = derivative
         return (u >= 0).to(u.dtype)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Callable[[Tensor], Tensor]], output: Tensor) -> None:
-        u, ctx.derivative = inputs
-        ctx.save_for_backward(u)
-        ctx.save_for_forward(u)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.derivative(ctx.saved_tensors[0]), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return tangent * ctx.derivative(ctx.saved_tensors[0])
 
+
+class _ThresholdOfSlope(torch.autograd.Function):
+    """The same for `torch.func`, which must see every tensor that a derivative reads, so the slope comes ready made."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(u: Tensor, slope: Tensor) -> Tensor:
+        return (u >= 0).to(u.dtype)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.derivative(ctx.saved_tensors[0]), None
+        return grad * ctx.saved_tensors[0], None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: Tensor) -> Tensor:
+        return tangent * ctx.saved_tensors[0]
 
 
 class Surrogate(Dynamics):
@@ -53,6 +72,8 @@ class Surrogate(Dynamics):
 
     def spike(self, u: Tensor, c: Values) -> Tensor:
         """1 where `u >= 0`, else 0, with this derivative."""
+        if is_under_torch_func():
+            return _ThresholdOfSlope.apply(u, self.derivative(u, c))
         return _Threshold.apply(u, lambda u: self.derivative(u, c))
 
 

@@ -10,6 +10,7 @@ from snn import kernels
 from snn.errors import SnnError
 from snn.graph.elements import Parameter
 from snn.kernels.capture import CapturedCalls, conditions
+from snn.kernels.fused.run import autocasts_to_bfloat16
 from snn.kernels.program import Tensors, read_stream
 from snn.model.constraints import values_to_check
 from snn.model.formulas import Results
@@ -47,15 +48,18 @@ class Evaluation(NamedTuple):
     progress: Callable[[int], None] | None
     sample_after: range
     """The numbers of steps after which the plastic weights are sampled."""
+    bfloat16: bool = False
+    """Whether the call was made under bfloat16 autocast."""
 
     def run(
         self, captured: CapturedCalls, inputs: Mapping[Any, Tensor | kernels.Stream], *others: Tensors
     ) -> Sequence[Tensors]:
         """The call, outside any autocast. A small one on a fused backend is captured once it recurs."""
-        plan, steps, batch, _, backend, budget, device, _, progress, _ = self
+        plan, steps, batch, _, backend, budget, device, _, progress, *_ = self
         if torch.is_autocast_enabled(device.type):
+            evaluation = self._replace(bfloat16=autocasts_to_bfloat16(device))
             with torch.autocast(device.type, enabled=False):
-                return self.run(captured, inputs, *others)
+                return evaluation.run(captured, inputs, *others)
         size = plan.size(steps, batch)
         capturable = backend == _CAPTURED.get(device.type) and plan.program.capturable and size <= (budget or size)
         if not capturable or progress or (valid_under := conditions(device, size)) is None:
@@ -164,4 +168,5 @@ class Evaluation(NamedTuple):
             progress=self.progress,
             sample_after=self.sample_after,
             refusal=SnnError,
+            bfloat16=self.bfloat16,
         )

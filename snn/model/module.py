@@ -301,13 +301,15 @@ class Model(NetworkParameters):
         kept = valid_steps(graph, sources, steps, like.dtype)
         if state is not None:
             check_state(state, self._signature, plan.program, plan.shapes, batch, like)
-        plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
+        if not torch.compiler.is_exporting():  # it allocates nothing, and its batch size may be a symbol
+            plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
 
         first, stream = (0, None) if state is None else (state.completed_steps, state.noise_seed)
         if plan.noisy or plan.counted or KEYS in plan.program.inputs or any(edit.seed is None for edit in edits):
             stream = noise_seed(seed, state)
         sources |= random_inputs(graph, plan.noisy, edits, stream, first, steps, batch)
         if plan.currents or plan.counted:
+            transforms.check_stimuli_can_be_exported(state)
             sources |= stimulus_inputs(graph, plan.currents, plan.counted, stream, first, steps, batch, like.dtype)
         if KEYS in plan.program.inputs:
             sources[KEYS] = Keys((steps, batch, KEY_BYTES), first, f"background {stream}")
