@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench bench-layers bench-circuits gpu-compile gpu-check
+.PHONY: setup demo test lint bench bench-layers bench-circuits gpu-compile gpu-check gpu-report
 
 setup: .venv/installed
 
@@ -61,10 +61,9 @@ gpu-compile: setup
 # Needs no installation: without a .venv it uses $(PYTHON), with its torch, Triton, Numba, Lightning and pytest.
 AT_HAND := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 
+# PARTS="dense-tests recurrent" runs only those. `python -m benchmarks.gpu_check --help` lists them.
 gpu-check:
-	@$(AT_HAND) -c "import torch; assert torch.cuda.is_available()" 2>/dev/null \
-		|| { echo "gpu-check: no GPU found: $(AT_HAND) has no PyTorch that sees one" >&2; exit 1; }
-	$(AT_HAND) -m pytest --quiet -k triton $$($(AT_HAND) -c "import xdist; print('-n auto --maxprocesses 14')" 2>/dev/null)
-	$(AT_HAND) -m benchmarks.run --systems snnfuse pytorch jax spikingjelly --modes train --out runs/gpu-check
-	$(AT_HAND) -m benchmarks.layers --device cuda --out runs/gpu-check/layers
-	$(AT_HAND) -m benchmarks.circuits --device cuda --out runs/gpu-check/circuits
+	$(AT_HAND) -m benchmarks.gpu_check $(if $(PARTS),--parts $(PARTS))
+
+gpu-report: setup
+	$(BIN)/python -m benchmarks.gpu_check.report

@@ -55,7 +55,8 @@ def _details(results: Results, mode: str) -> str:
     return table([*header, "Loss, gradient error", "Configuration"], lines)
 
 
-def _summary(results: Results, modes: Sequence[str]) -> str:
+def summary(results: Results, modes: Sequence[str]) -> str:
+    """Ours against the fastest peer, which runs in float32 whatever our column."""
     present = {(row.system, row.variant) for row in results.rows}
     variants = [variant for variant in _COLUMNS if (OURS, variant) in present]
     lines = []
@@ -64,11 +65,11 @@ def _summary(results: Results, modes: Sequence[str]) -> str:
             ours, peer = results.ours(name, mode), results.fastest_peer(name, mode)
             if ours or peer:
                 times = figure(ours and ours.median_ms), peer.label if peer else "-", figure(peer and peer.median_ms)
-                lines.append(
-                    [name, mode, *times, *(figure(results.speedup(name, mode, v), "x") for v in ("", *variants))]
-                )
-    extra = [_COLUMNS[variant] for variant in variants]
-    return table(["Workload", "Mode", "Ours ms", "Fastest peer", "Its ms", "Speed-up", *extra], lines)
+                speedups = (figure(results.speedup(name, mode, variant), "x") for variant in ("", *variants))
+                peaks = ", ".join(figure(row and row.peak_mb) for row in (ours, peer))
+                lines.append([f"`{name}`", mode, *times, *speedups, peaks])
+    header = ["Workload", "Mode", "Ours ms", "Fastest peer", "Its ms", "Speed-up"]
+    return table([*header, *(_COLUMNS[variant] for variant in variants), "Peak MB: ours, its"], lines)
 
 
 def absent(results: Results) -> str:
@@ -81,8 +82,8 @@ def absent(results: Results) -> str:
     return "\n".join(f"- {who} on {', '.join(cases)}: {why}" for (who, why), cases in groups.items())
 
 
-def markdown(results: Results, summary: str | None = None) -> str:
-    """Every row, and then `summary`, which by default compares ours with the fastest peer."""
+def markdown(results: Results, ending: str | None = None) -> str:
+    """Every row, and then `ending`, which by default compares ours with the fastest peer."""
     machine = results.machine
     modes = [mode for mode in MODES if any(row.mode == mode for row in results.rows)]
     workloads = [[name, text, rates(results, name)] for name, text in results.workloads.items()]
@@ -95,6 +96,6 @@ def markdown(results: Results, summary: str | None = None) -> str:
         f"as they were found and {machine.jobs} process{'es' * (machine.jobs > 1)} compiling at a time. Errors are "
         "relative to the first system that ran, normally a peer; for gradients, the worst of their norms.",
         absent(results),
-        f"## Against the fastest peer\n\n{_summary(results, modes)}" if summary is None else summary,
+        f"## Against the fastest peer\n\n{summary(results, modes)}" if ending is None else ending,
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -20,7 +20,8 @@ def main() -> int:
     for flag, names in (("--workloads", WORKLOADS), ("--systems", systems), ("--modes", report.MODES)):
         parser.add_argument(flag, nargs="+", choices=list(names), default=list(names), help="default: all")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="default: runs/bench")
-    Settings.add_flags(parser)
+    parser.add_argument("--no-plot", action="store_true", help="write no DEVICE.png, which needs matplotlib")
+    Settings.add_flags(parser, seconds=1.5)
     flags = parser.parse_args()
     settings = Settings.from_flags(flags)
 
@@ -38,10 +39,11 @@ def main() -> int:
     path.with_suffix(".md").write_text(text)
     print(text, flush=True)
 
-    from benchmarks.plot import draw  # here, because every worker imports this module
+    if not flags.no_plot:
+        from benchmarks.plot import draw  # here, because every worker imports this module
 
-    draw([results], path.with_suffix(".png"), "train" if "train" in flags.modes else "infer")
-    print(f"Wrote {path}, .md and .png")
+        draw([results], path.with_suffix(".png"), "train" if "train" in flags.modes else "infer")
+    print(f"Wrote {path}, and the files beside it")
     return 0 if complete(results.rows) else 1
 
 

@@ -13,6 +13,7 @@ from benchmarks.runner import Runner
 from benchmarks.workloads import Adaptive, Balanced, Lif, Ping, Workload
 
 OURS = "snnfuse"
+_UNDER_AUTOCAST = "rlif", "wide", "adaptive", "rlif-boxcar", "wide-boxcar"
 _DENSE = Ping, Lif, Adaptive, Balanced
 
 
@@ -84,8 +85,9 @@ def variants(system: str, workload: Workload, mode: str, device: str) -> tuple[s
         return _layers_variants(system, workload, device)
     if system == OURS:
         train, gpu = mode == "train", device == "cuda"
-        applies = {"": True, "float32": workload.density, "serial": train and gpu, "graph": gpu}
-        applies["bfloat16"] = train and not gpu and workload.name.startswith(("rlif", "wide", "adaptive"))
+        compact = isinstance(workload, Lif) and workload.is_compact
+        applies = {"": True, "float32": workload.density and not compact, "serial": train and gpu, "graph": gpu}
+        applies["bfloat16"] = train and not gpu and workload.name in _UNDER_AUTOCAST
         return tuple(variant for variant in applies if applies[variant])
     if system == "jax" and mode == "train" and (device == "cuda" or isinstance(workload, Ping)):
         return "", "remat"  # on a CPU it pays only where a step has many intermediate values

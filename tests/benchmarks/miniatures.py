@@ -10,6 +10,8 @@ _LAYERS = dict(inputs=30, classes=3, steps=30, batch=3, density=0.2, activity=0.
 MINIATURES = {
     "ping": replace(WORKLOADS["ping"], inputs=20, n_e=12, n_i=3, classes=3, steps=120, batch=2, density=0.03),
     "rlif": replace(WORKLOADS["rlif"], sizes=(11,), **_LAYERS),
+    "boxcar": replace(WORKLOADS["rlif-boxcar"], sizes=(11,), **_LAYERS),
+    "triangle": replace(WORKLOADS["rlif-triangle"], sizes=(11,), **_LAYERS),
     "lif": replace(WORKLOADS["lif"], sizes=(11,), **_LAYERS),
     "adaptive": replace(WORKLOADS["adaptive"], sizes=(11, 7), **_LAYERS),
     "continuous": replace(WORKLOADS["rlif"], name="continuous", sizes=(11,), **_LAYERS | {"density": None}),
