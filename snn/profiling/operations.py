@@ -47,6 +47,14 @@ def projection_counts(
     graph: Graph, element: Projection | Operation, values: Mapping[str, Tensor], source: Activity
 ) -> Counts:
     """Those of a projection from cells or of a linear operation, given the parameters as they act, by id."""
+    counts = _weight_counts(graph, element, values, source)
+    # Short-term plasticity scales each spike by the share of its resources that the synapse releases.
+    return counts._replace(only_spikes=False) if isinstance(element, Projection) and element.short_term else counts
+
+
+def _weight_counts(
+    graph: Graph, element: Projection | Operation, values: Mapping[str, Tensor], source: Activity
+) -> Counts:
     assert element.weight
     connectivity, weight = graph.connectivity(element.weight), values[element.weight].cpu()
     projection = element if isinstance(element, Projection) else None
@@ -55,6 +63,8 @@ def projection_counts(
     live = connectivity.link_weight(weight != 0)
     if projection and not projection.enabled:
         live = torch.zeros_like(live)
+    elif projection and projection.plasticity:  # a weight that is zero now may not stay so
+        live = torch.ones_like(live)
     arrivals = source.arrivals(*graph.delay_limits(projection)) if projection else source.arrivals()
 
     if isinstance(connectivity, Convolution):

@@ -102,6 +102,25 @@ def test_a_background_counts_its_expected_events():
     assert found.accumulates == pytest.approx(10 * 50 * 20 * 0.04) and found.populations["e"].activations
 
 
+def test_plastic_projections(monkeypatch):
+    monkeypatch.setattr(graphs, "WINDOW_VALUES", 200)
+    net, x = start()
+    h, delta = net.population("h", size=4, neuron=snn.LIF()), snn.Delta()
+    rule = snn.STDP(tau_pre=20 * ms, tau_post=20 * ms, a_plus=1.0, a_minus=0.1, w_max=9.0)
+    net.connect(x, h.excitatory, name="learns", synapse=delta, weight=0.0, p=0.5, plasticity=rule)
+    depressing = snn.TsodyksMarkram(U=0.5, tau_rec=10 * ms, tau_fac=1 * ms)
+    net.connect(x, h.excitatory, name="tires", synapse=delta, weight=9.0, short_term=depressing)
+    model, sent = reference(net), spikes()
+    found, fan_out = snn.profile(model, sent), model.connections("learns").sources.bincount(minlength=6)
+    assert found.projections["learns"].accumulates == (sent * fan_out).sum() / 2
+    assert found.projections["tires"].multiply_accumulates == sent.sum() * 4 / 2
+    run = model({"x": sent}, count="h")
+    assert found.populations["h"].activations == run.counts["h"].sum() / 2 != 0
+    reset = model.reset_state(run.state, [1])
+    again = model({"x": sent}, reset).state["learns.weight"]
+    assert torch.equal(again[1], run.state["learns.weight"][1]) and not torch.equal(again[0], reset["learns.weight"][0])
+
+
 def test_slices_and_stimuli(monkeypatch):
     monkeypatch.setattr(graphs, "WINDOW_VALUES", 300)
     net, options = snn.Network("sliced", dt=1 * ms), {"synapse": snn.Delta(), "weight": 1 * snn.mV}
