@@ -45,7 +45,7 @@ def probe_rule(rule: Plasticity) -> RuleBehaviour:
     name, one = type(rule).__name__, torch.ones(1, 1, dtype=torch.float64)
     c = Values(dt=one[0, 0], **rule.tensors(1.0))
     traces = {side: _trace_names(f"{name}.{side}_traces", getattr(rule, f"{side}_traces")(c)) for side in SIDES}
-    reads = {}
+    reads: dict[tuple[str, str], tuple[str, ...]] = {}
     for fired in SIDES:
         method, readable = f"on_{fired}_spike", traces | {"target": traces["target"] + _OF_TARGET}
         sides: dict[str, Any] = {

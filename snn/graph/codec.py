@@ -129,7 +129,7 @@ def encode(root: Stored | Mapping[str, Any], *, fresh: bool = False) -> tuple[di
             return {"type": "array", "key": key}
         if isinstance(value, Quantity):
             return {"type": "quantity", "value": plain(value.value), "unit": value.unit}
-        if isinstance(value, tuple(_MODELS.values())):
+        if isinstance(value, Dynamics) and value.role in _MODELS:
             return {"type": value.role, **encode_model(value, fresh=fresh)}
         return {"type": record_type(value), **{key: plain(item) for key, item in value.to_record().items()}}
 

@@ -111,7 +111,7 @@ class Evaluation(NamedTuple):
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
         plastic, sampled = (
-            {graph.projections[name].weight: as_declared(plan.program.plastic[name], x) for name, x in part.items()}
+            {plan.owners[name].weight: as_declared(plan.program.plastic[name], x) for name, x in part.items()}
             for part in (result.weights, result.sampled_weights)
         )
         return (
@@ -145,7 +145,7 @@ class Evaluation(NamedTuple):
         values = values | {name: cast(Tensor, inputs[name]) for name in ANNEALED if name in inputs}
         weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
         for name, kind in program.plastic.items() if variables else ():
-            weights[name] = in_link_order(kind, variables[plan.graph.projections[name].weight])
+            weights[name] = in_link_order(kind, variables[plan.owners[name].weight])
         start = {}
         for name, group in program.groups.items():
             if not variables or all(map(is_internal, group.states)):

@@ -191,7 +191,7 @@ def _plastic_kind(
     """The kind of link that applies a projection's rule. A frozen one reads the same signals, so states fit both."""
     model, constraint = source.model, graph.parameters[source.projection.weight].constraint
     low, high = constraint.limits if constraint else (-torch.inf, torch.inf)
-    constants: dict[Name, Tensor] = {**model.tensors(graph.dt_ms), "dt": torch.tensor(graph.dt_ms, dtype=torch.float64)}
+    constants = {**model.tensors(graph.dt_ms), "dt": torch.tensor(graph.dt_ms, dtype=torch.float64)}
 
     def rule(fired: str) -> Rule | None:
         method, names = getattr(model, f"on_{fired}_spike"), (source.read_when(fired), target.read_when(fired))

@@ -212,6 +212,33 @@ def test_short_term_constants_get_the_gradient_of_finite_differences(relayed, ba
         assert model.parameter(f"k.{name}").grad[0].item() == pytest.approx((up - down) / 2e-6, rel=1e-4)
 
 
+def test_short_term_plasticity_that_does_nothing_changes_no_kind_of_projection():
+    """With U = 1 and instant recovery, every spike is delivered whole."""
+
+    def results(short_term):
+        net = snn.Network("kinds", dt=1 * snn.ms)
+        x = net.input("x", shape=("time", "batch", 2, 6, 6), signal_type="spikes")
+        maps = net.population("maps", shape=(3, 4, 4), neuron=snn.Leaky(beta=0.5))
+        h = net.population("h", size=5, neuron=snn.Leaky(beta=0.5))
+        pooled = snn.ops.pool(maps.spikes, size=2, operation="max", name="pooled")
+        shared = {"synapse": snn.Delta(), "short_term": short_term, "weight": snn.Normal(0.3, 0.2, scaling="direct")}
+        net.connect(x, maps.excitatory, name="conv", connectivity=snn.Conv2d(3), **shared)
+        net.connect(pooled, h.excitatory, name="dropped", dropout=0.3, delay=2 * snn.ms, **shared)
+        net.connect(x, h.inhibitory, name="thinned", dropout=0.8, **shared)
+        net.connect(
+            maps[0].spikes, h.excitatory, name="late", delay=snn.Learnable(1.5 * snn.ms, high=3 * snn.ms), **shared
+        )
+        for name in "ab":  # these share a synapse
+            net.connect(maps.spikes, h.excitatory, name=name, connectivity=snn.FixedIndegree(2), **shared)
+        model, given = model_of(net), {"x": torch.rand(8, 2, 2, 6, 6, generator=torch.Generator().manual_seed(0)) < 0.2}
+        state = model.reset_state(model(given, seed=0, record="full").state, [0])
+        return model(given, state, seed=1, record="full").recordings
+
+    found = results(snn.TsodyksMarkram(U=1.0, tau_rec=1 * snn.us))
+    torch.testing.assert_close(found, results(None))
+    assert all(x.any() for x in found.values())
+
+
 def test_slow_recovery_has_its_closed_form_in_float32():
     pre = np.zeros((40_001, 1), bool)
     pre[[0, 8000, 40_000]] = True
