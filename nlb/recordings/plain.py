@@ -9,7 +9,7 @@ import numpy as np
 from snn.errors import SnnError
 from snn.nlb.data.files import naming
 from snn.nlb.recordings.recording import Recording, split_by_unit
-from snn.nlb.recordings.tables import Table, listing
+from snn.nlb.recordings.tables import Table, as_ids, listing, plain_name
 from snn.nlb.recordings.text import read_table
 from snn.storage import array_names, read_arrays
 
@@ -34,7 +34,7 @@ def read_plain(path: Path) -> Recording:
     else:
         table = read_table(path)
     time, unit = _time_and_unit(table.columns, path)
-    times, labels = table.numbers(time), table.column(unit)
+    times, labels = table.numbers(time), as_ids(table.column(unit))
     if labels.dtype.kind == "f" and np.isnan(labels).any():
         raise SnnError(f"{path}: the spike at {times[np.isnan(labels)][0]} has no {unit!r}")
     with naming(path):
@@ -48,7 +48,7 @@ def read_plain(path: Path) -> Recording:
 
 
 def _time_and_unit(names: Collection[str], path: Path) -> tuple[str, str]:
-    times, units = ([name for name in names if name.lower() in known] for known in (_TIME_NAMES, _UNIT_NAMES))
+    times, units = ([name for name in names if plain_name(name) in known] for known in (_TIME_NAMES, _UNIT_NAMES))
     if len(times) != 1 or len(units) != 1:
         raise SnnError(f"{path}: plain spike times need one column 'time' and one 'unit'; found {listing(names, 30)}")
     return times[0], units[0]

@@ -56,9 +56,9 @@ class Table:
         if len(set(shapes.values())) != 1 or any(array.ndim != 1 for array in arrays.values()):
             raise SnnError(f"{name}: expected columns of equal length with one value a row, got the shapes {shapes}")
         rows = len(next(iter(arrays.values())))
-        named = [array for wanted in id_names for key, array in arrays.items() if _plain_name(key) == wanted]
+        named = [array for wanted in id_names for key, array in arrays.items() if plain_name(key) == wanted]
         candidates = [*named, _as_column(getattr(columns, "index", ())), np.arange(rows)]
-        return cls(name, next(ids for ids in candidates if len(np.unique(ids)) == rows), arrays)
+        return cls(name, as_ids(next(ids for ids in candidates if len(np.unique(ids)) == rows)), arrays)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -67,10 +67,12 @@ class Table:
         return Table(self.name, self.ids[rows], {name: values[rows] for name, values in self.columns.items()})
 
     def column(self, name: str) -> np.ndarray:
+        """The column with this name or, failing that, the only one that differs from it in case or spaces."""
         columns = {"id": self.ids, **self.columns}
-        if name not in columns:
+        found = [name] if name in columns else [key for key in columns if plain_name(key) == plain_name(str(name))]
+        if len(found) != 1:
             raise SnnError(f"{self.name} has no column {name!r}; its columns are {', '.join(columns)}")
-        return columns[name]
+        return columns[found[0]]
 
     def numbers(self, name: str) -> np.ndarray:
         """A column as floats."""
@@ -125,7 +127,13 @@ def parse_condition(condition: str) -> tuple[str, str, str]:
     return match["column"], match["sign"], match["value"]
 
 
-def _plain_name(name: str) -> str:
+def as_ids(values: np.ndarray) -> np.ndarray:
+    """Floats as integers, if they are all whole. MATLAB and spreadsheets store ids as floats."""
+    is_whole = values.dtype.kind == "f" and (np.abs(values) < 2**53).all() and (values == np.round(values)).all()
+    return values.astype(np.int64) if is_whole else values
+
+
+def plain_name(name: str) -> str:
     return name.lower().replace(" ", "_")
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from snn.nlb.recordings.tables import Table, parse_number
 from snn.storage.files import PathLike
 from snn.storage.tables import read_csv_rows
 
+_MOST_TITLE_ROWS = 20
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _PADDED = re.compile(r"0[0-9]+")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+([eE][-+]?[0-9]+)?")
@@ -18,10 +20,10 @@ _THOUSANDS_COMMA = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 
 
 def read_table(path: PathLike, id_names: Sequence[str] = ("id",)) -> Table:
-    """A file whose first row names its columns. `id_names` is as in `Table.of`."""
-    rows = read_csv_rows(path)
+    """A file whose first row names its columns. `id_names` is as in `Table.of`. NumPy writes "# " before the names."""
+    rows = _without_title(read_csv_rows(path))
     line, header = next(rows, (0, []))
-    names = [name.strip() or f"column_{index + 1}" for index, name in enumerate(header)]
+    names = [name.removeprefix("# ").strip() or f"column_{index + 1}" for index, name in enumerate(header)]
     if all(parse_number(name) is not None for name in header):
         found = f"line {line} has only numbers" if header else "the file is empty"
         raise SnnError(f"{path}: expected a first row that names the columns, but {found}")
@@ -37,6 +39,14 @@ def read_table(path: PathLike, id_names: Sequence[str] = ("id",)) -> Table:
         for column, cell in zip(columns, cells + [""] * (len(names) - len(cells)), strict=True):
             column.append(cell.strip())
     return Table.of(str(path), {name: _typed(cells) for name, cells in zip(names, columns, strict=True)}, id_names)
+
+
+def _without_title(rows: Iterator[tuple[int, list[str]]]) -> Iterator[tuple[int, list[str]]]:
+    """Skip lines of one cell at the start, such as a title, if a wider row of names follows them."""
+    start = list(islice(rows, _MOST_TITLE_ROWS + 1))
+    wide = next((index for index, (_, cells) in enumerate(start) if len(cells) > 1), 0)
+    is_header = bool(start) and all(parse_number(cell) is None for cell in start[wide][1])
+    return chain(start[wide if is_header else 0 :], rows)
 
 
 def _typed(cells: list[str]) -> np.ndarray:
