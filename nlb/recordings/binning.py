@@ -19,7 +19,7 @@ from snn.storage.files import PathLike
 
 _TRIAL_IDS = ("trial_id", "id", "trial")
 _ROUNDING_S = 1e-9
-"""A spike this close to the start of a bin is in that bin. Spikes and events often share a sampling grid."""
+"""Two times that are this close differ only by rounding."""
 
 
 @dataclass(frozen=True)
@@ -206,12 +206,17 @@ def _count(
     trials, bins, units = len(events), lengths.max(), len(recording.units)
     check_size(f"counts of {trials} trial(s), {bins:.0f} bins and {units} units", trials * bins * (4 * units + 32))
     edges = events[:, None] + (from_ms + np.arange(bins + 1) * bin_ms) / 1000
-    in_trial = np.arange(bins) < lengths[:, None]
+    in_trial, ends = np.arange(bins) < lengths[:, None], (np.arange(trials), lengths.astype(int))
     counts = np.empty((trials, int(bins), units), np.float32)
     throughout = in_trial & _covered(edges, np.array([span]))
     for unit, (times, intervals) in enumerate(zip(recording.spike_times, recording.observed, strict=True)):
         observed = throughout if intervals is None else in_trial & _covered(edges, intervals)
-        counts[..., unit] = np.where(observed, np.diff(np.searchsorted(times, edges - _ROUNDING_S)), np.nan)
+        if recording.converted:  # Our own rounding must not move a spike out of the bin that starts at its sample.
+            before = np.searchsorted(times, edges - _ROUNDING_S)
+        else:  # As in numpy.histogram, times are compared as they are, and a trial's last bin includes its end.
+            before = np.searchsorted(times, edges)
+            before[ends] = np.searchsorted(times, edges[ends], side="right")
+        counts[..., unit] = np.where(observed, np.diff(before), np.nan)
     return counts
 
 

@@ -88,7 +88,8 @@ def _in_seconds(recording: Recording, scale: float) -> Recording:
         observed.append(None if intervals is None else intervals.astype(float) / scale)
     if not any(map(len, spike_times)):
         raise SnnError("its units have no spikes" if spike_times else "there are no units")
-    return replace(recording, spike_times=spike_times, observed=observed, span=_span(spike_times, observed))
+    span = _span(spike_times, observed)
+    return replace(recording, spike_times=spike_times, observed=observed, span=span, converted=scale != 1)
 
 
 def _span(spike_times: list[np.ndarray], observed: list[np.ndarray | None]) -> tuple[float, float]:

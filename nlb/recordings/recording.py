@@ -26,6 +26,8 @@ class Recording:
     tables: Mapping[str, Table] = field(default_factory=dict, repr=False)
     """The interval tables, by name."""
     sample_rate: float | None = None
+    converted: bool = False
+    """Whether the source gave its times in samples or ms, so that converting them to seconds has rounded them."""
     files: tuple[Path, ...] = ()
     """The files that it was read from."""
     span: tuple[float, float] = (0.0, 0.0)

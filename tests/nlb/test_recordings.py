@@ -18,13 +18,14 @@ RECORDING = read_recording(TIMES)
     ("table", "align", "bin_ms"),
     [("recognition_table", "start_time", 20), ("encoding_table", "boundary1_time", 12.5)],
 )
+@pytest.mark.filterwarnings("ignore:OpticalSeries")
 def test_a_real_files_counts_equal_those_of_pynwb_and_numpy(real_data, table, align, bin_ms):
     pynwb, path = pytest.importorskip("pynwb"), real_data / "human_units.nwb"
     with pynwb.NWBHDF5IO(path, "r") as io:
         file = io.read()
         times = [file.units.get_unit_spike_times(row) for row in range(len(file.units))]
         events, ids = file.intervals[table][align][:], file.units.id[:]
-        places = file.electrodes["location"][:][file.units["electrodes"].data[:]]
+        places = file.electrodes["location"][:][file.units["electrodes"].data[:]].astype(str)
     spikes = bin_spikes(read_recording(path), table, align=align, window=(-500, 1500), bin_ms=bin_ms)
     assert_array_equal(spikes.counts, histograms(times, events, np.arange(-500, 1501, bin_ms)))
     assert_array_equal(spikes.units.ids, ids)
@@ -74,7 +75,7 @@ def test_unequal_trials_in_any_order_and_bin_width_match_numpy(seed):
         assert_allclose(spikes.times_ms[: len(edges) - 1], edges[:-1] + bin_ms / 2)
 
 
-def test_a_spike_on_an_edge_starts_its_bin():
+def test_a_sample_on_an_edge_starts_its_bin():
     recording = read_recording([np.arange(0, 3_000_000, 600)], time_unit="samples", sample_rate=30_000)
     spikes = bin_spikes(recording, {"start_time": np.arange(1, 90) * 1.1}, window=(-100, 300))
     assert (spikes.counts == 1).all()
@@ -228,5 +229,5 @@ def test_bad_units_are_named(tmp_path, times, message):
 def test_the_benchmarks_readers_send_other_recordings_here(tmp_path, read, dataset):
     with pytest.raises(SnnError, match=r"snn nlb latents .*a\.nwb --trials reaches .*read_recording"):
         read(write_nwb(tmp_path / "a.nwb", TIMES, {"reaches": TRIALS}), dataset)
-    with pytest.raises(SnnError, match="Kilosort or phy folder.*snn nlb latents"):
+    with pytest.raises(SnnError, match=r"Kilosort or phy folder.*snn nlb latents"):
         read(write_phy(tmp_path / "sorted", {1: np.arange(9)}), dataset)

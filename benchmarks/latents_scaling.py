@@ -1,0 +1,66 @@
+"""The peak memory of `snn nlb latents` on a long recording, and how its time grows with the number of trials.
+
+Each case is a whole command in a process of its own, on a generated Kilosort folder. Times are processor seconds.
+Flags that this script does not know go to the command, so `--updates 50` shortens the fits.
+
+    python benchmarks/latents_scaling.py memory    # 300 units over an hour, as one recording in 20 ms bins
+    python benchmarks/latents_scaling.py trials    # 100 and 1,000 trials of one second, with 50 units
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+SAMPLE_RATE, STEP_S, MEAN_HZ = 30_000, 0.02, 10
+
+
+def write_recording(folder: Path, units: int, seconds: int) -> None:
+    """Poisson spikes whose log rates mix four slow oscillations."""
+    rng = np.random.default_rng(0)
+    steps = np.arange(round(seconds / STEP_S))
+    latents = np.sin(2 * np.pi * np.outer(steps * STEP_S, rng.uniform(0.3, 2, 4)))
+    times = []
+    for _ in range(units):
+        counts = rng.poisson(MEAN_HZ * STEP_S * np.exp(latents @ rng.normal(0, 0.3, 4)))
+        fired = np.repeat(steps, counts)
+        times.append(((fired + rng.random(len(fired))) * STEP_S * SAMPLE_RATE).astype(np.uint64))
+    np.save(folder / "spike_times.npy", np.concatenate(times))
+    np.save(folder / "spike_clusters.npy", np.repeat(np.arange(units, dtype=np.int32), list(map(len, times))))
+    (folder / "params.py").write_text(f"sample_rate = {SAMPLE_RATE}\n")
+
+
+def measure(units: int, seconds: int, in_trials: bool, flags: list[str]) -> tuple[float, float]:
+    """The processor seconds of the command, and the peak GB of its largest process."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_recording(folder, units, seconds)
+        command = [sys.executable, "-m", "snn", "nlb", "latents", folder, "--out-dir", folder / "run", *flags]
+        if in_trials:
+            np.savetxt(folder / "trials.csv", np.arange(seconds), header="start_time", comments="")
+            command += ["--trials", folder / "trials.csv", "--window", "0", "1000"]
+        with (folder / "log").open("w") as log:
+            _, status, usage = os.wait4(subprocess.Popen(command, stderr=log).pid, 0)
+        if status:
+            sys.exit((folder / "log").read_text()[-2000:])
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=("memory", "trials"))
+    arguments, flags = parser.parse_known_args()
+    if arguments.case == "memory":
+        seconds, peak = measure(300, 3600, False, flags)
+        print(f"300 units over an hour: {peak:.2f} GB, {seconds:.1f} s")
+    else:
+        few, many = (measure(50, trials, True, flags)[0] for trials in (100, 1000))
+        print(f"100 trials: {few:.1f} s; 1,000 trials: {many:.1f} s, which is {many / few:.2f} times as long")
+
+
+if __name__ == "__main__":
+    main()
