@@ -1,5 +1,6 @@
 """`snn nlb latents`."""
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,16 +87,15 @@ def _configured(path: Path | None) -> dict[str, Any]:
 
 def _read_spikes(arguments: Arguments) -> "BinnedSpikes":
     """Read and bin the recording, and say what was found. This comes before PyTorch loads, so that errors are quick."""
-    from snn.nlb.recordings.binning import bin_spikes
+    from snn.nlb.recordings.binning import LeftOutWarning, bin_spikes
     from snn.nlb.recordings.reading import read_recording
 
     recording = read_recording(
         arguments.recording, units=arguments.units, time_unit=arguments.time_unit, sample_rate=arguments.sample_rate
     )
-    cutting = _cutting(arguments)
-    spikes = bin_spikes(
-        recording, arguments.trials, where=arguments.where, time_unit=arguments.trial_time_unit, **cutting
-    )
+    cutting = _cutting(arguments) | {"where": arguments.where, "time_unit": arguments.trial_time_unit}
+    with warnings.catch_warnings(action="ignore", category=LeftOutWarning):  # The same notes are printed below.
+        spikes = bin_spikes(recording, arguments.trials, **cutting)
     trials, bins, units = spikes.counts.shape
     what = "The whole recording has" if spikes.align is None else f"{trials} trials have up to"
     print(f"{what} {bins} bins of {spikes.bin_ms:g} ms, and {units} units.", *spikes.notes, sep="\n", flush=True)

@@ -143,6 +143,10 @@ def _rates(fitted: CountsFit, segments: Segments, options: Options) -> np.ndarra
 def _match_units(spikes: BinnedSpikes, fitted_ids: np.ndarray, run: PathLike) -> tuple[BinnedSpikes, np.ndarray]:
     """The spikes of the run's units alone, in their own order, and the position there of each unit of the run."""
     given, wanted = spikes.units.ids.astype(str), fitted_ids.astype(str)
+    if np.array_equal(given, wanted):
+        return spikes, np.arange(len(given))
+    if len(set(given)) < len(given) or len(set(wanted)) < len(wanted):
+        raise SnnError(f"some units share an id, so the units must be exactly those of {run}, in the same order")
     if len(missing := wanted[~np.isin(wanted, given)]):
         raise SnnError(f"{run} was fitted on units that these spikes lack: {listing(missing)}")
     known = np.isin(given, wanted)

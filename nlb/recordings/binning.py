@@ -1,8 +1,9 @@
 """Counts a recording's spikes in the bins of its trials, straight from the spike times."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from snn.storage.files import PathLike
 _TRIAL_IDS = ("trial_id", "id", "trial")
 _ROUNDING_S = 1e-9
 """Two times that are this close differ only by rounding."""
+
+
+class LeftOutWarning(UserWarning):
+    """Some units, trials or bins were left out. The text is also among the result's `notes`."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +81,32 @@ def bin_spikes(
     if not (isinstance(bin_ms, Real) and 0 < bin_ms < np.inf):
         raise SnnError(f"the bin width must be a positive number of ms, got {bin_ms!r}")
     if trials is None and align is None and window is None and end is None and not where:
-        return _continuous(recording, float(bin_ms))
-    table, files = _trial_table(recording, "trials" if trials is None else trials)
-    if not len(table):
-        raise SnnError(f"{table.name} has no trials")
-    table, notes = table.take(table.matching(where)), list(recording.notes)
-    align, end = align or "start_time", end or ("stop_time" if window is None else None)
+        spikes = _continuous(recording, float(bin_ms))
+    else:
+        table, files = _trial_table(recording, "trials" if trials is None else trials)
+        if not len(table):
+            raise SnnError(f"{table.name} has no trials")
+        table, end = table.take(table.matching(where)), end or ("stop_time" if window is None else None)
+        scale = ticks_per_second(time_unit, recording.sample_rate)
+        spikes = _in_trials(recording, table, scale, align or "start_time", window, end, float(bin_ms))
+        spikes = replace(spikes, files=(*recording.files, *files))
+    for note in spikes.notes:
+        warnings.warn(note, LeftOutWarning, stacklevel=2)
+    return spikes
+
+
+def _in_trials(
+    recording: Recording,
+    table: Table,
+    scale: float,
+    align: str,
+    window: Sequence[float] | None,
+    end: str | None,
+    bin_ms: float,
+) -> BinnedSpikes:
+    """The counts of the table's trials. Its times are divided by `scale` to give seconds."""
     before, after = _window(window, has_end=end is not None)
-    scale = ticks_per_second(time_unit, recording.sample_rate)
+    notes = list(recording.notes)
     event, last = table.numbers(align) / scale, table.numbers(end or align) / scale
 
     def leave_out(rows: np.ndarray, reason: str) -> np.ndarray:
@@ -120,7 +143,7 @@ def bin_spikes(
         notes.append(f"Some bins are outside the recording, and so NaN, in trial {listing(table.ids[overhanging])}.")
     return BinnedSpikes(
         counts=counts,
-        bin_ms=float(bin_ms),
+        bin_ms=bin_ms,
         times_ms=before + (np.arange(counts.shape[1]) + 0.5) * bin_ms,
         event_times_s=event,
         lengths=lengths.astype(np.int64),
@@ -129,7 +152,6 @@ def bin_spikes(
         align=align,
         window=(before, after),
         end=end,
-        files=(*recording.files, *files),
         notes=tuple(notes),
     )
 

@@ -21,10 +21,10 @@ def read_nwb(path: Path) -> Recording:
             # A unit without intervals has none stated, which is not to say that it was never observed.
             observed = [each if len(each) else None for each in _ragged(group, "obs_intervals", len(units))]
         spike_times = _ragged(group, "spike_times", len(units))
-        return Recording(str(path), units, spike_times, observed, interval_tables(file), files=(path,))
+        return Recording(str(path), units, spike_times, observed, _interval_tables(file), files=(path,))
 
 
-def interval_tables(file: h5py.File) -> dict[str, Table]:
+def _interval_tables(file: h5py.File) -> dict[str, Table]:
     found = {**_processed(file, "start_time"), **file.get("intervals", {})}
     return {name: _table(group, f"the table {name!r}") for name, group in found.items() if "start_time" in group}
 
@@ -50,10 +50,10 @@ def _units_group(file: h5py.File) -> h5py.Group:
 
 def _table(group: h5py.Group, name: str) -> Table:
     """The columns that have one number, text or reference in each row."""
-    columns = {}
+    columns, rows = {}, len(load(group, "start_time" if "start_time" in group else "id"))
     for key, node in group.items():
         is_ragged = f"{key}_index" in group or (key.endswith("_index") and key.removesuffix("_index") in group)
-        if is_ragged or not isinstance(node, h5py.Dataset) or node.ndim != 1 or node.dtype.names:
+        if is_ragged or not isinstance(node, h5py.Dataset) or node.shape != (rows,) or node.dtype.names:
             continue
         values = load(group, key)
         if h5py.check_ref_dtype(node.dtype):

@@ -16,7 +16,7 @@ Conditions = str | Sequence[str]
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*(?P<column>.+?)\s*(?P<sign>!=|<=|>=|==|=|<|>)\s*(?P<value>.*?)\s*")
 _TRUTH = {"true": "1", "false": "0"}
-_MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "-"}
+_MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-"}
 
 
 def listing(values: Any, most: int = 8) -> str:

@@ -100,6 +100,9 @@ def test_a_run_refuses_spikes_that_it_would_misread(folder, result):
         nlb.apply_latents(run, nlb.bin_spikes(recording, "reaches", bin_ms=10))
     with pytest.raises(SnnError, match="these spikes lack: 70"):
         nlb.apply_latents(run, nlb.bin_spikes(nlb.read_recording(folder / "a.nwb", units="id<70"), "reaches"))
+    twice = Table("units", np.append(IDS, 50), {})
+    with pytest.raises(SnnError, match="share an id"):
+        nlb.apply_latents(run, replace(result.spikes, units=twice, counts=result.spikes.counts[..., [*range(6), 1]]))
     with pytest.raises(SnnError, match="starts no earlier"):
         nlb.apply_latents(run, nlb.bin_spikes(recording, "reaches", window=(-200, 200)))
     with pytest.raises(SnnError, match="one of the inputs"):

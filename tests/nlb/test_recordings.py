@@ -93,19 +93,20 @@ def test_a_continuous_recording_counts_every_spike_from_where_it_starts():
 def test_each_unit_is_counted_only_in_bins_that_were_wholly_observed(tmp_path):
     observed = [np.array([[10, 30], [0, 10]]), np.array([[2.05, 2.25], [5, 30]])]
     recording = read_recording(write_nwb(tmp_path / "a.nwb", TIMES[:2], {"trials": TRIALS}, observed))
-    spikes = bin_spikes(recording, window=(0, 400), bin_ms=100)
+    with pytest.warns(UserWarning, match="no unit was observed"):
+        spikes = bin_spikes(recording, window=(0, 400), bin_ms=100)
     assert np.isnan(spikes.counts[0]).T.tolist() == [[False] * 4, [True, False, True, True]]
-    assert spikes.trials.ids.tolist() == list(range(10)) and "no unit was observed" in spikes.notes[0]
+    assert spikes.trials.ids.tolist() == list(range(10))
     whole = bin_spikes(recording, bin_ms=300).counts[0]
     assert len(whole) == 100 and not np.isnan(whole[:, 0]).any() and np.isnan(whole[:17, 1]).all()
 
 
 def test_bins_beyond_the_recording_are_not_taken_for_silence():
-    spikes = bin_spikes(RECORDING, {"start_time": [0.2, 30, 59.5]}, window=(-500, 2000), bin_ms=100)
+    with pytest.warns(UserWarning, match=r"outside the recording.*trial 0, 2"):
+        spikes = bin_spikes(RECORDING, {"start_time": [0.2, 30, 59.5]}, window=(-500, 2000), bin_ms=100)
     unknown = np.isnan(spikes.counts[..., 0])
     assert unknown[0].tolist() == [True] * 3 + [False] * 22 and not unknown[1].any()
     assert unknown[2, 14:].all() and not unknown[2, :10].any()
-    assert "trial 0, 2" in spikes.notes[0]
 
 
 def test_a_phy_folder_is_read_with_its_labels_and_its_params_are_never_run(tmp_path):
@@ -119,7 +120,8 @@ def test_a_phy_folder_is_read_with_its_labels_and_its_params_are_never_run(tmp_p
     assert_array_equal(recording.spike_times[2], samples[9] / 25_000)
     assert read_recording(folder, units="group=good,noise").units.ids.tolist() == [2, 30]
     assert read_recording(folder, units="depth>=200").units.ids.tolist() == [4, 9]
-    in_samples = bin_spikes(recording, {"start_time": STARTS * 25_000}, window=(0, 100), time_unit="samples")
+    with pytest.warns(UserWarning, match="noise: 30"):
+        in_samples = bin_spikes(recording, {"start_time": STARTS * 25_000}, window=(0, 100), time_unit="samples")
     assert_array_equal(in_samples.event_times_s, STARTS)
     (folder / "params.py").write_text(params + "sample_rate = float(input())\n")
     with pytest.raises(SnnError, match=r"params\.py has no line like.*--sample-rate"):
@@ -154,7 +156,8 @@ def test_plain_spike_times_are_read_from_csv_npz_and_memory(tmp_path):
 )
 def test_a_trials_csv_is_read_as_people_save_it_and_a_missing_event_is_reported(tmp_path, text):
     (tmp_path / "t.csv").write_bytes(text.encode())
-    spikes = bin_spikes(RECORDING, tmp_path / "t.csv", align="go_time", window=(0, 100))
+    with pytest.warns(UserWarning, match="id 8"):
+        spikes = bin_spikes(RECORDING, tmp_path / "t.csv", align="go_time", window=(0, 100))
     assert spikes.trials.ids.tolist() == [7, 9] and spikes.event_times_s.tolist() == [2.5, 10.125]
     assert spikes.trials.column("side").tolist() == ["left", "right"]
     assert spikes.notes == ("Left out 1 trial(s) because 'go_time' is NaN or empty: id 8.",)
