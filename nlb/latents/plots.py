@@ -19,7 +19,7 @@ from snn.plot.canvas import axes, legend, plain
 
 PICTURES = ("trajectories.png", "rates.png")
 _MOST_TRIALS = 60  # More lines or rows than this hide each other.
-_MOST_BINS = 1500
+_SHOWN_MS, _SHOWN_BINS = 30_000, 1500  # Of a long recording; whichever is longer.
 _MOST_GROUPS = 10
 _EXAMPLE_UNITS = 6
 
@@ -118,7 +118,7 @@ def _draw_trials(
         is_text = groups.dtype.kind == "U"
         numbers = np.arange(len(groups)) if is_text else np.where(np.isfinite(groups), groups, np.nan)
         palette = colormaps["viridis"].with_extremes(bad="grey")
-        scale = ScalarMappable(Normalize(np.nanmin(numbers), np.nanmax(numbers)), palette)
+        scale = ScalarMappable(Normalize(float(np.nanmin(numbers)), float(np.nanmax(numbers))), palette)
         colours = scale.to_rgba(numbers)
         if key:
             bar = ax.figure.colorbar(scale, ax=ax, label=plain(color_by))
@@ -128,11 +128,12 @@ def _draw_trials(
     dots: dict[str, Any] = {"marker": marker, "markevery": [0], "markersize": 3}
     for trial in _shown_trials(result):
         ax.plot(*paths[trial].T, color=colours[group_of[trial]], linewidth=0.7, alpha=0.25 if has_means else 1, **dots)
+    dots["markersize"] = 6
     for group in range(len(groups) if has_means else 0):
         own = np.ma.masked_invalid(paths[group_of == group])
         # The mean stops where fewer than half of the trials remain, since it would jump as each of them ends.
         mean = np.where(2 * own.count(0) >= len(own), own.mean(0).filled(np.nan), np.nan)
-        ax.plot(*mean.T, color=colours[group], linewidth=2.2, **dots | {"markersize": 6})
+        ax.plot(*mean.T, color=colours[group], linewidth=2.2, **dots)
 
 
 def _shown_trials(result: Latents) -> np.ndarray:
@@ -143,7 +144,7 @@ def _shown_trials(result: Latents) -> np.ndarray:
 def _shown_bins(result: Latents) -> slice:
     """The first stretch of bins that has latents."""
     first = int((~np.isnan(result.latents[..., 0])).any(0).argmax())
-    return slice(first, first + _MOST_BINS)
+    return slice(first, first + max(_SHOWN_BINS, round(_SHOWN_MS / result.spikes.bin_ms)))
 
 
 def _text(value: Any) -> str:

@@ -79,9 +79,9 @@ class Latents:
             own = {key.removeprefix(f"{prefix}."): arrays[key] for key in arrays if key.startswith(f"{prefix}.")}
             return Table(f"the table of {prefix}", arrays[ids], own)
 
+        stored = summary | arrays
         spikes = BinnedSpikes(
-            **{name: arrays[name] for name in _BINNED_ARRAYS},
-            **{name: summary[name] for name in ("bin_ms", "align", "end")},
+            **{name: stored[name] for name in (*_BINNED_ARRAYS, "bin_ms", "align", "end")},
             window=summary["window"] and tuple(summary["window"]),
             trials=table("trials", "trial_ids"),
             units=table("units", "unit_ids"),

@@ -59,7 +59,7 @@ class Segments:
         for index in range(0, len(self.starts), batch):
             chosen = slice(index, index + batch)
             for predicted, (trial, first) in zip(predict(self.cut(chosen)), self.starts[chosen], strict=True):
-                bins = min(self.bins, rates.shape[1] - first)
+                bins = min(self.bins, self.counts.shape[1] - first)
                 rates[trial, first : first + bins] += fade[:bins, None] * predicted[:bins]
                 weights[trial, first : first + bins] += fade[:bins]
         weights[np.isnan(self.counts).all(2)] = np.nan
