@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from snn import kernels
 from snn.errors import SnnError
 from snn.graph.graph import Graph
 from snn.model.state import State
@@ -22,6 +23,9 @@ class WeightSamples:
     """(times,), counted from the start of the first run, also in a run that continues from a state."""
     values: Tensor
     """(times, batch, *the weight's shape)."""
+    unit: str = "1"
+    connected: Tensor | None = None
+    """For a matrix that lacks some connections, true at those that exist. The others' values are zero."""
 
 
 def sample_steps(graph: Graph, every: Any, first: int, steps: int, batch: int) -> range:
@@ -46,8 +50,15 @@ def as_samples(
 ) -> dict[str, WeightSamples]:
     """What the scan sampled, with its times. A run that is shorter than the interval may have no samples."""
     times_ms = (first + torch.tensor(after, dtype=torch.float64, device="cpu")) * graph.dt_ms
-    names = (k.weight for k in graph.plastic.values())
-    return {name: WeightSamples(times_ms, values[name] if after else state[name][None][:0]) for name in names}
+    samples = {}
+    for k in graph.plastic.values():
+        parameter, sampled = graph.parameters[k.weight], values[k.weight] if after else state[k.weight][None][:0]
+        connected = None
+        if (places := cast(kernels.Sparse, graph.link(k.id)[1]).places) is not None:
+            connected = torch.zeros(parameter.shape, dtype=torch.bool, device="cpu")
+            connected.view(-1).numpy()[places] = True
+        samples[k.weight] = WeightSamples(times_ms, sampled, parameter.unit, connected)
+    return samples
 
 
 def weights_of_sample(graph: Graph, signature: str, state: Any, sample: int | None) -> dict[str, Tensor]:
