@@ -10,13 +10,24 @@ if TYPE_CHECKING:
     from snn.execution.simulation import simulate
     from snn.execution.spec import ExecutionSpec
     from snn.execution.spike_file import load_spike_times
+    from snn.execution.weight_file import load_weight_samples
 
-__all__ = ["ExecutionResult", "ExecutionSpec", "Replay", "load_spike_times", "replay", "simulate", "write_nwb"]
+__all__ = [
+    "ExecutionResult",
+    "ExecutionSpec",
+    "Replay",
+    "load_spike_times",
+    "load_weight_samples",
+    "replay",
+    "simulate",
+    "write_nwb",
+]
 _HOMES = {
     "ExecutionResult": "result",
     "ExecutionSpec": "spec",
     "Replay": "replaying",
     "load_spike_times": "spike_file",
+    "load_weight_samples": "weight_file",
     "replay": "replaying",
     "simulate": "simulation",
     "write_nwb": "nwb_file",

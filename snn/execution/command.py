@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -54,10 +54,12 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 def _sim_parser() -> argparse.ArgumentParser:
     parser = flags.command_parser(
         "sim",
-        "Simulate a network. Writes outputs.npz, recording.npz, metrics.json and, if asked, spike_times.npz.",
+        "Simulate a network. Writes outputs.npz, recording.npz, metrics.json\n"
+        "and, if asked, spike_times.npz and weights.npz.",
         "snn sim --bundle ping --poisson-protocol fixed-rate --input-rate 50 --t-ms 500 --out-dir runs/ping",
         "snn sim --load-weights runs/train/last.ckpt --input-file spikes.npy --out-dir runs/replayed",
         "snn sim --bundle brunel --t-ms 1000 --spike-times E I --out-dir runs/brunel",
+        "snn sim --bundle plastic --t-ms 9000 --weights-every-ms 500 --save-weights learned.ckpt --out-dir runs/stdp",
     )
     add = parser.add_argument
     add("--bundle", type=Path, metavar="DIR", help="a bundle folder (default: the one in --load-weights)")
@@ -70,12 +72,18 @@ def _sim_parser() -> argparse.ArgumentParser:
     add("--spike-times", nargs="+", action="extend", default=[], metavar="POPULATION", help=text)
     add("--load-runtime-state", type=Path, metavar="FILE", help="continue from a saved state")
     add("--save-runtime-state", type=Path, metavar="FILE", help="save the final state")
+    add = parser.add_argument_group("plastic weights").add_argument
+    add("--weights-every-ms", type=float, metavar="MS", help="keep a copy of them this often, in weights.npz")
+    text = "save the network with those that a run of one sample leaves, for --load-weights"
+    add("--save-weights", type=Path, metavar="CKPT", help=text)
     add_input_flags(parser)
     add = parser.add_argument_group("interventions (repeatable)").add_argument
     text = "drop:POPULATION=PROBABILITY or add:POPULATION=HZ"
     add("--intervention", type=_spike_edit, action="append", default=[], metavar="EDIT", help=text)
     text = "multiply a projection's weights"
     add("--scale-projection", type=_assignment, action="append", default=[], metavar="ID=FACTOR", help=text)
+    text = "keep a plastic projection's weights as they are"
+    add("--freeze-weights", action="append", default=[], metavar="ID", help=text)
     return parser
 
 
@@ -139,6 +147,7 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
     del network  # `simulate` reads the weights again, and they may take gigabytes
     kinds: dict[str, Any] = {"drop": snn.DropSpikes, "add": snn.AddPoissonSpikes}
     edits = [kinds[kind](name, value, args.seed + i) for i, (kind, name, value) in enumerate(args.intervention)]
+    scales = [snn.ScaleProjection(*scale) for scale in args.scale_projection]
     spec = snn.ExecutionSpec(
         bundle=args.bundle,
         checkpoint=args.load_weights,
@@ -148,45 +157,80 @@ def _simulate(args: argparse.Namespace) -> "snn.ExecutionResult":
         backend=args.backend,
         recording=args.recording[0] if len(args.recording) == 1 else args.recording,
         spike_times=args.spike_times,
-        interventions=[*edits, *(snn.ScaleProjection(*scale) for scale in args.scale_projection)],
+        weights_every=None if args.weights_every_ms is None else args.weights_every_ms * snn.ms,
+        interventions=[*edits, *scales, *map(snn.FreezeWeights, args.freeze_weights)],
     )
-    return snn.simulate(replace(spec, **input_fields(args, graph)), progress=True)
+    spec = replace(spec, **input_fields(args, graph))
+    if args.save_weights:
+        _check_one_set_of_weights(spec, graph)
+    return snn.simulate(spec, progress=True)
+
+
+def _check_one_set_of_weights(spec: "snn.ExecutionSpec", graph: "snn.Graph") -> None:
+    from snn.execution.feeds import open_feed
+    from snn.execution.options import Options
+
+    if not graph.plastic:
+        raise SnnError(f"--save-weights: network {graph.name!r} has no plastic projection, so its weights never change")
+    if (samples := open_feed(spec, graph, Options.of(spec, graph), 0).samples) > 1:
+        raise SnnError(
+            f"--save-weights: each of the run's {samples:,} samples would learn its own weights; run one sample "
+            "(--n-batch 1 for Poisson input), or keep them all with --save-runtime-state"
+        )
+
+
+_SAVERS: dict[str, Callable[["snn.ExecutionResult", Path], object]] = {
+    "--save-runtime-state": lambda result, path: snn.save_runtime_state(path, result.runtime_state),
+    "--save-weights": lambda result, path: result.learned_model().save(path),
+}
+"""The flags that name a file of their own, and how to write each."""
+
+
+def _names_in_folder(files: Mapping[str, Path], root: Path) -> dict[str, str]:
+    """Check the files that flags name. Returns, by flag, the names of those inside the run's folder."""
+    from snn.execution.result import RUN_FILES
+
+    names, paths = {}, {flag: file.resolve() for flag, file in files.items()}
+    for flag, path in paths.items():
+        if root.is_relative_to(path):
+            raise SnnError(f"{flag} needs a file name, but {files[flag]} is a folder")
+        if path.is_relative_to(root):
+            names[flag] = path.relative_to(root).as_posix()
+        if names.get(flag) in RUN_FILES or list(paths.values()).count(path) > 1:
+            raise SnnError(f"{flag} needs a file of its own, but {files[flag]} holds results")
+    return names
 
 
 def _simulate_into_folder(args: argparse.Namespace) -> "snn.ExecutionResult":
-    """Claim the outputs, simulate, and write. A state file inside the folder arrives together with the results."""
-    from snn.execution.result import RUN_FILES, simulation_folder
-    from snn.execution.spike_file import SPIKE_FILE
+    """Claim the outputs, simulate, and write. A state or weights inside the folder arrive together with the results."""
+    from snn.execution.result import optional_results, simulation_folder
     from snn.graph.bundle import FILES as BUNDLE_FILES
     from snn.storage import atomic_write, output_file
 
     sources = [args.load_weights, args.load_runtime_state, args.input_file, args.event_file, args.dataset_file]
     sources += [args.bundle / name for name in BUNDLE_FILES] if args.bundle else []
-    state_file, state_name, root = args.save_runtime_state, None, args.out_dir.resolve()
+    named = {"--save-runtime-state": args.save_runtime_state, "--save-weights": args.save_weights}
+    files = {flag: file for flag, file in named.items() if file}
+    inside = _names_in_folder(files, args.out_dir.resolve())
     with ExitStack() as claims:
-        if state_file:
-            if root.is_relative_to(state_file.resolve()):
-                raise SnnError(f"--save-runtime-state needs a file name, but {state_file} is a folder")
-            if state_file.resolve().is_relative_to(root):
-                state_name = state_file.resolve().relative_to(root).as_posix()
-            if state_name in RUN_FILES:
-                raise SnnError(f"--save-runtime-state needs a file of its own, but {state_file} holds results")
-            claims.enter_context(output_file(state_file, overwrite=args.overwrite, sources=sources))
+        for file in files.values():
+            claims.enter_context(output_file(file, overwrite=args.overwrite, sources=sources))
         claim = simulation_folder(
             args.out_dir,
             overwrite=args.overwrite,
             sources=sources,
-            optional=[SPIKE_FILE] if args.spike_times else [],
-            state_name=state_name,
+            optional=optional_results(args.spike_times, args.weights_every_ms),
+            named=inside.values(),
         )
         folder = claims.enter_context(claim)
         result = _simulate(args)
-        if state_file and not state_name:  # It is written now, and put in place after the folder's files.
-            snn.save_runtime_state(claims.enter_context(atomic_write(state_file)), result.runtime_state)
+        for flag, file in files.items():
+            if flag not in inside:  # It is written now, and put in place after the folder's files.
+                _SAVERS[flag](result, claims.enter_context(atomic_write(file)))
         with folder.writing() as draft:
             result.write_draft(draft, folder.path)
-            if state_name:
-                snn.save_runtime_state(draft / state_name, result.runtime_state)
+            for flag, name in inside.items():
+                _SAVERS[flag](result, draft / name)
     return result
 
 
@@ -203,6 +247,10 @@ def sim(argv: Sequence[str]) -> None:
         kept = f", {len(result.spike_times[name].steps):,} spike times" if name in result.spike_times else ""
         print(f"  {name}: {rate:.3g} Hz{kept}")
     print(f"wrote {args.out_dir}")
+    learning = result.model.bundle.graph.plastic.keys() - set(args.freeze_weights)
+    if learning and not (result.weights or args.save_weights or args.save_runtime_state):
+        flags_that_keep = "--save-weights, --weights-every-ms or --save-runtime-state"
+        print(f"note: the plastic weights were not kept; for that, give {flags_that_keep}", file=sys.stderr)
 
 
 def replay(argv: Sequence[str]) -> None:
@@ -220,8 +268,9 @@ def replay(argv: Sequence[str]) -> None:
     if not outcome.identical:
         print("the digests match, but the results differ:", *outcome.differences, sep="\n  ")
         sys.exit(1)
-    compared = "outputs, recordings and spike times" if outcome.result.spike_times else "outputs and recordings"
-    print(f"the digests match, and the {compared} are identical")
+    optional = {"spike times": outcome.result.spike_times, "weights": outcome.result.weights}
+    *compared, last = "outputs", "recordings", *(name for name, kept in optional.items() if kept)
+    print(f"the digests match, and the {', '.join(compared)} and {last} are identical")
 
 
 def inspect(argv: Sequence[str]) -> None:

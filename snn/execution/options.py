@@ -9,14 +9,16 @@ from snn.execution.spec import ExecutionSpec
 from snn.graph import Graph
 from snn.graph.codec import stored_fields
 from snn.inputs.checks import json_copy, whole
-from snn.model import AddPoissonSpikes, DropSpikes, ScaleProjection
+from snn.model import AddPoissonSpikes, DropSpikes, FreezeWeights, ScaleProjection
 from snn.model.arguments import ids
 from snn.model.interventions import Intervention, check_intervention, check_spiking
+from snn.units import Quantity
 
 _KINDS: dict[str, Any] = {
     "drop_spikes": DropSpikes,
     "add_poisson_spikes": AddPoissonSpikes,
     "scale_projection": ScaleProjection,
+    "freeze_weights": FreezeWeights,
 }
 
 
@@ -44,10 +46,11 @@ def _only(what: str, options: Mapping[str, Any], known: Collection[str]) -> Mapp
 
 @dataclass(frozen=True)
 class Options:
-    """What `snn.simulate` reads from `ExecutionSpec.options`, `.interventions` and `.spike_times`."""
+    """What `snn.simulate` reads from `ExecutionSpec.options`, `.interventions`, `.spike_times` and `.weights_every`."""
 
     interventions: tuple[Intervention, ...]
     spike_times: tuple[str, ...]
+    weights_every: Quantity | None
     batch_size: int | None
     duration_ms: float | None
 
@@ -69,4 +72,5 @@ class Options:
         for population in timed:
             check_spiking(graph, population, "spike_times")
         size = options.get("batch_size")
-        return cls(changes, timed, None if size is None else whole("batch_size", size, 1), options.get("duration_ms"))
+        batch_size = None if size is None else whole("batch_size", size, 1)
+        return cls(changes, timed, spec.weights_every, batch_size, options.get("duration_ms"))

@@ -15,6 +15,7 @@ from snn.execution.simulation import simulate
 from snn.execution.sources import load_network
 from snn.execution.spec import ExecutionSpec
 from snn.execution.spike_file import SPIKE_FILE, load_spike_times
+from snn.execution.weight_file import WEIGHT_FILE, load_weight_samples
 from snn.graph import Graph
 from snn.graph.codec import first_difference
 from snn.inputs import (
@@ -27,6 +28,7 @@ from snn.inputs import (
 from snn.inputs.protocol import PROTOCOL_SCHEMA
 from snn.model import SpikeTimes
 from snn.storage import check_format, file_digest, read_arrays, read_json
+from snn.units import ms
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +144,7 @@ def _recorded_spec(record: dict[str, Any], finder: _Finder) -> ExecutionSpec:
         backend=record["backend"],
         recording=request["recording"],
         spike_times=request.get("spike_times", ()),
+        weights_every=request["weights_every_ms"] * ms if "weights_every_ms" in request else None,
         options={"inference_interventions": request["interventions"]},
     )
     return _with_data(spec, bundle.graph, protocol, finder)
@@ -158,8 +161,8 @@ def _resolved(protocol: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _array_differences(file: Path, tensors: dict[str, Any]) -> list[str]:
-    stored, found = read_arrays(file), []
+def _array_differences(file: Path, stored: dict[str, np.ndarray], tensors: dict[str, Any]) -> list[str]:
+    found = []
     for name in sorted({*stored, *tensors}):
         before, now = stored.get(name), tensors[name].cpu().numpy() if name in tensors else None
         if before is None or now is None or before.shape != now.shape:
@@ -209,6 +212,7 @@ def replay(
         for name in ("outputs.npz", "recording.npz"):
             finder.find_own(name, name)
         spike_times = load_spike_times(folder) if "spike_times" in record["simulation"] else {}
+        weights = load_weight_samples(folder) if "weights_every_ms" in record["simulation"] else {}
         spec = _recorded_spec(record, finder)
     except (LookupError, TypeError, AttributeError, StopIteration) as error:
         raise SnnError(f"{file} is altered or incomplete ({type(error).__name__}: {error})") from error
@@ -218,6 +222,9 @@ def replay(
     changed = [key for key in now if first_difference(before[key], now[key], key)]
     differences = [f"the protocol's {key!r} resolves differently" for key in changed]
     for name, tensors in result.files.items():
-        differences += _array_differences(folder / name, tensors)
+        differences += _array_differences(folder / name, read_arrays(folder / name), tensors)
+    stored_weights = {name: samples.values.numpy() for name, samples in weights.items()}
+    rerun_weights = {name: samples.values for name, samples in result.weights.items()}
+    differences += _array_differences(folder / WEIGHT_FILE, stored_weights, rerun_weights)
     differences += _spike_differences(spike_times, result.spike_times)
     return Replay(result, tuple(differences))

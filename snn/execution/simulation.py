@@ -20,10 +20,12 @@ from snn.execution.sources import load_network, load_state
 from snn.execution.spec import ExecutionSpec, resolve_device
 from snn.graph import Graph
 from snn.inputs.streams import Value, whole_tensor
-from snn.model import Model, Run, ScaleProjection, SpikeTimes, State
+from snn.model import Model, Run, SpikeTimes, State
 from snn.model.arguments import recorded_signals
+from snn.model.interventions import SpikeEdit
 from snn.model.sizes import RunSize
 from snn.model.spike_times import join_batches
+from snn.model.weight_samples import sample_steps
 from snn.settings import derive_seed
 
 PROGRESS_DELAY_S = 2.0
@@ -47,10 +49,12 @@ def simulate(
     state, sources["runtime_state"] = load_state(spec.runtime_state if runtime_state is None else runtime_state)
     graph, device = bundle.graph, resolve_device(spec.device, spec.backend)
     options = Options.of(spec, graph)
-    feed = open_feed(spec, graph, options, 0 if state is None else state.completed_steps)
+    first_step = 0 if state is None else state.completed_steps
+    feed = open_feed(spec, graph, options, first_step)
     recording = spec.recording if isinstance(spec.recording, str) else [getattr(s, "id", s) for s in spec.recording]
     recorded = recorded_signals(graph, recording)
     RunSize(graph, recorded).check(feed.steps, feed.samples)
+    sampling = _weight_sampling(graph, options, first_step, feed)
     _check_batch(state, feed.samples)
     given = feed.given if state is None or "path" in sources["runtime_state"] else feed.given.with_state(state)
     model = Model.short_lived(bundle, feed.protocol["seeds"]["execution"], spec.backend).to(device)
@@ -62,6 +66,7 @@ def simulate(
         "interventions": [intervention_row(change) for change in options.interventions],
         "recording": recording,
         **({"spike_times": list(options.spike_times)} if options.spike_times else {}),
+        **sampling,
     }
 
     started = time.perf_counter()
@@ -78,7 +83,20 @@ def simulate(
         "simulation": request,
         "execution_protocol": feed.protocol,
     }
-    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model, run.spike_times, given)
+    return ExecutionResult(run.outputs, run.recordings, run.state, metrics, model, run.spike_times, run.weights, given)
+
+
+def _weight_sampling(graph: Graph, options: Options, first_step: int, feed: Feed) -> dict[str, float]:
+    """Check `weights_every` for all the samples together, and return its entry in the run's record."""
+    if options.weights_every is None:
+        return {}
+    after = sample_steps(graph, options.weights_every, first_step, feed.steps, feed.samples)
+    if not after:
+        raise SnnError(
+            f"weights_every: a run of {feed.steps * graph.dt_ms:g} ms ends before the weights are first sampled; "
+            f"choose an interval shorter than {options.weights_every.to('ms'):g} ms"
+        )
+    return {"weights_every_ms": float(options.weights_every.to("ms"))}
 
 
 def _check_batch(state: State | None, samples: int) -> None:
@@ -127,11 +145,11 @@ def _run_batches(
                 count=spiking,
                 count_mask=valid,
                 spike_times=options.spike_times,
+                weights_every=options.weights_every,
                 progress=reached if progress else None,
                 seed=reseeded(model.seed),
                 interventions=[
-                    c if isinstance(c, ScaleProjection) else replace(c, seed=reseeded(c.seed))
-                    for c in options.interventions
+                    replace(c, seed=reseeded(c.seed)) if isinstance(c, SpikeEdit) else c for c in options.interventions
                 ],
                 steps=feed.steps,
                 batch=len(samples),
@@ -178,13 +196,18 @@ def _collect(whole: Run, run: Run, graph: Graph, recorded: Mapping[str, str], sa
     place(whole.counts, run.counts, [])
     place(whole.state.variables, run.state, [])
     place(whole.state.history, run.state.history, list(run.state.history))
+    for name, part in run.weights.items():
+        if name not in whole.weights:
+            times, _, *shape = part.values.shape
+            whole.weights[name] = replace(part, values=part.values.new_empty(times, total, *shape))
+        whole.weights[name].values[:, samples.start : samples.stop] = part.values
 
 
 def _check_finite(run: Run, samples: range, steps: int) -> None:
     """The state comes first, since it shows in which population a NaN arose."""
     for kind, tensors in (("state", run.state), ("output", run.outputs), ("recording", run.recordings)):
         for name, value in tensors.items():
-            if not torch.stack(value.aminmax()).isfinite().all():
+            if value.numel() and not torch.stack(value.aminmax()).isfinite().all():
                 raise SnnError(
                     f"the simulation diverged: {kind} {name!r} is not finite after {steps:,} steps, among samples "
                     f"{samples.start} to {samples.stop - 1}; try a smaller dt, or smaller weights or inputs"

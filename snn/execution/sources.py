@@ -9,7 +9,7 @@ from snn.errors import SnnError
 from snn.graph import Bundle, load_bundle
 from snn.inputs.protocol import file_source
 from snn.model import State, load_runtime_state
-from snn.storage import read_checkpoint
+from snn.storage import file_digest, read_checkpoint, read_json
 
 
 class Loaded(NamedTuple):
@@ -59,3 +59,18 @@ def load_state(state: State | str | Path | None) -> tuple[State | None, dict[str
     if not isinstance(state, str | Path):
         raise SnnError(f"runtime_state must be a result's .runtime_state or a file, got {type(state).__name__}")
     return load_runtime_state(state), file_source(state)
+
+
+def checked_run_file(path: Path, name: str, absent: str) -> Path:
+    """`path` itself or, if that is a simulation's folder, its file `name`, which must have the recorded digest.
+
+    `absent` says what a run without that file did, as in "kept no spike times".
+    """
+    if not path.is_dir():
+        return path
+    match read_json(path / "metrics.json"):
+        case {"files": dict(digests)} if name in digests:
+            if file_digest(path / name) != digests[name]:
+                raise SnnError(f"{path / name} was altered after the run: its digest is not the recorded one")
+            return path / name
+    raise SnnError(f"the run in {path} {absent}")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from snn.graph.recipe import TrainSpec
     from snn.model import State
     from snn.model.interventions import Intervention
+    from snn.units import Quantity
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,8 +43,9 @@ class ExecutionSpec:
         checkpoint: A training checkpoint.
         recording: "none", "observables", "full", or a list of observable names and signal ids.
         spike_times: Populations whose spikes to keep as events, in memory that follows their number.
+        weights_every: How often to keep a copy of the plastic weights, such as `100 * snn.ms`.
         runtime_state: The state that an earlier simulation ended in, or its file.
-        interventions: `DropSpikes`, `AddPoissonSpikes` and `ScaleProjection`.
+        interventions: `DropSpikes`, `AddPoissonSpikes`, `ScaleProjection` and `FreezeWeights`.
         training: A recipe, in place of the bundle's. This and the next three serve training only.
         options: Further settings, which `snn.simulate` and `snn.training.train` each list.
     """
@@ -61,6 +63,7 @@ class ExecutionSpec:
     checkpoint: str | Path | None = None
     recording: str | Sequence[str] = "observables"
     spike_times: str | Sequence[str] = ()
+    weights_every: "Quantity | None" = None
     runtime_state: "State | str | Path | None" = None
     interventions: "Sequence[Intervention]" = ()
     training: "TrainSpec | None" = None

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from snn.errors import SnnError
+from snn.execution.sources import checked_run_file
 from snn.model import SpikeTimes
-from snn.storage import file_digest, read_arrays, read_json
+from snn.storage import read_arrays
 
 SPIKE_FILE = "spike_times.npz"
 
@@ -29,19 +30,10 @@ def load_spike_times(path: str | Path) -> dict[str, SpikeTimes]:
 
     `path` is a run folder, whose digest of them is checked, or the file spike_times.npz itself.
     """
-    file = _file_in(Path(path)) if Path(path).is_dir() else Path(path)
+    file = checked_run_file(Path(path), SPIKE_FILE, "kept no spike times; simulate with spike_times= or --spike-times")
     arrays = read_arrays(file)
     names = dict.fromkeys(key.rpartition(".")[0] for key in arrays)
     return {name: _population(file, name, arrays) for name in names}
-
-
-def _file_in(folder: Path) -> Path:
-    match read_json(folder / "metrics.json"):
-        case {"files": dict(digests)} if SPIKE_FILE in digests:
-            if file_digest(folder / SPIKE_FILE) != digests[SPIKE_FILE]:
-                raise SnnError(f"{folder / SPIKE_FILE} was altered after the run: its digest is not the recorded one")
-            return folder / SPIKE_FILE
-    raise SnnError(f"the run in {folder} kept no spike times; simulate with spike_times= or --spike-times")
 
 
 def _population(file: Path, name: str, arrays: Mapping[str, np.ndarray]) -> SpikeTimes:

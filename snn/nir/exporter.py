@@ -236,6 +236,16 @@ class _Writer:
         """`shape` is that of the target's node."""
         if projection.source is None:
             raise SnnError(f"cannot export background {projection.id!r}: NIR has no Poisson source")
+        if projection.plasticity:
+            raise SnnError(
+                f"cannot export projection {projection.id!r}: NIR has no plasticity "
+                f"({type(projection.plasticity).__name__}); load the weights that it left into a network without it"
+            )
+        if projection.short_term:
+            raise SnnError(
+                f"cannot export projection {projection.id!r}: NIR has no short-term plasticity "
+                f"({type(projection.short_term).__name__})"
+            )
         gains = {Delta: 1.0, Direct: gain, Impulse: gain / self.graph.dt_ms, ExponentialCurrent: gain}
         kind = type(projection.synapse)
         if kind not in gains:

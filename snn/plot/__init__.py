@@ -4,6 +4,7 @@ from snn.plot.activity import population_rate, raster, spectrum, voltage
 from snn.plot.diagram import circuit
 from snn.plot.learning import confusion_matrix, learning_curves
 from snn.plot.signals import peak_frequency, rate_spectrum
+from snn.plot.weights import weight_course, weight_histogram
 
 __all__ = [
     "circuit",
@@ -15,4 +16,6 @@ __all__ = [
     "rate_spectrum",
     "spectrum",
     "voltage",
+    "weight_course",
+    "weight_histogram",
 ]

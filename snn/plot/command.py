@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from snn import plot
 from snn.errors import SnnError
 from snn.execution import flags
+from snn.plot.canvas import plain
 from snn.plot.diagram import natural_size
 from snn.plot.files import made_by_matplotlib, save_figures
 from snn.plot.signals import is_spikes
@@ -23,15 +24,16 @@ if TYPE_CHECKING:
 Pictures = Iterator[tuple[str, Any]]
 """File names and their figures."""
 
-_NAMES = ("raster", "rate", "voltage", "learning_curves", "confusion_matrix", "circuit")
-_MOST_VOLTAGE_PANELS = 8
+_NAMES = ("raster", "rate", "voltage", "weights", "learning_curves", "confusion_matrix", "circuit")
+_MOST_ROWS = 8
 
 
 def main(argv: Sequence[str]) -> None:
     parser = flags.command_parser(
         "plot",
-        "Draw what a folder holds: spikes, rates and voltages from `snn sim`, learning curves and\n"
-        "the confusion matrix from training, and the circuit of either, of a bundle or of a checkpoint.",
+        "Draw what a folder holds: spikes, rates, voltages and plastic weights from `snn sim`,\n"
+        "learning curves and the confusion matrix from training, and the circuit of either,\n"
+        "of a bundle or of a checkpoint.",
         "snn plot runs/demo",
         "snn plot runs/sim --sample 3 --out-dir figures --format pdf",
     )
@@ -73,6 +75,8 @@ def _pictures(folder: Path, sample: int) -> Pictures:
     graph = _graph(folder, metrics)
     if (folder / "recording.npz").exists():
         yield from _activity(folder, metrics, graph, sample)
+    if "weights_every_ms" in metrics.get("simulation", {}):
+        yield "weights", _weights(folder, sample)
     if (folder / "metrics.csv").exists():
         yield "learning_curves", plot.learning_curves(folder, ax=_panels(6.4, 4)[0]).figure
     if "confusion_matrix" in metrics:
@@ -121,7 +125,7 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
         plot.population_rate(spikes, dt_ms=dt_ms, sample=sample, ax=top)
         yield "rate", plot.spectrum(spikes, dt_ms=dt_ms, ax=bottom).figure
     if voltages:
-        names = list(voltages)[:_MOST_VOLTAGE_PANELS]
+        names = list(voltages)[:_MOST_ROWS]
         for name, ax in zip(names, _panels(9, 1 + 2 * len(names), len(names)), strict=True):
             plot.voltage({name: voltages[name]}, dt_ms=dt_ms, sample=sample, ax=ax)
         yield "voltage", ax.figure
@@ -129,6 +133,18 @@ def _activity(folder: Path, metrics: dict[str, Any], graph: "Graph | None", samp
         print(
             "the run recorded no spikes or voltages; simulate with --spike-times or --recording full", file=sys.stderr
         )
+
+
+def _weights(folder: Path, sample: int) -> Figure:
+    from snn.execution.weight_file import load_weight_samples
+
+    shown = list(load_weight_samples(folder).items())[:_MOST_ROWS]
+    figure = Figure((10, 1 + 2.5 * len(shown)), layout="constrained")
+    rows = figure.subplots(len(shown), 2, squeeze=False, width_ratios=(2, 1))
+    for (name, weights), (left, right) in zip(shown, rows, strict=True):
+        plot.weight_course(weights, sample=sample, ax=left).set_title(plain(name), loc="left")
+        plot.weight_histogram(weights, sample=sample, ax=right)
+    return figure
 
 
 def _graph(folder: Path, metrics: dict[str, Any]) -> "Graph | None":

@@ -39,7 +39,7 @@ def _is_spike_times(value: Any) -> "TypeGuard[SpikeTimes]":
     return module is not None and isinstance(value, module.SpikeTimes)
 
 
-def _check_sample(name: str, sample: int, batch: int) -> None:
+def check_sample(name: str, sample: int, batch: int) -> None:
     if not -batch <= sample < batch:
         raise SnnError(f"sample {sample} is out of range: {name!r} holds {batch} sample(s)")
 
@@ -60,7 +60,7 @@ def sequences(recordings: Mapping[str, Any], sample: int | None) -> dict[str, np
             raise SnnError(f"{name!r} must be (time, batch, cells) or (time, cells); got shape {tuple(value.shape)}")
         value = value[:, None] if len(value.shape) == 2 else value
         if sample is not None:
-            _check_sample(name, sample, value.shape[1])
+            check_sample(name, sample, value.shape[1])
             value = value[:, sample][:, None]
         result[name] = as_array(value).reshape(*value.shape[:2], -1)
     return result
@@ -99,7 +99,7 @@ class Spikes:
         if dt_ms is not None and not math.isclose(checked_step(dt_ms), times.dt_ms):
             raise SnnError(f"dt_ms is {dt_ms:g}, but {name!r} has steps of {times.dt_ms:g} ms; leave dt_ms out")
         if sample is not None:
-            _check_sample(name, sample, times.batch)
+            check_sample(name, sample, times.batch)
             times = times.select(samples=[sample]) if times.batch > 1 else times
         steps, samples, cells = map(as_array, (times.steps, times.samples, times.cells))
         shape = times.duration_steps, times.batch, times.size
