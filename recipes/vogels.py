@@ -51,8 +51,7 @@ def draw(duration_ms: float, seed: int) -> Figure:
     figure = Figure(figsize=(10, 8), layout="constrained")
     ax = figure.subplot_mosaic([["rate", "rate"], ["weights", "weights"], ["first", "last"]])
     snn.plot.population_rate({"E, frozen": before, "E, plastic": after}, smooth_ms=20, ax=ax["rate"])
-    ax["rate"].set_ylim(1, None)
-    ax["rate"].set_yscale("log")
+    ax["rate"].set(ylim=(1, 300), yscale="log")
     snn.plot.weight_course(plastic.weights["I_E.weight"], ax=ax["weights"]).sharex(ax["rate"])
     for panel, spikes in ("first", before.window(FROZEN_MS - 200)), ("last", after.window(end_ms - 200)):
         snn.plot.raster({"100 cells of E": spikes.select(cells=slice(100))}, ax=ax[panel])

@@ -17,6 +17,16 @@ def noisy_bundle(noise_mv, driven=True):
     return snn.compile(net)
 
 
+def plastic_bundle(**wiring):
+    """Four inputs onto three cells through the plastic projection "k", which by default lacks some connections."""
+    net = snn.Network("plastic", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+    h = net.population("h", size=3, neuron=snn.CUBA_LIF())
+    rule, wiring = snn.STDP(a_plus=0.5, a_minus=0.25, w_max=30), wiring or {"mask": np.eye(4, 3) == 0}
+    net.connect(x, h.excitatory, name="k", synapse=snn.Delta(), weight=12 * snn.mV, plasticity=rule, **wiring)
+    return snn.compile(net)
+
+
 def checkpoint(path, bundle, seed):
     weights = snn.Model(bundle, seed=seed).weights()
     torch.save({"snnfuse": {"format": 1, "bundle": bundle.to_payload(), "protocol": {}, "weights": weights}}, path)

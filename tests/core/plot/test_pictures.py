@@ -204,3 +204,19 @@ def test_names_are_drawn_as_typed(tmp_path):
 def test_a_raster_shows_ternary_and_graded_spikes():
     ax = plot.raster({"h.spikes": np.array([[-1, 0], [0, 0.5]]), "g.spikes": np.eye(2)}, dt_ms=1)
     assert [line.get_ydata().tolist() for line in ax.lines] == [[0, 1], [2, 3]]
+
+
+def test_weights_are_drawn_without_a_matrixs_absent_connections():
+    values = torch.tensor([[[0.0, 1], [2, 3]], [[0, 2], [2, 8]]])[:, None] * torch.tensor([5.0, 1]).view(2, 1, 1)
+    weights = snn.WeightSamples(torch.tensor([10.0, 20]), values, "uS", torch.tensor([[False, True], [True, True]]))
+    course = plot.weight_course(weights, sample=1)
+    assert [line.get_ydata().tolist() for line in course.lines] == [[1, 2], [2, 2], [3, 8], [2, 4]]
+    assert course.lines[-1].get_xdata().tolist() == [10, 20] and course.get_ylabel() == "Weight (uS)"
+    counts, edges, _ = plot.weight_histogram(weights, sample=1, bins=3).patches[0].get_data()
+    assert counts.tolist() == [2, 0, 1] and edges.tolist() == [2, 4, 6, 8]
+    small = plot.weight_course(snn.WeightSamples(weights.times_ms, values / 1000, "uS"), sample=1, lines=0)
+    assert small.lines[0].get_ydata() == pytest.approx([1.5, 3]) and small.get_ylabel() == "Weight (nS)"
+    with pytest.raises(snn.SnnError, match="sample 2 is out of range"):
+        plot.weight_course(weights, sample=2)
+    with pytest.raises(snn.SnnError, match=r"such as run.weights\['k.weight'\]"):
+        plot.weight_histogram({"k.weight": weights})

@@ -7,7 +7,7 @@ import torch
 import snn
 from snn.cli import main
 from snn.storage import write_json
-from tests.core.execution.support import checkpoint
+from tests.core.execution.support import checkpoint, plastic_bundle
 
 
 @pytest.fixture
@@ -99,3 +99,10 @@ def test_a_checkpoint_gets_its_circuit_in_a_folder_of_its_own(bundle, tmp_path):
     assert drawn(tmp_path / "plots" / "best") == {"circuit"}
     with pytest.raises(SystemExit, match="expected a file"):
         main(["plot", str(tmp_path / "absent.ckpt")])
+
+
+def test_a_simulation_that_kept_plastic_weights_gets_their_picture(tmp_path):
+    drive = snn.PoissonInputBinding("x", 20, 1, (300,), seed=0)
+    spec = snn.ExecutionSpec(bundle=plastic_bundle(), poisson_bindings=[drive], weights_every=5 * snn.ms)
+    main(["plot", str(snn.simulate(spec).write(tmp_path / "run"))])
+    assert drawn(tmp_path / "run" / "plots") == {"weights", "circuit"}
