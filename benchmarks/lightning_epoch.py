@@ -106,7 +106,7 @@ def measure(name: str, source: Path | None, args: argparse.Namespace) -> None:
         else:
             snn.write_snapshot(Path(folder, "train.npz"), **generated())
         data = SnapshotFolder(**config["data"] | {"folder": folder, "batch_size": size, "workers": args.workers})
-        module, watch = SpikingModule(recipe.network(hidden)), Stopwatch(data)
+        module, watch = SpikingModule(recipe.network(hidden), capture=args.capture), Stopwatch(data)
         options = {"max_epochs": args.epochs + 1, **device_options(args.device)}
         trainer = Trainer(Path(folder, "run"), callbacks=[watch], **options)
         trainer.fit(module, datamodule=data)
@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--hidden", type=int)
     parser.add_argument("--workers", type=int, default=0, help="loader processes")
+    parser.add_argument("--capture", action="store_true", help="repeat whole updates from a capture")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     for name in [args.only] if args.only else CASES:

@@ -33,6 +33,7 @@ def build_module(
     optimizer: OptimizerFactory | None = None,
     scheduler: SchedulerFactory | None = None,
     scheduler_interval: Literal["step", "epoch"] | None = None,
+    capture: bool = False,
 ) -> SpikingModule:
     """The network to train.
 
@@ -46,10 +47,11 @@ def build_module(
         optimizer: Any torch.optim optimiser, as class_path and init_args, in place of the recipe's.
         scheduler: Any torch.optim scheduler, likewise.
         scheduler_interval: When it steps. Defaults to "step" for OneCycleLR and CyclicLR, and otherwise to "epoch".
+        capture: Repeat each whole update from a capture, which on a GPU is a CUDA graph.
     """
     own: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": scheduler_interval}
     if bundle is not None and network is None and not arguments:
-        return SpikingModule(bundle, seed, backend, memory_budget, **own)
+        return SpikingModule(bundle, seed, backend, memory_budget, capture=capture, **own)
     if network is None or bundle is not None:
         raise SnnError("give either model.network (with model.arguments) or model.bundle")
     module, _, name = network.rpartition(".")
@@ -62,7 +64,7 @@ def build_module(
         raise SnnError(f"model.arguments do not fit {network}{inspect.signature(function)}: {error}") from None
     if not isinstance(built := function(**arguments or {}), Bundle):
         raise SnnError(f"{network} must return snn.compile(net, training=...); got {type(built).__name__}")
-    return SpikingModule(built, seed, backend, memory_budget, **own)
+    return SpikingModule(built, seed, backend, memory_budget, capture=capture, **own)
 
 
 class RecipeCLI(LightningCLI):

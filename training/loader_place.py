@@ -1,6 +1,7 @@
 """Lets a resumed run go on where a user's `DataLoader` stood, with the same order and the same random transforms."""
 
 import random
+import warnings
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class LoaderPlace:
         private.restart_batches(trainer, self._epoch, skip=done if done < trainer.num_training_batches else 0)
         if saved is not None and done:
             self._restore(saved["now"])
+            warnings.filterwarnings("ignore", ".*your dataloader is not resumable")  # Lightning does not know better.
 
     @classmethod
     def of(cls, trainer: Trainer, saved: dict[str, Any] | None) -> "LoaderPlace | None":

@@ -23,6 +23,7 @@ from snn.settings import flag
 from snn.storage import protocol_facts, provenance, read_checkpoint
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
+from snn.training.captured import CapturedUpdates, run_obstacle
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
 from snn.training.guard import Guard
@@ -52,6 +53,7 @@ class SpikingModule(QuickHooksModule):
         optimizer: Makes a `torch.optim` optimiser from parameter groups, in place of the recipe's.
         scheduler: Makes a scheduler from the optimiser, in place of the recipe's schedule.
         scheduler_interval: When it steps. Defaults to "step" for `OneCycleLR` and `CyclicLR`, and else to "epoch".
+        capture: Repeat each whole update from a capture, which on a GPU is a CUDA graph, where shapes allow.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class SpikingModule(QuickHooksModule):
         optimizer: OptimizerFactory | None = None,
         scheduler: SchedulerFactory | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
+        capture: bool = False,
     ) -> None:
         super().__init__()
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval)
@@ -94,6 +97,8 @@ class SpikingModule(QuickHooksModule):
         self._resumed: dict[str, Any] = {}  # those entries of a checkpoint that are needed once training starts
         self._guard: Guard | None = None
         self._place: LoaderPlace | None = None
+        self.capture, self._update_is_made = flag(capture, "SpikingModule: capture"), False
+        self._captured: CapturedUpdates | None = None
         settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
         # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
         self.save_hyperparameters(settings | {"recipe": self.recipe.to_json()})
@@ -150,6 +155,17 @@ class SpikingModule(QuickHooksModule):
             self._means("train_").restore(self._resumed["epoch_sums"], self.trainer.is_global_zero)
         self.optimization.seek(self.trainer)
         self._place = LoaderPlace.of(self.trainer, self._resumed.get("loader_place"))
+        if self.capture:
+            obstacle = run_obstacle(self.trainer, self.scorer)
+            self._captured = CapturedUpdates(self.model, self.scorer, self._guard, self.trainer.optimizers[0], obstacle)
+
+    def on_train_end(self) -> None:
+        if self._captured is not None:
+            self._captured.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What belongs to a run in progress stays out of a copy or a pickle."""
+        return super().__getstate__() | dict.fromkeys(("_guard", "_place", "_captured"))
 
     def on_train_epoch_start(self) -> None:
         if self._place is not None:
@@ -158,11 +174,15 @@ class SpikingModule(QuickHooksModule):
     def training_step(self, batch: Any, index: int) -> Tensor:
         share = self._share(batch)
         with self._annealed(training=True):
-            loss, totals, _ = self.scorer(self.model, share, self._seed(self.current_epoch, index))
+            made = self._captured(share) if self._captured and not self._keeps_gradients else None
+            loss, totals = made or self.scorer(self.model, share, self._seed(self.current_epoch, index))[:2]
+        self._update_is_made = made is not None
         self._pending.append((loss.detach(), totals))
         return loss if share.weight == 1 else loss * share.weight
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._update_is_made:
+            return
         # A process has one device, and handing over to autograd's thread for it can cost more than a small pass.
         with torch.autograd.set_multithreading_enabled(False):
             super().backward(loss, *args, **kwargs)
@@ -276,13 +296,16 @@ class SpikingModule(QuickHooksModule):
     def _scaled(self) -> bool:
         return getattr(self.trainer.precision_plugin, "scaler", None) is not None
 
+    @property
+    def _keeps_gradients(self) -> bool:
+        return self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = self._updated
-        if self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps:
-            self.gradients = {name: p.grad.clone() for name, p in parameters.items() if p.grad is not None}
+        if self._keeps_gradients:
+            self.gradients = {name: p.grad.clone() for name, p in self._updated.items() if p.grad is not None}
         losses, totals = zip(*self._pending, strict=True)
-        assert self._guard is not None
-        self._guard(sum(losses[1:], losses[0]), optimizer)
+        if self._guard is not None and not self._update_is_made:
+            self._guard(sum(losses[1:], losses[0]), optimizer)
         # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
         if self._counted != self.global_step:  # LBFGS comes here several times in one update.
             self._means("train_").add(sum(totals[1:], totals[0]))

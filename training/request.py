@@ -42,7 +42,7 @@ class TrainOptions:
         updates: In place of `epochs` and `batch_size`: this many updates, each on all the samples.
         batch_size: The samples of one update, over all processes together. Defaults to 32.
         initial_weights: A checkpoint whose weights start a new run.
-        optimizer: With `scheduler` and `scheduler_interval`, as for `SpikingModule`.
+        optimizer: With `scheduler`, `scheduler_interval` and `capture`, as for `SpikingModule`.
         trainer: Further keywords for Lightning's Trainer, such as `devices` and `precision`.
     """
 
@@ -59,6 +59,7 @@ class TrainOptions:
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
     scheduler_interval: Literal["step", "epoch"] | None = None
+    capture: bool = False
     tensorboard: bool = True
     progress: bool = True
     trainer: Mapping[str, Any] = field(default_factory=dict)
@@ -104,7 +105,7 @@ def train(spec: ExecutionSpec, **options: Any) -> TrainResult:
     if settings.initial_weights is not None and spec.checkpoint is not None:
         raise SnnError("give a checkpoint to resume, or initial weights for a new run, not both")
 
-    own = {name: getattr(settings, name) for name in ("optimizer", "scheduler", "scheduler_interval")}
+    own = {name: getattr(settings, name) for name in ("optimizer", "scheduler", "scheduler_interval", "capture")}
     module = SpikingModule(_bundle(spec), spec.seed, spec.backend, **own)
     if settings.initial_weights is not None:
         module.model.load_weights(read_checkpoint(settings.initial_weights)["snnfuse"]["weights"])

@@ -1,0 +1,78 @@
+"""`capture=True` trains as the plain update does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch.utils.data import DataLoader, TensorDataset
+
+from snn.training import AdamW, NonFiniteError, OneCycleSchedule, RateTarget, SlopeAnnealing, SpikingModule, Trainer
+from tests.training.test_loaders import LABELS, LENGTHS, SPIKES, masked_bundle
+from tests.training.test_usual_recipe import usual_bundle
+from tests.training.tiny import QUIET, STEPS, assert_identical, tiny_bundle
+
+PADDED = SPIKES * (torch.arange(STEPS) < torch.tensor(LENGTHS)[:, None])[..., None]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def fit(folder, bundle, device, capture, inputs=PADDED, ckpt_path=None, **options):
+    """Each epoch has six batches of three samples, and then one of two."""
+    module = SpikingModule(bundle, batch_first=True, capture=capture)
+    trainer = Trainer(folder, **QUIET | {"accelerator": device, "max_epochs": 3} | options)
+    loader = DataLoader(TensorDataset(torch.cat([PADDED, inputs]), LABELS.repeat(2)), 3)
+    trainer.fit(module, loader, DataLoader(TensorDataset(PADDED, LABELS), 5), ckpt_path=ckpt_path)
+    return module, trainer.checkpoints.history.rows
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_captured_updates_train_and_resume_as_plain_ones(tmp_path, device):
+    bundle = tiny_bundle(
+        masked_bundle(),
+        optimizer=AdamW(lr=0.01),
+        schedule=OneCycleSchedule(epochs=3),
+        regularizers=[RateTarget(signals=["h.spikes"], target_hz=50, strength=1e-4)],
+        gradient_clip=0.5,
+        slope_annealing=SlopeAnnealing(end=2, epochs=0.25),
+    )
+    plain, history = fit(tmp_path / "plain", bundle, device, False)
+    first, _ = fit(tmp_path / "run", bundle, device, True, max_steps=11)
+    captured, captured_history = fit(tmp_path / "run", bundle, device, True, ckpt_path="last")
+    assert (first._captured.repeats, captured._captured.repeats) == (5, 6)
+    # On a GPU, a captured update's learning rate is rounded to float32.
+    exactly = {"rtol": 0, "atol": 0} if device == "cpu" else {}
+    torch.testing.assert_close(captured.model.weights(), plain.model.weights(), **exactly)
+    torch.testing.assert_close(captured.gradients, plain.gradients, **exactly)
+    assert captured_history == (history if device == "cpu" else [pytest.approx(row, rel=1e-4) for row in history])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_bad_batch_in_a_captured_update_changes_no_weight(tmp_path, device):
+    class Watch(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 5:
+                self.module, self.before = module, {name: x.cpu() for name, x in module.model.weights().items()}
+
+    inputs, watch = PADDED.clone(), Watch()
+    inputs[5, 0, 0] = torch.nan
+    with pytest.raises(NonFiniteError, match="the loss is nan"):
+        fit(tmp_path, tiny_bundle(masked_bundle()), device, True, inputs, callbacks=[watch])
+    assert watch.module._captured.repeats >= 4
+    assert_identical(watch.module.model.cpu().weights(), watch.before)
+
+
+class GradientHook(Callback):
+    def on_after_backward(self, trainer, module):
+        assert module.model.parameter("x_h.weight").grad is not None
+
+
+@pytest.mark.parametrize(
+    ("cause", "options"),
+    [("dropout", {}), ("a hook", {"callbacks": [GradientHook()]}), ("accumulates", {"accumulate_grad_batches": 2})],
+)
+def test_what_cannot_be_captured_runs_plainly_and_says_why(tmp_path, cause, options):
+    bundle = usual_bundle() if cause == "dropout" else tiny_bundle(masked_bundle())
+    bundle = replace(bundle, training=replace(bundle.training, slope_annealing=None))
+    with pytest.warns(UserWarning, match=f"capture=True has no effect.*{cause}"):
+        module, _ = fit(tmp_path, bundle, "cpu", True, max_epochs=1, **options)
+    assert module._captured.repeats == 0

@@ -1,0 +1,120 @@
+"""Repeats a whole update without its Python: as one CUDA graph on a GPU, and as a list of operations on the CPU."""
+
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from snn.model import Model, repeating
+from snn.training.batches import Share
+from snn.training.guard import Guard
+from snn.training.scoring import Scorer
+
+_PLAIN_UPDATES = 2  # After so many alike, every kernel is compiled and the optimiser has made its state.
+_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+
+
+def run_obstacle(trainer: Any, scorer: Scorer) -> str | None:
+    """Why this run's updates cannot be captured, whatever the network. `repeating.obstacle` covers that."""
+    [optimizer], recipe = trainer.optimizers, scorer.recipe
+    if trainer.world_size > 1 or trainer.accumulate_grad_batches > 1 or trainer.precision != "32-true":
+        return "the run has several processes, accumulates gradients or mixes precisions"
+    if type(optimizer) is not torch.optim.AdamW or not all(group["fused"] for group in optimizer.param_groups):
+        return "the optimiser is not the fused AdamW"
+    if any(term.registered_as for term in (*recipe.objectives, *recipe.regularizers)):
+        return "the recipe has objectives or regularizers of your own"
+    owners = (trainer.lightning_module, *trainer.callbacks)
+    homes = [getattr(owner, hook).__module__ for owner in owners for hook in _GRADIENT_HOOKS]
+    idle = ("snn.training.module", "lightning.pytorch.core.hooks", "lightning.pytorch.callbacks.callback")
+    if trainer.gradient_clip_val or any(home not in idle for home in homes):
+        return "a hook or the Trainer's gradient_clip_val needs the gradients"
+    return None
+
+
+class CapturedUpdates:
+    """The forward pass, the loss, the backward pass, the guard and the optimiser's step, as one capture.
+
+    A batch that is unlike the ones before it is left to the plain update, as is every batch if there is an obstacle.
+    """
+
+    def __init__(
+        self, model: Model, scorer: Scorer, guard: Guard, optimizer: torch.optim.Optimizer, obstacle: str | None
+    ) -> None:
+        self._model, self._scorer, self._guard, self._optimizer = model, scorer, guard, optimizer
+        self._obstacle, self._given_up = obstacle, False
+        self._latest: tuple[Hashable, int] = None, 0  # the outline of the latest updates, and how many had it
+        self._captured: tuple[Hashable, repeating.Capture] | None = None
+        like = optimizer.param_groups[0]["params"][0]
+        # A number would be fixed in the capture, so the rates are read from tensors. CUDA takes only float32 ones.
+        self._rates = like.new_zeros(
+            len(optimizer.param_groups), dtype=torch.float32 if like.is_cuda else torch.float64
+        )
+        self.repeats = 0
+
+    def __call__(self, share: Share) -> Sequence[Tensor] | None:
+        """Make the update, and return its loss and totals. Return None, having done nothing, to ask for a plain one."""
+        batch = share.batch
+        given = [*batch.inputs.values(), *batch.targets.values(), *([] if batch.mask is None else [batch.mask])]
+        if self._given_up or not all(isinstance(x, Tensor) for x in given):
+            return None
+        tensors, groups = cast(list[Tensor], given), self._optimizer.param_groups
+        options = [[(name, x) for name, x in group.items() if name not in ("params", "lr")] for group in groups]
+        outline: Any = [(x.shape, x.dtype) for x in tensors], options, repeating.settings(self._model)
+        self._latest = outline, self._latest[1] + 1 if outline == self._latest[0] else 0
+        is_captured = self._captured is not None and self._captured[0] == outline
+        if not is_captured and (self._latest[1] < _PLAIN_UPDATES or self._gives_up(*tensors[0].shape[:2])):
+            return None
+        for rate, group in zip(self._rates, groups, strict=True):
+            rate.fill_(group["lr"])
+        if is_captured:
+            results = cast(Any, self._captured)[1](tensors)
+        else:
+            self._guard.check()  # It must find nothing to report during the capture.
+            self._guard.is_immediate, self._captured = False, None
+            with self._rates_as_tensors():
+                capture = repeating.Capture(lambda own: self._update(share, own), tensors, self._rates.device)
+            capture.borrow_large_inputs()
+            self._captured, results = (outline, capture), capture.results()
+        self.repeats += 1
+        self._guard.poll()
+        return results
+
+    def release(self) -> None:
+        """Give back the capture's memory."""
+        self._captured = None
+
+    def _gives_up(self, steps: int, batch: int) -> bool:
+        if obstacle := self._obstacle or repeating.obstacle(self._model, steps, batch):
+            warnings.warn(f"capture=True has no effect, because {obstacle}", stacklevel=1)
+            self._given_up = True
+        return self._given_up
+
+    def _update(self, like: Share, tensors: list[Tensor]) -> Sequence[Tensor]:
+        own = iter(tensors)
+        inputs, targets = ({name: next(own) for name in part} for part in (like.batch.inputs, like.batch.targets))
+        batch = replace(like.batch, inputs=dict(inputs), targets=targets, mask=next(own, None))
+        self._optimizer.zero_grad()
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            loss, totals, _ = self._scorer(self._model, Share(batch, like.samples), 0)
+            loss.backward()
+        self._guard(loss, self._optimizer)
+        self._optimizer.step()
+        self._optimizer.zero_grad()  # With no gradients, the step that Lightning takes next does nothing.
+        return loss.detach(), totals
+
+    @contextmanager
+    def _rates_as_tensors(self) -> Iterator[None]:
+        """Schedulers and checkpoints go on seeing the groups as they were."""
+        groups = self._optimizer.param_groups
+        plain = [{name: group[name] for name in ("lr", "capturable")} for group in groups]
+        try:
+            for group, rate in zip(groups, self._rates, strict=True):
+                group.update(lr=rate, capturable=rate.is_cuda)
+            yield
+        finally:
+            for group, values in zip(groups, plain, strict=True):
+                group.update(values)
