@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int)
     parser.add_argument("--hidden", type=int)
     parser.add_argument("--workers", type=int, default=0, help="loader processes")
-    parser.add_argument("--capture", action="store_true", help="repeat whole updates from a capture")
+    parser.add_argument("--capture", action=argparse.BooleanOptionalAction, help="default: on the CPU only")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     for name in [args.only] if args.only else CASES:

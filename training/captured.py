@@ -7,32 +7,62 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
 from snn.model import Model, repeating
 from snn.training.batches import Share
 from snn.training.guard import Guard
+from snn.training.private import has_hooks
 from snn.training.scoring import Scorer
 
 _PLAIN_UPDATES = 2  # After so many alike, every kernel is compiled and the optimiser has made its state.
-_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_WITHIN_UPDATES = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_BETWEEN_UPDATES = ("on_train_batch_start", "on_train_batch_end")
+_STEPS = ("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
+_HARMLESS = (
+    "snn.training.",
+    "lightning.pytorch.core.",
+    *(
+        f"lightning.pytorch.callbacks.{name}"
+        for name in ("callback", "progress", "model_checkpoint", "timer", "lr_monitor")
+    ),
+)
+"""Modules whose hooks touch neither gradients nor weights."""
 
 
-def run_obstacle(trainer: Any, scorer: Scorer) -> str | None:
-    """Why this run's updates cannot be captured, whatever the network. `repeating.obstacle` covers that."""
-    [optimizer], recipe = trainer.optimizers, scorer.recipe
-    if trainer.world_size > 1 or trainer.accumulate_grad_batches > 1 or trainer.precision != "32-true":
-        return "the run has several processes, accumulates gradients or mixes precisions"
-    if type(optimizer) is not torch.optim.AdamW or not all(group["fused"] for group in optimizer.param_groups):
+def run_obstacle(trainer: Any, scorer: Scorer, *, requested: bool) -> str | None:
+    """Why this run's updates cannot be captured, whatever the network. `repeating.obstacle` covers that.
+
+    A captured update leaves no gradients behind. Unless it was `requested`, no one else may therefore be there to look.
+    """
+    [optimizer, *others], recipe, module = trainer.optimizers, scorer.recipe, trainer.lightning_module
+    if type(trainer.strategy) is not SingleDeviceStrategy or type(trainer.precision_plugin) is not Precision:
+        return "the run has several processes, or a precision other than 32-true"
+    if trainer.accumulate_grad_batches > 1:
+        return "the run accumulates gradients"
+    if (
+        others
+        or type(optimizer) is not torch.optim.AdamW
+        or not all(group["fused"] for group in optimizer.param_groups)
+    ):
         return "the optimiser is not the fused AdamW"
     if any(term.registered_as for term in (*recipe.objectives, *recipe.regularizers)):
         return "the recipe has objectives or regularizers of your own"
-    owners = (trainer.lightning_module, *trainer.callbacks)
-    homes = [getattr(owner, hook).__module__ for owner in owners for hook in _GRADIENT_HOOKS]
-    idle = ("snn.training.module", "lightning.pytorch.core.hooks", "lightning.pytorch.callbacks.callback")
-    if trainer.gradient_clip_val or any(home not in idle for home in homes):
-        return "a hook or the Trainer's gradient_clip_val needs the gradients"
+    names = _WITHIN_UPDATES + (() if requested else _BETWEEN_UPDATES)
+    hooks = [getattr(owner, name) for owner in (module, *trainer.callbacks) for name in names]
+    hooks += [getattr(module, name) for name in _STEPS]
+    if trainer.gradient_clip_val or not all(
+        str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks
+    ):
+        return "a hook or the Trainer's gradient_clip_val takes part in each update"
     return None
+
+
+def _report(obstacle: str, requested: bool) -> None:
+    if requested:
+        warnings.warn(f"capture=True has no effect, because {obstacle}", stacklevel=1)
 
 
 class CapturedUpdates:
@@ -42,10 +72,10 @@ class CapturedUpdates:
     """
 
     def __init__(
-        self, model: Model, scorer: Scorer, guard: Guard, optimizer: torch.optim.Optimizer, obstacle: str | None
+        self, model: Model, scorer: Scorer, guard: Guard, optimizer: torch.optim.Optimizer, *, requested: bool
     ) -> None:
         self._model, self._scorer, self._guard, self._optimizer = model, scorer, guard, optimizer
-        self._obstacle, self._given_up = obstacle, False
+        self._requested, self._given_up = requested, False
         self._latest: tuple[Hashable, int] = None, 0  # the outline of the latest updates, and how many had it
         self._captured: tuple[Hashable, repeating.Capture] | None = None
         like = optimizer.param_groups[0]["params"][0]
@@ -55,15 +85,28 @@ class CapturedUpdates:
         )
         self.repeats = 0
 
+    @classmethod
+    def of(cls, trainer: Any, guard: Guard, capture: bool | None) -> "CapturedUpdates | None":
+        """For a `SpikingModule`'s run. If `capture` is None, only the CPU captures, and an obstacle goes unreported."""
+        module, requested = trainer.lightning_module, bool(capture)
+        if not (module.device.type == "cpu" if capture is None else capture):
+            return None
+        if obstacle := run_obstacle(trainer, module.scorer, requested=requested):
+            _report(obstacle, requested)
+            return None
+        return cls(module.model, module.scorer, guard, trainer.optimizers[0], requested=requested)
+
     def __call__(self, share: Share) -> Sequence[Tensor] | None:
         """Make the update, and return its loss and totals. Return None, having done nothing, to ask for a plain one."""
         batch = share.batch
         given = [*batch.inputs.values(), *batch.targets.values(), *([] if batch.mask is None else [batch.mask])]
-        if self._given_up or not all(isinstance(x, Tensor) for x in given):
+        if self._given_up or not all(isinstance(x, Tensor) and not x.requires_grad for x in given):
             return None
         tensors, groups = cast(list[Tensor], given), self._optimizer.param_groups
         options = [[(name, x) for name, x in group.items() if name not in ("params", "lr")] for group in groups]
-        outline: Any = [(x.shape, x.dtype) for x in tensors], options, repeating.settings(self._model)
+        moments = [id(x) for state in self._optimizer.state.values() for x in state.values()]
+        shapes, hooked = [(x.shape, x.dtype) for x in tensors], has_hooks(self._model, self._optimizer)
+        outline: Any = shapes, options, moments, hooked, repeating.settings(self._model)
         self._latest = outline, self._latest[1] + 1 if outline == self._latest[0] else 0
         is_captured = self._captured is not None and self._captured[0] == outline
         if not is_captured and (self._latest[1] < _PLAIN_UPDATES or self._gives_up(*tensors[0].shape[:2])):
@@ -88,9 +131,10 @@ class CapturedUpdates:
         self._captured = None
 
     def _gives_up(self, steps: int, batch: int) -> bool:
-        if obstacle := self._obstacle or repeating.obstacle(self._model, steps, batch):
-            warnings.warn(f"capture=True has no effect, because {obstacle}", stacklevel=1)
-            self._given_up = True
+        hooked = has_hooks(self._model, self._optimizer) and "the model, a weight or the optimiser has a hook"
+        if obstacle := hooked or repeating.obstacle(self._model, steps, batch):
+            _report(obstacle, self._requested)
+            self._captured, self._given_up = None, True
         return self._given_up
 
     def _update(self, like: Share, tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -103,7 +147,7 @@ class CapturedUpdates:
             loss.backward()
         self._guard(loss, self._optimizer)
         self._optimizer.step()
-        self._optimizer.zero_grad()  # With no gradients, the step that Lightning takes next does nothing.
+        self._optimizer.zero_grad()
         return loss.detach(), totals
 
     @contextmanager

@@ -33,7 +33,7 @@ def build_module(
     optimizer: OptimizerFactory | None = None,
     scheduler: SchedulerFactory | None = None,
     scheduler_interval: Literal["step", "epoch"] | None = None,
-    capture: bool = False,
+    capture: bool | None = None,
 ) -> SpikingModule:
     """The network to train.
 
@@ -47,7 +47,7 @@ def build_module(
         optimizer: Any torch.optim optimiser, as class_path and init_args, in place of the recipe's.
         scheduler: Any torch.optim scheduler, likewise.
         scheduler_interval: When it steps. Defaults to "step" for OneCycleLR and CyclicLR, and otherwise to "epoch".
-        capture: Repeat each whole update from a capture, which on a GPU is a CUDA graph.
+        capture: Repeat each whole update from a capture, which on a GPU is a CUDA graph. By default only the CPU does.
     """
     own: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler, "scheduler_interval": scheduler_interval}
     if bundle is not None and network is None and not arguments:

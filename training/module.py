@@ -23,7 +23,7 @@ from snn.settings import flag
 from snn.storage import protocol_facts, provenance, read_checkpoint
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
-from snn.training.captured import CapturedUpdates, run_obstacle
+from snn.training.captured import CapturedUpdates
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
 from snn.training.guard import Guard
@@ -54,6 +54,7 @@ class SpikingModule(QuickHooksModule):
         scheduler: Makes a scheduler from the optimiser, in place of the recipe's schedule.
         scheduler_interval: When it steps. Defaults to "step" for `OneCycleLR` and `CyclicLR`, and else to "epoch".
         capture: Repeat each whole update from a capture, which on a GPU is a CUDA graph, where shapes allow.
+            By default only the CPU does.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class SpikingModule(QuickHooksModule):
         optimizer: OptimizerFactory | None = None,
         scheduler: SchedulerFactory | None = None,
         scheduler_interval: Literal["step", "epoch"] | None = None,
-        capture: bool = False,
+        capture: bool | None = None,
     ) -> None:
         super().__init__()
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval)
@@ -97,7 +98,7 @@ class SpikingModule(QuickHooksModule):
         self._resumed: dict[str, Any] = {}  # those entries of a checkpoint that are needed once training starts
         self._guard: Guard | None = None
         self._place: LoaderPlace | None = None
-        self.capture, self._update_is_made = flag(capture, "SpikingModule: capture"), False
+        self.capture, self._update_is_made = capture, False
         self._captured: CapturedUpdates | None = None
         settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
         # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
@@ -155,9 +156,7 @@ class SpikingModule(QuickHooksModule):
             self._means("train_").restore(self._resumed["epoch_sums"], self.trainer.is_global_zero)
         self.optimization.seek(self.trainer)
         self._place = LoaderPlace.of(self.trainer, self._resumed.get("loader_place"))
-        if self.capture:
-            obstacle = run_obstacle(self.trainer, self.scorer)
-            self._captured = CapturedUpdates(self.model, self.scorer, self._guard, self.trainer.optimizers[0], obstacle)
+        self._captured = CapturedUpdates.of(self.trainer, self._guard, self.capture)
 
     def on_train_end(self) -> None:
         if self._captured is not None:
@@ -174,7 +173,8 @@ class SpikingModule(QuickHooksModule):
     def training_step(self, batch: Any, index: int) -> Tensor:
         share = self._share(batch)
         with self._annealed(training=True):
-            made = self._captured(share) if self._captured and not self._keeps_gradients else None
+            # An epoch's first update is plain, in case a callback has just moved a weight out of its bounds.
+            made = self._captured(share) if self._captured and index and not self._keeps_gradients else None
             loss, totals = made or self.scorer(self.model, share, self._seed(self.current_epoch, index))[:2]
         self._update_is_made = made is not None
         self._pending.append((loss.detach(), totals))
@@ -299,6 +299,16 @@ class SpikingModule(QuickHooksModule):
     @property
     def _keeps_gradients(self) -> bool:
         return self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        if self._captured is None:
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+            return
+        loss = optimizer_closure()
+        if self._update_is_made:
+            self.on_before_optimizer_step(optimizer)
+        else:
+            super().optimizer_step(epoch, batch_idx, optimizer, lambda: loss)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._keeps_gradients:

@@ -11,6 +11,8 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelPruning
+from torch import nn
+from torch.optim import Optimizer
 
 from snn.private import PrivateNames
 
@@ -53,6 +55,21 @@ class QuickHooksModule(LightningModule):
 
 if not hasattr(LightningModule(), "_current_fx_name"):  # Only an instance has it, and it only buys speed.
     private.optional("lightning.pytorch:LightningModule._current_fx_name")
+
+
+_HOOKS = (
+    ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    ("_backward_hooks", "_post_accumulate_grad_hooks"),
+    ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
+)
+
+
+def has_hooks(model: nn.Module, optimizer: Optimizer) -> bool:
+    """Whether any of PyTorch's hooks is on the model, a parameter or the optimiser. If a name has gone, one may be."""
+    owners = ([model], [x for group in optimizer.param_groups for x in group["params"]], [optimizer])
+    return any(
+        getattr(x, name, True) for part, names in zip(owners, _HOOKS, strict=True) for x in part for name in names
+    )
 
 
 def subcommand_parser(cli: Any, subcommand: str) -> Any:

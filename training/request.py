@@ -59,7 +59,7 @@ class TrainOptions:
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
     scheduler_interval: Literal["step", "epoch"] | None = None
-    capture: bool = False
+    capture: bool | None = None
     tensorboard: bool = True
     progress: bool = True
     trainer: Mapping[str, Any] = field(default_factory=dict)

@@ -7,7 +7,20 @@ import torch
 from lightning.pytorch import Callback
 from torch.utils.data import DataLoader, TensorDataset
 
-from snn.training import AdamW, NonFiniteError, OneCycleSchedule, RateTarget, SlopeAnnealing, SpikingModule, Trainer
+import snn
+from snn.training import (
+    AdamW,
+    CrossEntropy,
+    MeanSquaredError,
+    NonFiniteError,
+    OneCycleSchedule,
+    PoissonLikelihood,
+    RateTarget,
+    SlopeAnnealing,
+    SpikeBudgetPenalty,
+    SpikingModule,
+    Trainer,
+)
 from tests.training.test_loaders import LABELS, LENGTHS, SPIKES, masked_bundle
 from tests.training.test_usual_recipe import usual_bundle
 from tests.training.tiny import QUIET, STEPS, assert_identical, tiny_bundle
@@ -38,7 +51,7 @@ def test_captured_updates_train_and_resume_as_plain_ones(tmp_path, device):
     plain, history = fit(tmp_path / "plain", bundle, device, False)
     first, _ = fit(tmp_path / "run", bundle, device, True, max_steps=11)
     captured, captured_history = fit(tmp_path / "run", bundle, device, True, ckpt_path="last")
-    assert (first._captured.repeats, captured._captured.repeats) == (5, 6)
+    assert (first._captured.repeats, captured._captured.repeats) == (4, 5)
     # On a GPU, a captured update's learning rate is rounded to float32.
     exactly = {"rtol": 0, "atol": 0} if device == "cpu" else {}
     torch.testing.assert_close(captured.model.weights(), plain.model.weights(), **exactly)
@@ -57,7 +70,7 @@ def test_a_bad_batch_in_a_captured_update_changes_no_weight(tmp_path, device):
     inputs[5, 0, 0] = torch.nan
     with pytest.raises(NonFiniteError, match="the loss is nan"):
         fit(tmp_path, tiny_bundle(masked_bundle()), device, True, inputs, callbacks=[watch])
-    assert watch.module._captured.repeats >= 4
+    assert watch.module._captured.repeats == 3
     assert_identical(watch.module.model.cpu().weights(), watch.before)
 
 
@@ -75,4 +88,60 @@ def test_what_cannot_be_captured_runs_plainly_and_says_why(tmp_path, cause, opti
     bundle = replace(bundle, training=replace(bundle.training, slope_annealing=None))
     with pytest.warns(UserWarning, match=f"capture=True has no effect.*{cause}"):
         module, _ = fit(tmp_path, bundle, "cpu", True, max_epochs=1, **options)
-    assert module._captured.repeats == 0
+    assert module._captured is None or module._captured.repeats == 0
+
+
+def test_by_default_the_cpu_captures_unless_someone_could_notice(tmp_path):
+    class Reader(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            assert module.model.parameter("x_h.weight").grad is not None
+
+    class LateHook(Callback):
+        calls = 0
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1:
+                module.model.parameter("x_h.weight").register_hook(self.count)
+
+        def count(self, _):
+            self.calls += 1
+
+    bundle, late = tiny_bundle(masked_bundle()), LateHook()
+    assert fit(tmp_path / "read", bundle, "cpu", None, max_epochs=1, callbacks=[Reader()])[0]._captured is None
+    module, _ = fit(tmp_path / "late", bundle, "cpu", None, max_epochs=2, callbacks=[late])
+    assert (module._captured.repeats, late.calls) == (3, 7)
+
+
+def test_every_built_in_term_and_kind_of_parameter_is_repeated_exactly(tmp_path):
+    net = masked_bundle()
+    neuron = snn.LeakyIntegrator(tau=snn.Learnable(10 * snn.ms))
+    out, spikes = net.population("trace", size=3, neuron=neuron), net.populations["h"].spikes
+    net.connect(
+        spikes,
+        out.excitatory,
+        name="h_out",
+        synapse=snn.Delta(),
+        delay=4 * snn.ms,
+        bias=True,
+        constraint=snn.NonNegative(),
+    )
+    net.output("voltage", out.voltage)
+    objectives = [
+        CrossEntropy(prediction="logits", target="label", label_smoothing=0.1),
+        CrossEntropy(prediction="voltage", target="label", label_smoothing=0.2, weight=0.5),
+        MeanSquaredError(prediction="voltage", target="counts"),
+        PoissonLikelihood(prediction="logits", target="totals", weight=1e-3),
+    ]
+    budget = SpikeBudgetPenalty(signals=[spikes], ceiling_hz=5, strength=1e-4)
+    bundle = tiny_bundle(net, objectives=objectives, regularizers=[budget], optimizer=AdamW(lr=0.001, amsgrad=True))
+    samples = [(x, {"label": y, "counts": x[:, :3], "totals": x[0, :3]}) for x, y in zip(PADDED, LABELS, strict=True)]
+    runs = []
+    for capture in (False, None):
+        module, trainer = (
+            SpikingModule(bundle, batch_first=True, capture=capture),
+            Trainer(tmp_path / str(capture), max_epochs=2, **QUIET),
+        )
+        trainer.fit(module, DataLoader(samples * 2, 3))
+        runs.append((module.model.weights(), trainer.checkpoints.history.rows))
+    assert module._captured.repeats == 8 and runs[0][1] == runs[1][1]
+    assert_identical(runs[0][0], runs[1][0])
