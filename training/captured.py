@@ -80,9 +80,8 @@ class CapturedUpdates:
         self._captured: tuple[Hashable, repeating.Capture] | None = None
         like = optimizer.param_groups[0]["params"][0]
         # A number would be fixed in the capture, so the rates are read from tensors. CUDA takes only float32 ones.
-        self._rates = like.new_zeros(
-            len(optimizer.param_groups), dtype=torch.float32 if like.is_cuda else torch.float64
-        )
+        dtype = torch.float32 if like.is_cuda else torch.float64
+        self._rates = [like.new_zeros((), dtype=dtype) for _ in optimizer.param_groups]
         self.repeats = 0
 
     @classmethod
@@ -119,7 +118,7 @@ class CapturedUpdates:
             self._guard.check()  # It must find nothing to report during the capture.
             self._guard.is_immediate, self._captured = False, None
             with self._rates_as_tensors():
-                capture = repeating.Capture(lambda own: self._update(share, own), tensors, self._rates.device)
+                capture = repeating.Capture(lambda own: self._update(share, own), tensors, self._rates[0].device)
             capture.borrow_large_inputs()
             self._captured, results = (outline, capture), capture.results()
         self.repeats += 1
@@ -141,13 +140,13 @@ class CapturedUpdates:
         own = iter(tensors)
         inputs, targets = ({name: next(own) for name in part} for part in (like.batch.inputs, like.batch.targets))
         batch = replace(like.batch, inputs=dict(inputs), targets=targets, mask=next(own, None))
-        self._optimizer.zero_grad()
+        self._model.zero_grad()
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             loss, totals, _ = self._scorer(self._model, Share(batch, like.samples), 0)
             loss.backward()
         self._guard(loss, self._optimizer)
         self._optimizer.step()
-        self._optimizer.zero_grad()
+        self._model.zero_grad()
         return loss.detach(), totals
 
     @contextmanager
