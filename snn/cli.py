@@ -1,6 +1,7 @@
 """The `snn` command: finds a subcommand and loads only that one."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -13,6 +14,17 @@ from snn.invocation import COMMAND_LINE
 # Each of these light modules has COMMANDS: {name: ("module:function", summary)}.
 # The function takes the remaining arguments and parses them itself.
 _REGISTRIES = ("snn.training.commands", "snn.commands", "snn.nlb.commands", "snn.recipes.commands")
+
+_NEW_OBJECTS = 200_000  # between collections of garbage; at Python's 700, they take a fifth of importing PyTorch
+
+
+def run() -> None:
+    """`main`, as a process of its own."""
+    gc.set_threshold(_NEW_OBJECTS)
+    try:
+        main()
+    finally:
+        gc.freeze()  # the process is ending, so there is nothing to gain from searching every module for garbage
 
 
 def main(argv: Sequence[str] | None = None) -> None:

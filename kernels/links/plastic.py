@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from snn.kernels.links.base import LinkKind
@@ -27,6 +26,8 @@ class Index(NamedTuple):
 
 def index_by(keys: np.ndarray, count: int) -> Index:
     """For a key below `count` on each connection. Equal keys keep their order. It is a counting sort."""
+    from scipy.sparse import csr_array  # only now, since it would slow every command's start
+
     columns = csr_array((np.arange(len(keys)), keys, [0, len(keys)]), shape=(1, count)).tocsc()
     return Index(columns.indptr.astype(np.int64), columns.data.astype(np.int64, copy=False))
 

@@ -59,11 +59,40 @@ def _small_counts(counts: np.ndarray, left: np.ndarray, chances: np.ndarray, mea
             break
 
 
+@helper
+def _fill_alike(row: np.ndarray, mean: float, low: np.uint32, high: np.uint32, scratch: np.ndarray) -> None:
+    """The same counts for cells that share a small mean. Each is the number of the distribution's steps below its draw.
+
+    Those steps are worked out once, as 32-bit words, so the cells need only integer comparisons.
+    """
+    edges, words, counts = scratch[0], scratch[1], scratch[2]
+    total, chance, length = 0.0, math.exp(-mean), 0
+    for count in range(_MOST_SMALL_COUNT):
+        total += chance
+        edge = np.ceil(total * 2.0**32 - 0.5)
+        if edge >= 2.0**32:
+            break
+        edges[count], length = edge, count + 1
+        chance *= mean / length
+    for first in range(0, len(row), len(words)):
+        part = row[first : first + len(words)]
+        for i in range(len(part)):
+            words[i], counts[i] = word(low, high, first + i), 0
+        largest = words[: len(part)].max()
+        for edge in edges[:length]:
+            if edge > largest:
+                break
+            for i in range(len(part)):
+                counts[i] += np.uint32(words[i] >= edge)
+        for i in range(len(part)):
+            part[i] = counts[i]
+
+
 @jit
 def fill_counts(out: np.ndarray, means: np.ndarray, key: int, first_step: int) -> None:
     """Fills (time, batch, cells). `means` has that shape too, but may have one sample or one cell for all."""
     scratch = np.empty((4, min(out.shape[2], _PIECE)))
-    mean, peak = 0.0, 1.0
+    integers, mean, peak = np.empty((3, 4 * _PIECE), np.uint32), 0.0, 1.0
     for step in range(out.shape[0]):
         for sample in range(out.shape[1]):
             row, wanted = out[step, sample], means[step, min(sample, means.shape[1] - 1)]
@@ -73,6 +102,9 @@ def fill_counts(out: np.ndarray, means: np.ndarray, key: int, first_step: int) -
                 continue
             bits = child(child(child(np.uint64(0), key), first_step + step), sample)
             low, high = np.uint32(bits), np.uint32(bits >> np.uint64(32))
+            if len(wanted) == 1 and highest <= _MOST_SMALL_MEAN:
+                _fill_alike(row, highest, low, high, integers)
+                continue
             for first in range(0, len(row), _PIECE):
                 n = min(_PIECE, len(row) - first)
                 counts, draws, chances, its_means = scratch[0, :n], scratch[1, :n], scratch[2, :n], scratch[3, :n]
@@ -90,11 +122,8 @@ def fill_counts(out: np.ndarray, means: np.ndarray, key: int, first_step: int) -
                             peak = _chance(int(mean), mean)
                         counts[i] = _count(draws[i], mean, int(mean), peak)
                 else:
-                    if len(wanted) == 1:
-                        chances[:] = math.exp(-highest)
-                    else:
-                        for i in range(n):
-                            chances[i] = math.exp(-its_means[i])
+                    for i in range(n):
+                        chances[i] = math.exp(-its_means[i])
                     _small_counts(counts, draws, chances, its_means)
                 for i in range(n):
                     row[first + i] = counts[i]
