@@ -132,3 +132,16 @@ def test_targets_out_of_order_are_refused_before_threads_share_them(strips, thre
     link = Link("x", "a", kind=Sparse(np.array([0, 2]), np.array([199, 0], np.uint16), 200))
     with pytest.raises(ValueError, match="must ascend"):
         fill(Program({"x": 1}, {"a": lif("a", 200)}, {"in": link}), 5, 1).run("cpu")
+
+
+@pytest.mark.parametrize("cells", [5, 200, 333])
+@pytest.mark.parametrize("alike", [False, True])
+def test_one_to_one_links_from_counts_and_floats(cells, alike, strips, threads):
+    threads(3)
+    kind = Sparse(np.arange(cells + 1), np.arange(cells, dtype=np.uint16), cells)
+    links = {name: Link(name, "a", kind=kind, drive="both") for name in "xy"}
+    case = fill(Program({"x": cells, "y": cells}, {"a": lif("a", cells)}, links, ("a.v",)), 256, 1, continuous=("y",))
+    case.inputs["x"] = 3 * case.inputs["x"].byte()
+    if alike:  # the product then reads only one weight
+        case.weights["x"].fill_(0.25)
+    torch.testing.assert_close(case.run("cpu").recorded, case.run("reference").recorded)

@@ -19,7 +19,7 @@ from snn.kernels.cpu import memory, simd
 from snn.kernels.cpu.links.base import CpuLink, Routine, strip_edges
 from snn.kernels.cpu.lowlevel import VECTOR, inlined
 from snn.kernels.cpu.records import BOOLEANS, record_type
-from snn.kernels.cpu.rows import clear_row, find_events, list_spikes
+from snn.kernels.cpu.rows import as_floats, clear_row, find_events, list_spikes
 from snn.kernels.cpu.transposes import rows_to_columns
 from snn.kernels.cpu.workspace import Needed, list_later_rows, open_call
 from snn.kernels.fused.padding import LANES, ceil_div, padded
@@ -46,6 +46,8 @@ class Structure(NamedTuple):
     """0 if there are no delays."""
     spread: int
     connections: int
+    one_to_one: bool
+    """Whether source `k` reaches cell `k` and no other, without a spread."""
 
 
 STRUCTURE = record_type(Structure)
@@ -155,9 +157,29 @@ def _deliver_later(lists: Any, csr: Any, first: int, end: int, value: float, wei
             _add(simd.read_word(places + 8 * n), value, simd.read_float(weight + step * n))
 
 
+@inlined
+def _multiply_cell_by_cell(call: Any, lists: Any) -> None:
+    """The product of a one-to-one link from counts or floats. Few of those are zero, so it does not look for events."""
+    step = call.weight_stride
+    weights, whole = call.weight + step * call.first_cell, call.cells - call.cells % LANES
+    for r in range(call.rows):
+        out = lists.targets[r]
+        x = as_floats(lists.sources[r] + call.first_cell * call.element, call.cells, call.element, lists.room)
+        if not call.add:
+            clear_row(out, call.cells)
+        for k in range(0, 4 * whole, VECTOR):
+            weight = simd.load(weights + k) if step else simd.splat(simd.read_float(weights))
+            simd.store(out + k, simd.fma(simd.load(x + k), weight, simd.load(out + k)))
+        for k in range(whole, call.cells):
+            _add(out + 4 * k, simd.read_float(x + 4 * k), simd.read_float(weights + step * k))
+
+
 def _product(address: int) -> None:
     call, lists = open_call(address)
     csr = carray(simd.pointer(call.structure), 1, STRUCTURE)[0]
+    if csr.one_to_one and call.element > BOOLEANS:
+        _multiply_cell_by_cell(call, lists)
+        return
     weights, step, targets, size = call.weight, call.weight_stride, csr.targets, csr.target_bytes
     for r in range(call.rows):
         if not call.add:
@@ -321,7 +343,9 @@ class CpuSparse(CpuLink):
                 if not _find_strips(kind.starts, kind.targets, np.array(strip_edges(self.cells, strips)), starts):
                     raise ValueError("the targets of a sparse link must ascend within each source")
             targets, delays = _located(kind.targets), _located(kind.delays)
-            record = Structure(starts.ctypes.data, strips, *targets, *delays, kind.spread, kind.count)
+            record = Structure(
+                starts.ctypes.data, strips, *targets, *delays, kind.spread, kind.count, _is_one_to_one(kind)
+            )
             known.setdefault(strips, (torch.tensor(record, device="cpu"), starts))  # another thread may have been first
         return known[strips][0]
 
@@ -339,6 +363,12 @@ class CpuSparse(CpuLink):
 
     def gradient(self, sums: Tensor, weight: Tensor) -> Tensor:
         return self.kind.unprepare(super().gradient(sums[:, : self.kind.count], weight))
+
+
+def _is_one_to_one(kind: Sparse) -> bool:
+    if kind.spread or not kind.count == kind.sources == kind.cells:
+        return False
+    return all(np.array_equal(x[: kind.count], np.arange(kind.count)) for x in (kind.starts, kind.targets))
 
 
 def _located(array: np.ndarray | None) -> tuple[int, int]:
