@@ -58,7 +58,7 @@ bench-circuits: setup $(PEER_ENVIRONMENTS)
 gpu-compile: setup
 	TRITON_INTERPRET=0 $(BIN)/python -m tests.kernels.compile_offline
 
-# Needs no installation: without a .venv it uses $(PYTHON), with its torch, Triton, Numba, Lightning and pytest.
+# Needs no installation: without a .venv it uses $(PYTHON), with the packages that it has.
 AT_HAND := $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 
 # PARTS="dense-tests recurrent" runs only those. `python -m benchmarks.gpu_check --help` lists them.
