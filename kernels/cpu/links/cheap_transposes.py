@@ -26,12 +26,13 @@ from snn.kernels.cpu.rows import clear_row
 from snn.kernels.cpu.workspace import Lists, Needed, open_call, submit
 from snn.kernels.fused.padding import LANES, padded
 
-_PANEL = 16  # vectors of each row that the dot products take at a time
+_UNIT, _PANEL = dots.LENGTHS[0], dots.LENGTHS[-1]
 _ROWS = 36  # so many rows of a panel stay in the L1 cache
 _GEMM_ROWS = 120  # are rounded at a time
 _SHORTEST_GATED, _SHORTEST_ROUNDED = 64, 32  # a shorter sum gains less than its gate or its rounding costs
-# What a group of dot products costs for each vector and for each panel, in multiply-adds of the GEMM.
-_VECTOR_COST, _PANEL_COST = 6, 32
+# What one panel of a dot product costs for each vector, and besides, in multiply-adds of the GEMM. Each multiply-add
+# needs a load of its own, so the dot products win until a little over half of the gates are open.
+_VECTOR_COST, _PANEL_COST = 1.5, 2
 _FEWEST_ROWS = 3  # with fewer, a GEMM waits for its weights, and is no faster
 
 
@@ -39,8 +40,8 @@ _FEWEST_ROWS = 3  # with fewer, a GEMM waits for its weights, and is no faster
 def _panels(words: int) -> tuple[int, int]:
     """How many panels a row is cut into, and the vectors in each."""
     count = (words + _PANEL * LANES - 1) // (_PANEL * LANES)
-    unit = count * dots.UNROLLED * LANES
-    return count, (words + unit - 1) // unit * dots.UNROLLED
+    unit = count * _UNIT * LANES
+    return count, (words + unit - 1) // unit * _UNIT
 
 
 def _needs(rows: int, sources: int, cells: int) -> Needed:
@@ -87,8 +88,8 @@ def _dots(call: Any, lists: Lists, top: int, count: int, words: int, room: int, 
     address, (panels, vectors) = lists.task.ctypes.data, _panels(words)
     task = carray(simd.pointer(address), 1, dots.DOTS)[0]
     task.rows, task.chosen, task.columns = count, lists.room, (lists.room + room) // 2
-    groups = dots.choose(task, lists.spare.ctypes.data + 8 * top, call.cells)
-    cost = groups * panels * (vectors * _VECTOR_COST + _PANEL_COST)
+    entries = dots.choose(task, lists.spare.ctypes.data + 8 * top, call.cells)
+    cost = (entries + task.listed) * panels * int(vectors * _VECTOR_COST + _PANEL_COST)
     if cost > max(count, _FEWEST_ROWS) * words * ((call.cells + LANES - 1) // LANES):
         return False
     for r in range(count):
