@@ -1,70 +1,105 @@
 """Lowers a graph to a kernel program, keeping only what a kind of call asks for."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import numpy as np
 import torch
 
 from snn.dynamics import Surrogate
 from snn.dynamics.base import is_built_in
-from snn.dynamics.probe import probe
-from snn.dynamics.surrogates import default_surrogate
 from snn.errors import SnnError
-from snn.graph.elements import Population, Projection
 from snn.graph.graph import Graph
-from snn.graph.links import counts_ahead
 from snn.graph.shapes import as_row
-from snn.kernels import Dense, Group, Identity, Link, Program
-from snn.kernels.links import Scatter
-from snn.kernels.links.poisson import KEY_BYTES
+from snn.kernels import Group, Program
 from snn.kernels.program import Name, Tensors
 from snn.model.delays import DelayedWeight, smoothing_states
-from snn.model.dropout import Dropout, dropouts
 from snn.model.formulas import Formulas
-from snn.model.names import CLOCK, COUNT_MASK, DT, KEYS, SLOPE, SMOOTHING, Internal, Purpose
+from snn.model.layout import Layout
+from snn.model.names import COUNT_MASK, DT, SLOPE, SMOOTHING, Internal, Purpose
 from snn.model.plan import Plan
-from snn.model.plasticity import Terminals
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
-from snn.model.steps import Cells, GroupStep, Part, Relay, Tally
-from snn.model.stimuli import Current, currents
-from snn.model.synapses import SynapseUse, synapse_uses
+from snn.model.steps import Cells, GroupStep, Tally
+from snn.model.synapses import synapse_uses
+from snn.model.wishes import Wishes
 
 
-class Edit(NamedTuple):
-    """What a program must know of an intervention on spikes."""
+def make_plan(
+    graph: Graph, surrogate: Surrogate | None, stopped: frozenset[str], record: Mapping[str, str], wishes: Wishes
+) -> Plan:
+    """The plan for calls with these wishes. `record` gives the signal behind each name of a recording."""
+    formulas, mask = Formulas(graph, stopped), COUNT_MASK if wishes.masked_count else None
+    outputs = {name: formulas.value(signal.id) for name, signal in graph.outputs.items()}
+    recordings = {name: formulas.value(signal) for name, signal in record.items()}
+    counts = {name: formulas.tally(Tally(f"{name}.spikes", mask)) for name in wishes.count}
+    recorded = tuple(signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs)
+    listed = tuple(f"{name}.spikes" for name in wishes.spike_times)
 
-    population: str
-    adds: bool
-    cells: tuple[int, ...] | None
+    uses = synapse_uses(graph, stopped, recorded)
+    layout = Layout(graph, surrogate, uses, (*recorded, *listed), tuple(formulas.tallies), wishes)
+    steps = {name: _step(layout, name, formulas.tallies, stopped, wishes.no_grad) for name in layout.bodies}
+    states = [state for step in steps.values() for state in step.states]
+    if len(set(states)) < len(states):
+        raise SnnError(f"network {graph.name!r}: two state variables have one id; rename an element that has a '.'")
+    groups = {name: _group(step, layout.sizes[name], graph.dt_ms, wishes) for name, step in steps.items()}
+    program = Program(layout.inputs, groups, layout.links, recorded, listed)
 
-
-def _cells(
-    graph: Graph,
-    population: Population,
-    uses: list[SynapseUse],
-    surrogate: Surrogate | None,
-    edits: tuple[Edit, ...],
-    injected: list[Current],
-) -> Cells:
-    incoming = [use for use in uses if use.first.target == population.id]
-    incoming.sort(key=lambda use: use.first.port)  # excitation first, so that inhibition is subtracted, never negated
-    return Cells(
-        population,
-        Part.of(population.id, population.neuron),
-        tuple((use, Part.of(use.name, use.first.synapse)) for use in incoming),
-        surrogate or default_surrogate(population.neuron, graph.dt_ms),
-        Internal(Purpose.NOISE, population.id) if "noise" in probe(population.neuron).reads else None,
-        tuple((Internal(Purpose.SPIKE_EDIT, i), e.adds) for i, e in enumerate(edits) if e.population == population.id),
-        tuple(current for current in injected if current.injection.target == population.id),
+    projections = {name: k for use in uses for name, k in use.links.items()}
+    owners: dict[Any, Any] = {**graph.operations, **projections}
+    return Plan(
+        graph=graph,
+        program=program,
+        steps=steps,
+        owners={name: owners[name] for name in program.weight_shapes},
+        outputs=outputs,
+        recordings=recordings,
+        counts=counts,
+        returned_inputs=tuple(signal for signal in formulas.recorded if signal not in recorded),
+        noisy=tuple(name for name, body in layout.bodies.items() if isinstance(body, Cells) and body.noise),
+        size_limit=RunSize(graph, record),
+        delayed_weights={name: DelayedWeight(graph, k) for name, k in projections.items() if k.learned_delay},
+        shapes=ResultShapes.of(graph, program, record, {copy.signal: copy.source for copy in layout.copies.values()}),
+        dropouts=layout.copies,
+        currents=tuple(layout.currents),
+        counted=layout.counted,
     )
 
 
-def _link(graph: Graph, projection: Projection, drive: str, copy: Dropout | None) -> Link:
-    drawn = Internal(Purpose.COUNTS, projection.id) if counts_ahead(graph, projection) else KEYS
-    source = copy.signal if copy else projection.source or drawn
-    return Link(source, projection.target, *graph.link(projection.id), drive)
+def _step(layout: Layout, name: str, tallies: Iterable[Tally], stopped: frozenset[str], no_grad: bool) -> GroupStep:
+    """The step of one group, with the signals that it emits and the states that it keeps."""
+    graph, body, plasticity = layout.graph, layout.bodies[name], layout.plasticity
+    tallies = tuple(tally for tally in tallies if graph.origin(tally.signal) == name)
+    terminals = tuple(plasticity.of_group.get(name, ()))
+
+    computed = (signal for signal in graph.signals if signal not in layout.widths and graph.origin(signal) == name)
+    signals = tuple(signal for signal in computed if signal in layout.emitted)
+    sent = tuple(copy for copy in layout.copies.values() if copy.source in signals)
+    signals += tuple(copy.signal for copy in sent)
+    signals += tuple(signal for terminal in terminals for signal in terminal.signals)
+    signals += (plasticity.relays[name].signal,) if name in plasticity.relays else ()
+
+    # The internal states come last, since a run that continues takes the others from its state and starts these again.
+    states: tuple[Name, ...] = tuple(state for terminal in terminals for state in terminal.states)
+    if isinstance(body, Cells):
+        parts = (body.neuron, *(part for _, part in body.synapses))
+        states = (*(f"{part.owner}.{state}" for part in parts for state in part.states), *states)
+        states += tuple(state for use, _ in body.synapses for state in smoothing_states(use.first))
+        states += tuple(body.held)
+    states += tuple(state for tally in tallies for state in tally.states)
+    return GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent, terminals)
+
+
+def _group(step: GroupStep, size: int, dt_ms: float, wishes: Wishes) -> Group:
+    """A step with its constants."""
+    fixed, learned, custom = Tensors(), tuple[Name, ...](), False
+    if isinstance(step.body, Cells):
+        fixed, learned = _constants(step.body, dt_ms, wishes.annealed_slope)
+        custom = step.body.custom
+    for terminal in step.terminals:
+        fixed |= {DT: torch.tensor(dt_ms, dtype=torch.float64)} | terminal.fixed
+        learned += terminal.learned
+        custom |= not is_built_in(type(terminal.model))
+    return Group(size, step, step.states, step.signals, fixed, learned, custom)
 
 
 def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensors, tuple[Name, ...]]:
@@ -83,127 +118,3 @@ def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensor
     return {
         name: as_row(x, cells.population.cell_shape, name) for name, x in fixed.items() if name not in learned
     }, learned
-
-
-def make_plan(
-    graph: Graph,
-    surrogate: Surrogate | None,
-    stopped: frozenset[str],
-    record: Mapping[str, str],
-    count: tuple[str, ...],
-    masked_count: bool,
-    edits: tuple[Edit, ...],
-    no_grad: bool,
-    spike_times: tuple[str, ...],
-    dropout: bool,
-    annealed_slope: bool,
-    frozen: tuple[str, ...],
-) -> Plan:
-    """The plan for calls that record these signals by name, count these populations and edit spikes in this order.
-
-    Groups have the id of their population, operation or input, and links that of their projection or operation.
-    """
-    formulas = Formulas(graph, stopped)
-    outputs = {name: formulas.value(signal.id) for name, signal in graph.outputs.items()}
-    recordings = {name: formulas.value(signal) for name, signal in record.items()}
-    counts = {name: formulas.tally(Tally(f"{name}.spikes", COUNT_MASK if masked_count else None)) for name in count}
-    recorded = [signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs]
-
-    uses, injected = synapse_uses(graph, stopped, recorded), currents(graph)
-    bodies: dict[str, Cells | Relay] = {
-        p.id: _cells(graph, p, uses, surrogate, edits, injected) for p in graph.populations.values()
-    }
-    sizes = {p.id: p.size for p in graph.populations.values()}
-    copies = dropouts(graph, dropout)
-    links: dict[Any, Link] = {
-        name: _link(graph, k, use.name, copies.get(k.id)) for use in uses for name, k in use.links.items()
-    }
-    widths: dict[Name, int] = {COUNT_MASK: 1, KEYS: KEY_BYTES}
-    widths |= {x.signal.id: x.signal.width for x in graph.inputs.values()}
-    counted = {k.id: graph.connectivity(k.weight) for k in graph.projections.values() if counts_ahead(graph, k)}
-    widths |= {Internal(Purpose.COUNTS, name): background.targets for name, background in counted.items()}
-    for current in injected:
-        widths[current.name], links[current.name] = current.width, current.link
-    plasticity = Terminals(graph, copies, frozen)
-    links |= plasticity.links(links)
-    for name, (signal, link, width) in plasticity.relays.items():
-        bodies[name], sizes[name] = Relay(signal, link), width
-    listed = tuple(f"{name}.spikes" for name in spike_times)
-    emitted = {*recorded, *listed, *(link.source for link in links.values()), *(c.source for c in copies.values())}
-    emitted |= plasticity.followed
-    for copy in copies.values():
-        if copy.source in widths:
-            widths[copy.signal] = widths[copy.source]
-        elif copy.mask:
-            widths[copy.mask] = graph.signals[copy.source].width
-            links[copy.mask] = Link(copy.mask, graph.origin(copy.source), kind=Identity())
-    for op in reversed(list(graph.operations.values())):  # each is declared after its source
-        if op.signal.id in emitted or any(tally.signal == op.signal.id for tally in formulas.tallies):
-            bodies[op.id], sizes[op.id] = Relay(op.signal.id, op.id), op.signal.width
-            kind = op.link_kind(graph.signals[op.source]) or Dense()
-            links[op.id] = Link(op.source, op.id, kind=kind)
-            emitted.add(op.source)
-    for tally in formulas.tallies:
-        owner = graph.origin(tally.signal)
-        if owner in graph.inputs:
-            bodies[owner], sizes[owner] = Relay(tally.signal, owner), widths[tally.signal]
-            links[owner] = Link(tally.signal, owner, kind=Identity())
-        if tally.mask:
-            links[Internal(Purpose.MASK, (tally.mask, owner))] = Link(tally.mask, owner, kind=Identity())
-
-    groups, steps = {}, {}
-    for name, body in bodies.items():
-        tallies = tuple(tally for tally in formulas.tallies if graph.origin(tally.signal) == name)
-        signals = tuple(s for s in graph.signals if s in emitted and s not in widths and graph.origin(s) == name)
-        sent = tuple(copy for copy in copies.values() if copy.source in signals)
-        signals += tuple(copy.signal for copy in sent)
-        terminals = tuple(plasticity.of_group.get(name, ()))
-        signals += tuple(signal for terminal in terminals for signal in terminal.signals)
-        signals += (plasticity.relays[name].signal,) if name in plasticity.relays else ()
-        fixed, learned = Tensors(), tuple[Name, ...]()
-        states: tuple[Name, ...] = tuple(state for terminal in terminals for state in terminal.states)
-        if isinstance(body, Cells):
-            fixed, learned = _constants(body, graph.dt_ms, annealed_slope)
-            parts = (body.neuron, *(part for _, part in body.synapses))
-            states = (*(f"{part.owner}.{state}" for part in parts for state in part.states), *states)
-            states += tuple(state for use, _ in body.synapses for state in smoothing_states(use.first))
-            states += tuple(body.held)
-            for source in filter(None, (body.noise, *(link for link, _ in body.edits))):
-                widths[source], links[source] = sizes[name], Link(source, name, kind=Identity())
-        states += tuple(state for tally in tallies for state in tally.states)
-        for terminal in terminals:
-            fixed |= {DT: torch.tensor(graph.dt_ms, dtype=torch.float64)} | terminal.fixed
-            learned += terminal.learned
-        custom = (isinstance(body, Cells) and body.custom) or not all(is_built_in(type(t.model)) for t in terminals)
-        steps[name] = GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent, terminals)
-        groups[name] = Group(sizes[name], steps[name], states, signals, fixed, learned, custom)
-    for index, edit in enumerate(edits):
-        if edit.cells:
-            source, scatter = Internal(Purpose.SPIKE_EDIT, index), Scatter(np.array(edit.cells), sizes[edit.population])
-            widths[source], links[source] = len(edit.cells), Link(source, edit.population, kind=scatter)
-    if len({state for group in groups.values() for state in group.states}) < sum(
-        len(g.states) for g in groups.values()
-    ):
-        raise SnnError(f"network {graph.name!r}: two state variables have one id; rename an element that has a '.'")
-
-    linked = {link.source for link in links.values()}
-    inputs = {name: width for name, width in widths.items() if name in linked} or {CLOCK: 1}
-    program = Program(inputs, groups, links, tuple(recorded), listed)
-    owners: dict[Any, Any] = {**graph.operations, **{name: k for use in uses for name, k in use.links.items()}}
-    return Plan(
-        graph,
-        program,
-        steps,
-        {name: owners[name] for name in program.weight_shapes},
-        outputs,
-        recordings,
-        counts,
-        tuple(signal for signal in formulas.recorded if signal not in recorded),
-        tuple(name for name, body in bodies.items() if isinstance(body, Cells) and body.noise),
-        RunSize(graph, record),
-        {name: DelayedWeight(graph, k) for use in uses for name, k in use.links.items() if k.learned_delay},
-        ResultShapes.of(graph, program, record, {copy.signal: copy.source for copy in copies.values()}),
-        copies,
-        tuple(injected),
-        tuple(counted),
-    )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -15,59 +14,32 @@ from snn.errors import SnnError
 from snn.graph.bundle import Bundle
 from snn.graph.report import headline
 from snn.kernels.capture import CapturedCalls
-from snn.kernels.links.poisson import KEY_BYTES
 from snn.model import transforms
-from snn.model.arguments import check_state, checked_inputs, checked_mask, ids, listed, valid_steps
-from snn.model.delays import checked_smoothing, smoothing_decay
-from snn.model.draws import Keys, noise_seed, random_inputs
-from snn.model.dropout import dropout_inputs
+from snn.model.annealing import AnnealedSettings
+from snn.model.arguments import check_state, checked_inputs, checked_mask, valid_steps
+from snn.model.calls import Call, Changes, Span, add_made_inputs, as_spike_times, wishes_of
 from snn.model.evaluation import Evaluation
 from snn.model.explanation import explanation
 from snn.model.interventions import (
-    AddPoissonSpikes,
-    FreezeWeights,
     Intervention,
-    ScaleProjection,
-    SpikeEdit,
-    check_intervention,
 )
-from snn.model.lowering import Edit
-from snn.model.names import CLOCK, COUNT_MASK, KEYS, SLOPE, SMOOTHING
-from snn.model.network_parameters import NetworkParameters
+from snn.model.names import COUNT_MASK
 from snn.model.plan import Plan
-from snn.model.planner import Planner, Wishes, shared_planner
+from snn.model.planner import Planner, shared_planner
 from snn.model.resetting import reset_model_state
+from snn.model.run import Run
 from snn.model.saving import save_model
 from snn.model.shapes import state_as_rows
-from snn.model.spike_times import SpikeTimes
 from snn.model.state import State, signature
-from snn.model.stimuli import stimulus_inputs
-from snn.model.weight_samples import WeightSamples, as_samples, sample_steps, weights_of_sample
+from snn.model.weight_samples import as_samples, sample_steps, weights_of_sample
+from snn.model.wishes import Wishes
 from snn.settings import checked_seed, whole_number
 from snn.storage.files import PathLike
-from snn.units import Quantity, ms, scalar
+from snn.units import Quantity
 
 
 class BackendError(SnnError, kernels.KernelError):
     """A backend cannot run this model."""
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    """What a call returns. Gradients flow from all of it."""
-
-    outputs: dict[str, Tensor]
-    recordings: dict[str, Tensor]
-    state: State
-    counts: dict[str, Tensor]
-    """Each cell's number of spikes, shaped (batch, *cells), for the populations in `count`."""
-    spike_times: dict[str, SpikeTimes] = field(default_factory=dict)
-    """For the populations in `spike_times`. They carry no gradient."""
-    weights: dict[str, WeightSamples] = field(default_factory=dict)
-    """With `weights_every`, those of the plastic projections over time, by the id of the parameter."""
-
-
-torch.export.register_dataclass(Run, serialized_type_name="snn.Run")
 
 
 class _Captured(dict[Wishes, tuple[Plan, CapturedCalls]]):
@@ -76,8 +48,14 @@ class _Captured(dict[Wishes, tuple[Plan, CapturedCalls]]):
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Captured, ()
 
+    def of(self, wishes: Wishes, plan: Plan) -> CapturedCalls:
+        """Those of one kind of call. They are dropped when its plan is made again."""
+        if wishes not in self or self[wishes][0] is not plan:
+            self[wishes] = plan, CapturedCalls()
+        return self[wishes][1]
 
-class Model(NetworkParameters):
+
+class Model(AnnealedSettings):
     """Runs a compiled network. It keeps no state between calls.
 
     Args:
@@ -86,9 +64,6 @@ class Model(NetworkParameters):
         surrogate: The derivative of a spike. By default the recipe's, or one scaled to each population.
         memory_budget: Bytes to keep for the backward pass. Past it, parts of the run are computed again.
     """
-
-    _smoothing_ms = 0.0
-    _slope: float | None = None
 
     def __init__(
         self,
@@ -132,50 +107,9 @@ class Model(NetworkParameters):
     def extra_repr(self) -> str:
         return f"{self.bundle.graph.name!r}: {headline(self.bundle.graph)}, backend={self._requested!r}"
 
-    @property
-    def surrogate(self) -> Surrogate | None:
-        """The surrogate in use, or None where each population has its default."""
-        return self._planner.surrogate
-
-    @property
-    def slope_factor(self) -> float:
-        """Multiplies the slope of every population's surrogate; by default 1.
-
-        Once it has been set, changing it compiles nothing. It is not stored with the weights.
-        """
-        return 1.0 if self._slope is None else self._slope
-
-    @slope_factor.setter
-    def slope_factor(self, factor: float) -> None:
-        if (factor := scalar(factor, "1", "slope_factor")) <= 0:
-            raise SnnError(f"slope_factor: expected a positive number, got {factor:g}")
-        if self.surrogate and "slope" not in self.surrogate.rules:
-            raise SnnError(f"slope_factor: {type(self.surrogate).__name__} has no constant called slope")
-        self._slope = factor
-
-    def _annealed(self, like: Tensor) -> dict[Any, Tensor]:
-        """The present value of each constant in `ANNEALED` that this model's calls supply."""
-        graph, numbers = self.bundle.graph, {} if self._slope is None else {SLOPE: self._slope}
-        if graph.learned_delays:
-            numbers[SMOOTHING] = smoothing_decay(self._smoothing_ms / graph.dt_ms)
-        return {name: like.new_full((), number) for name, number in numbers.items()}
-
     def _modes(self) -> tuple[bool, bool]:
         """The two `Wishes` that come from the model rather than from a call's arguments."""
         return self.training and self._planner.has_dropout, self._slope is not None
-
-    @property
-    def delay_smoothing(self) -> Quantity:
-        """The standard deviation in time over which each projection with learned delays spreads a spike; by default 0.
-
-        A wide one lets a delay feel spikes that are far away. The filter is causal, and so also delays the whole
-        projection, by up to 1.73 times the width. Changing it compiles nothing. It is not stored with the weights.
-        """
-        return self._smoothing_ms * ms
-
-    @delay_smoothing.setter
-    def delay_smoothing(self, width: Quantity) -> None:
-        self._smoothing_ms = checked_smoothing(self.bundle.graph, width)
 
     @property
     def backend(self) -> str:
@@ -218,9 +152,9 @@ class Model(NetworkParameters):
             weights_every: How often to keep a copy of the plastic weights, in `run.weights`.
             progress: Called now and then with the number of steps that are done.
         """
+        options = record, count, count_mask, seed, interventions, steps, batch, spike_times, weights_every, progress
         try:
-            reports = record, count, count_mask, spike_times, weights_every, progress
-            return transforms.call(self, inputs, state, seed, interventions, steps, batch, *reports)
+            return transforms.call(self, inputs, state, *options)
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 
@@ -265,82 +199,50 @@ class Model(NetworkParameters):
         lines = explanation(plan, weights, learned, steps, batch, like.device, backend, self.memory_budget)
         print(*lines, sep="\n", file=file)
 
-    def _run(
-        self,
-        inputs: Any,
-        state: State | None,
-        seed: int | None,
-        interventions: Any,
-        steps: int | None,
-        batch: int | None,
-        record: Any,
-        count: Any,
-        count_mask: Tensor | None,
-        spike_times: Any,
-        weights_every: Any,
-        progress: Callable[[int], None] | None,
-    ) -> Run:
-        count, interventions = ids(count, "count"), listed(interventions)
-        record = record if isinstance(record, str) else ids(record, "record")
-        seed = None if seed is None else checked_seed(seed, "seed")
-        graph, like = self.bundle.graph, self._working()
+    def _run(self, *arguments: Any) -> Run:
+        """Checks a `Call`, finds its plan, makes its inputs and runs it."""
+        call, graph, like = Call(*arguments), self.bundle.graph, self._working()
         backend = kernels.choose_backend(self._requested, like.device, like.dtype)
-        sources, steps, batch = checked_inputs(graph, inputs, like, steps, batch)
-        for change in interventions:
-            check_intervention(graph, change)
-        edits = [change for change in interventions if isinstance(change, SpikeEdit)]
-        frozen = tuple([change.projection_id for change in interventions if isinstance(change, FreezeWeights)])
-        scales = tuple([change for change in interventions if isinstance(change, ScaleProjection)])
-        if count and count_mask is not None:
-            sources[COUNT_MASK] = checked_mask("count_mask", count_mask, (steps, batch), like)
-        added = tuple([Edit(edit.population_id, isinstance(edit, AddPoissonSpikes), edit.cells) for edit in edits])
+        sources, steps, batch = checked_inputs(graph, call.inputs, like, call.steps, call.batch)
+        changes = Changes.of(graph, call.interventions)
         no_grad = self._planner.has_custom_steps and not torch.is_grad_enabled()
-        timed = tuple(dict.fromkeys(ids(spike_times, "spike_times")))
-        wishes = Wishes(record, count, COUNT_MASK in sources, added, no_grad, timed, *self._modes(), frozen)
+        wishes = wishes_of(call, changes, no_grad, *self._modes())
+        if wishes.masked_count:
+            sources[COUNT_MASK] = checked_mask("count_mask", call.count_mask, (steps, batch), like)
         plan = self._planner.plan(wishes, fused=backend != "reference")
         kept = valid_steps(graph, sources, steps, like.dtype)
-        if state is not None:
+        if (state := call.state) is not None:
             check_state(state, self._signature, plan.program, plan.shapes, batch, like)
         if not torch.compiler.is_exporting():  # it allocates nothing, and its batch size may be a symbol
             plan.size_limit.check(steps, batch, gradients=torch.is_grad_enabled())
 
-        first, stream = (0, None) if state is None else (state.completed_steps, state.noise_seed)
-        if plan.noisy or plan.counted or KEYS in plan.program.inputs or any(edit.seed is None for edit in edits):
-            stream = noise_seed(seed, state)
-        sources |= random_inputs(graph, plan.noisy, edits, stream, first, steps, batch)
-        if plan.currents or plan.counted:
-            transforms.check_stimuli_can_be_exported(state)
-            sources |= stimulus_inputs(graph, plan.currents, plan.counted, stream, first, steps, batch, like.dtype)
-        if KEYS in plan.program.inputs:
-            sources[KEYS] = Keys((steps, batch, KEY_BYTES), first, f"background {stream}")
+        span = Span(0 if state is None else state.completed_steps, steps, batch)
         for name in self._planner.stopped & sources.keys():
             sources[name] = x.detach() if isinstance(x := sources[name], Tensor) else x
-        if plan.dropouts:
-            sources |= dropout_inputs(graph, plan.dropouts, sources, seed, first, steps, batch)
-        if CLOCK in plan.program.inputs:
-            sources[CLOCK] = like.expand(steps, batch, 1)
+        stream = add_made_inputs(sources, plan, call, changes.edits, span, like)
         sources |= self._annealed(like)
 
-        if wishes not in self._captured or self._captured[wishes][0] is not plan:
-            self._captured[wishes] = plan, CapturedCalls()
-        after = sample_steps(graph, weights_every, first, steps, batch)
+        after = sample_steps(graph, call.weights_every, *span)
         evaluation = Evaluation(
-            plan, steps, batch, scales, backend, self.memory_budget, like.device, like.dtype, progress, after
+            plan,
+            steps,
+            batch,
+            changes.scales,
+            backend,
+            self.memory_budget,
+            like.device,
+            like.dtype,
+            call.progress,
+            after,
         )
         parameters = {name: self._bounded(name) for name in self._keys}
         past = ({}, {}) if state is None else (dict(state.variables), dict(state.history))
-        if plan.shapes:
-            past = state_as_rows(*past)
-        results = evaluation.run(self._captured[wishes][1], sources, kept, parameters, *past)
+        past = state_as_rows(*past) if plan.shapes else past
+        results = evaluation.run(self._captured.of(wishes, plan), sources, kept, parameters, *past)
+
         outputs, recordings, counts, events, variables, history, sampled = (
             plan.shapes.restore(results) if plan.shapes else results
         )
-        spikes = {}
-        for name in wishes.spike_times:
-            at, samples, cells = events[f"{name}.spikes"]
-            spikes[name] = SpikeTimes(
-                at, samples, cells, graph.dt_ms, graph.populations[name].size, batch, first, steps
-            )
-        state = State(variables, history, first + steps, self._signature, stream)
-        weights = {} if weights_every is None else as_samples(graph, sampled, state, first, after)
-        return Run(outputs, recordings, state, counts, spikes, weights)
+        state = State(variables, history, span.first + steps, self._signature, stream)
+        weights = {} if call.weights_every is None else as_samples(graph, sampled, state, span.first, after)
+        return Run(outputs, recordings, state, counts, as_spike_times(graph, wishes.spike_times, events, span), weights)

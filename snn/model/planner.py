@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,27 +12,10 @@ from snn.graph.bundle import Bundle
 from snn.model.arguments import recorded_signals
 from snn.model.fingerprint import Fingerprint
 from snn.model.interventions import check_spiking
-from snn.model.lowering import Edit, make_plan
+from snn.model.lowering import make_plan
 from snn.model.plan import Plan
 from snn.model.transforms import planning
-
-
-class Wishes(NamedTuple):
-    """The options of a call that change its program."""
-
-    record: str | tuple[str, ...] = "observables"
-    count: tuple[str, ...] = ()  # type: ignore[assignment]  # it hides a method of tuples
-    masked_count: bool = False
-    edits: tuple[Edit, ...] = ()
-    no_grad: bool = False
-    """Whether a user's step runs without gradients. Built-in steps do the same either way, so they share one plan."""
-    spike_times: tuple[str, ...] = ()
-    dropout: bool = False
-    """Whether projections drop their sources. A network without dropout has one plan for both modes."""
-    annealed_slope: bool = False
-    """Whether each call supplies a factor for the surrogate's slope."""
-    frozen: tuple[str, ...] = ()
-    """The plastic projections whose weights stay as they are."""
+from snn.model.wishes import Wishes
 
 
 class Planner:
@@ -66,7 +49,7 @@ class Planner:
             check_spiking(self.graph, population, "spike_times")
         with planning():
             signals = recorded_signals(self.graph, wishes.record)
-            plan = make_plan(self.graph, self.surrogate, self.stopped, signals, *wishes[1:])
+            plan = make_plan(self.graph, self.surrogate, self.stopped, signals, wishes)
         self._plans[wishes] = plan, plan.fingerprints(backward=True) if fused else []
         return plan
 

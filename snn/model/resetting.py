@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
-from snn.model.planner import Wishes
 from snn.model.state import State
+from snn.model.wishes import Wishes
 
 
 def reset_model_state(model: Any, state: State, samples: Any) -> State:

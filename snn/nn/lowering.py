@@ -11,7 +11,8 @@ from snn.graph import Network, compile
 from snn.kernels import Identity, Link, Program, Step
 from snn.kernels.program import Tensors
 from snn.model.plan import Plan
-from snn.model.planner import Planner, Wishes
+from snn.model.planner import Planner
+from snn.model.wishes import Wishes
 from snn.units import Quantity
 
 CELLS, PROJECTION, INPUT = "cells", "connections", "input"
