@@ -79,7 +79,7 @@ class Latents:
             own = {key.removeprefix(f"{prefix}."): arrays[key] for key in arrays if key.startswith(f"{prefix}.")}
             return Table(f"the table of {prefix}", arrays[ids], own)
 
-        stored = summary | arrays
+        stored: dict[str, Any] = summary | arrays
         spikes = BinnedSpikes(
             **{name: stored[name] for name in (*_BINNED_ARRAYS, "bin_ms", "align", "end")},
             window=summary["window"] and tuple(summary["window"]),
