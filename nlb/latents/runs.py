@@ -132,7 +132,11 @@ def _fixed_settings(settings: Mapping[str, Any] | None, latents: int) -> dict[st
     names = [each.name for each in fields(Settings)]
     if unknown := [name for name in fixed if name not in names]:
         raise SnnError(f"there is no setting {unknown[0]!r}; the settings are {', '.join(names)}")
-    return fixed | {"latents": latents} if Settings(**fixed).latents < latents else fixed
+    width = Settings(**fixed).latents
+    # Left to itself, the fit may choose networks as narrow as the default number of latents.
+    if latents > (width if "latents" in fixed else DEFAULT_LATENTS):
+        fixed["latents"] = max(latents, width)
+    return fixed
 
 
 def _rates(fitted: CountsFit, segments: Segments, options: Options) -> np.ndarray:
