@@ -128,7 +128,7 @@ def draw_poisson(
     chance: Tensor, keys: np.ndarray, dropout_keys: np.ndarray, dropout: float, start: int, stop: int
 ) -> Tensor:
     """The (stop - start, batch, width) spikes for a contiguous (batch, width) `chance`, on its device."""
-    (batch, width), steps = chance.shape, stop - start
+    (batch, width), steps = chance.shape, int(stop - start)
     out = chance.new_zeros((steps, batch, width), dtype=torch.uint8)
     table = send(_table(dropout_keys, dropout, keys.view(np.int64), start), chance.device)
     blocks = (stop - 1) // draws.BLOCK - start // draws.BLOCK + 1
@@ -140,7 +140,7 @@ def draw_poisson(
 def scatter_events(batch: SampleEvents, start: int, stop: int, device: torch.device) -> Tensor:
     """`SampleEvents.read`."""
     batch, counts = batch.compact(), batch.dtype != torch.bool
-    steps, samples, width = stop - start, batch.shape[1], math.prod(batch.shape[2:])
+    steps, samples, width = int(stop - start), batch.shape[1], math.prod(batch.shape[2:])
     out = torch.zeros((steps, *batch.shape[1:]), dtype=torch.int32 if counts else torch.uint8, device=device)
     if parts := math.ceil(np.diff(batch.spans).max() / _EVENTS):
         table = _table(batch.dropout_keys, batch.dropout[1], *batch.spans.T, batch.offsets - start)
