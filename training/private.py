@@ -116,8 +116,8 @@ def restart_batches(trainer: Any, epoch: int, skip: int) -> None:
     """Start the training loader afresh for this epoch, and drop its first `skip` batches."""
     loader, fetcher = trainer.train_dataloader, trainer.fit_loop._data_fetcher
     for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
-        if hasattr(sampler, "set_epoch"):
-            sampler.set_epoch(epoch)
+        if set_epoch := getattr(sampler, "set_epoch", None):
+            set_epoch(epoch)
     iter(fetcher)
     for _ in range(skip):
         next(fetcher.iterator)  # Lightning itself adds the batches that are done to the fetcher's count.
