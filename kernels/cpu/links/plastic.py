@@ -20,54 +20,60 @@ from snn.kernels.cpu.lowlevel import VECTOR, inlined, with_arrays
 from snn.kernels.cpu.records import BITS, BOOLEANS, BUFFER, JOB, OPERATION, VIEW, record_type
 from snn.kernels.cpu.rows import clear_row, find_events, list_spikes
 from snn.kernels.cpu.workspace import Needed, open_call
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.fused.padding import LANES
+from snn.kernels.links.plastic import Index, Plastic
 from snn.kernels.links.sparse import Sparse
+from snn.kernels.program import KernelError
 
 _BATCH = 256  # connections that are gathered at a time
 _ROW = 4 * _BATCH
+_FETCHED_BYTES = 1024
+_AHEAD = 4  # events whose connections are fetched while an earlier one is at work
 _SPIKES, _WEIGHTS, _STRUCTURE, _SIGNALS = range(4)
 """The places of a weight update's views. The signals of the cell that fired come first, then those of the cells at the
 other end, and then the rule's constants."""
 
 
-class Structure(NamedTuple):
-    """The addresses of two lists of the connections. Each entry is an `_ENTRY`."""
+class Listing(NamedTuple):
+    """The addresses of the arrays that list the connections by one key. Memory traffic decides the speed, so each
+    array is as narrow as it can be, and 0 stands for one that is not needed."""
 
-    arrival_starts: int
-    """By delay, source and strip."""
-    arrivals: int
-    target_starts: int
-    by_target: int
-    sources: int
+    starts: int
+    """Each key's first entry."""
+    places: int
+    """Each entry's weight, as a uint32 index. Without them, the entries are in the order of the weights."""
+    cells: int
+    """The cell at each entry's other end."""
+    cell_bytes: int
+    delays: int
+    """As int32."""
+    width: int
     strips: int
     spread: int
+    """The keys run over `spread + 1` delays, then `width` cells that can fire, then `strips`."""
 
 
-STRUCTURE = record_type(Structure)
-_ENTRY = np.dtype([("connection", np.int64), ("cell", np.int32), ("delay", np.int32)])
-"""`cell` is the one at the other end."""
-_ENTRY_BYTES = _ENTRY.itemsize
+LISTING = record_type(Listing)
+_BY_ARRIVAL, _BY_TARGET = range(2)
+"""A link's structure is two listings. The first is by delay, source and strip, and the second by target alone."""
 
 
 @inlined
-def _place(entries: int, e: int) -> int:
+def _place(places: int, e: int) -> int:
     """Of an entry's weight, in bytes from the first weight."""
-    return 4 * simd.read_word(entries + _ENTRY_BYTES * e)
+    return 4 * (np.int64(np.uint32(simd.read_int(places + 4 * e))) if places else e)
 
 
 @inlined
-def _cell(entries: int, e: int) -> np.int64:
-    return np.int64(simd.read_int(entries + _ENTRY_BYTES * e + 8))
+def _cell(cells: int, size: int, e: int) -> np.int64:
+    return np.int64(simd.read_short(cells + 2 * e)) if size == 2 else np.int64(simd.read_int(cells + 4 * e))
 
 
 @inlined
-def _delay(entries: int, e: int) -> np.int64:
-    return np.int64(simd.read_int(entries + _ENTRY_BYTES * e + 12))
-
-
-@inlined
-def _range(starts: int, key: int) -> tuple[int, int]:
-    return simd.read_word(starts + 8 * key), simd.read_word(starts + 8 * key + 8)
+def _fetch(start: int, stop: int) -> None:
+    """Asks for the first few cache lines of this memory. The processor follows a longer run by itself."""
+    for line in range(start & -VECTOR, min(stop, start + _FETCHED_BYTES), VECTOR):
+        simd.prefetch(line)
 
 
 @inlined
@@ -98,26 +104,52 @@ def _buffer(call: Any, view: int) -> Any:
     return carray(simd.pointer(job.buffers), job.view_count, BUFFER)[place]
 
 
-def _product(address: int) -> None:
-    call, lists = open_call(address)
-    index = carray(simd.pointer(call.structure), 1, STRUCTURE)[0]
-    step_bytes = _buffer(call, np.int64(1)).time_stride
-    for sample in range(call.rows):
-        clear_row(lists.targets[sample], call.cells)
-        drive, weights = lists.targets[sample] - 4 * call.first_cell, call.weight + sample * call.weight_stride
-        for delay in range(index.spread + 1):
-            sent = lists.sources[sample] - delay * step_bytes
-            for event in range(_list_events(lists, sent, index.sources, call.element)):
-                key = (delay * index.sources + lists.index[event]) * index.strips + call.strip
-                (first, end), spikes = _range(index.arrival_starts, key), _value(lists, event, call.element)
-                for e in range(first, end):
-                    out, weight = drive + 4 * _cell(index.arrivals, e), weights + _place(index.arrivals, e)
-                    simd.write_float(out, simd.fma_float(spikes, simd.read_float(weight), simd.read_float(out)))
+@inlined
+def _entries(listing: Any, cell: int, delay: int, strip: int) -> tuple[int, int]:
+    """The range of entries for a spike that this cell fired `delay` steps ago."""
+    key = (delay * listing.width + cell) * listing.strips + (strip if listing.strips > 1 else 0)
+    return simd.read_word(listing.starts + 8 * key), simd.read_word(listing.starts + 8 * key + 8)
 
 
 @inlined
-def _lay_out_rows(call: Any, lists: Any, operation: Any) -> tuple[int, int]:
-    """Makes the table of addresses that the rule is called with. Returns its address, and that of the first row.
+def _fetch_ahead(listing: Any, cells: Any, event: int, events: int, delay: int, strip: int, weights: int) -> None:
+    """Asks for the entries of later events, as work on `event` begins. `cells` lists the cell of each event."""
+    for later in range(event + _AHEAD if event else 0, min(event + _AHEAD + 1, events)):
+        first, end = _entries(listing, cells[later], delay, strip)
+        _fetch(listing.cells + listing.cell_bytes * first, listing.cells + listing.cell_bytes * end)
+        memory = listing.places if listing.places else weights
+        _fetch(memory + 4 * first, memory + 4 * end)
+
+
+@inlined
+def _deliver(drive: int, spikes: Any, weights: int, places: int, cells: int, size: int, first: int, end: int) -> None:
+    for e in range(first, end):
+        out, weight = drive + 4 * _cell(cells, size, e), simd.read_float(weights + _place(places, e))
+        simd.write_float(out, simd.fma_float(spikes, weight, simd.read_float(out)))
+
+
+def _product(address: int) -> None:
+    call, lists = open_call(address)
+    listing = carray(simd.pointer(call.structure), 2, LISTING)[_BY_ARRIVAL]
+    step_bytes, places, cells = _buffer(call, np.int64(1)).time_stride, listing.places, listing.cells
+    for sample in range(call.rows):
+        clear_row(lists.targets[sample], call.cells)
+        drive, weights = lists.targets[sample] - 4 * call.first_cell, call.weight + sample * call.weight_stride
+        for delay in range(listing.spread + 1):
+            events = _list_events(lists, lists.sources[sample] - delay * step_bytes, listing.width, call.element)
+            for event in range(events):
+                _fetch_ahead(listing, lists.index, event, events, delay, call.strip, weights)
+                first, end = _entries(listing, lists.index[event], delay, call.strip)
+                spikes = _value(lists, event, call.element)
+                if listing.cell_bytes == 2 and not places:  # The usual case gets a loop without branches.
+                    _deliver(drive, spikes, weights, np.int64(0), cells, np.int64(2), first, end)
+                else:
+                    _deliver(drive, spikes, weights, places, cells, listing.cell_bytes, first, end)
+
+
+@inlined
+def _lay_out_rows(call: Any, lists: Any, operation: Any) -> int:
+    """Makes the table of addresses that the rule is called with, and returns its own address.
 
     The rows hold the weights, the spike count and the signals. They use a list that finding the events is done with.
     """
@@ -127,7 +159,7 @@ def _lay_out_rows(call: Any, lists: Any, operation: Any) -> tuple[int, int]:
         simd.write_word(table + 8 * k, rows + k * _ROW)
     for k in range(count, count + operation.constants):
         simd.write_word(table + 8 * k, simd.read_word(call.addresses + 8 * (_SIGNALS + k - 2)))
-    return table, rows
+    return table
 
 
 @inlined
@@ -136,53 +168,73 @@ def _repeat(row: int, value: Any, count: int) -> None:
         simd.store(row + k, simd.splat(value))
 
 
-@with_arrays
-def _apply_rule(call: Any, lists: Any, sample: int, event: int, delay: int, entries: int, first: int, end: int) -> None:
-    """Changes the connections `[first, end)` of `entries`, which are those of one event, `delay` steps ago."""
-    operation = carray(simd.pointer(call.operation), 1, OPERATION)[0]
-    (table, rows), weights = _lay_out_rows(call, lists, operation), _row(call, _WEIGHTS, sample)
-    own, most = operation.own_signals, min(end - first, _BATCH)
-    _repeat(rows + _ROW, _value(lists, event, call.element), most)
+@inlined
+def _gather_signal(row: int, signal: int, step_bytes: int, listing: Any, start: int, count: int) -> None:
+    """Fills `row` with a signal of the cells at the other end of these entries, from as long ago as their delays."""
+    cells, size, delays = listing.cells, listing.cell_bytes, listing.delays
+    if size == 2 and not delays:  # The usual case gets a loop without branches.
+        for n in range(count):
+            simd.write_float(row + 4 * n, simd.read_float(signal + 4 * _cell(cells, np.int64(2), start + n)))
+        return
+    for n in range(count):
+        ago = simd.read_int(delays + 4 * (start + n)) * step_bytes if delays else 0
+        simd.write_float(row + 4 * n, simd.read_float(signal + 4 * _cell(cells, size, start + n) - ago))
+
+
+@inlined
+def _apply_rule(
+    call: Any, operation: Any, listing: Any, table: int, sample: int, event: tuple[int, Any, int], first: int, end: int
+) -> None:
+    """Changes the entries `[first, end)`. `event` is the cell that fired, its spikes, and how many steps ago."""
+    (cell, spikes, delay), rows, weights = event, simd.read_word(table), _row(call, _WEIGHTS, sample)
+    own, most, places = operation.own_signals, min(end - first, _BATCH), listing.places
+    _repeat(rows + _ROW, spikes, most)
     for k in range(own):
-        signal = _row(call, _SIGNALS + k, sample) - delay * _buffer(call, _SIGNALS + k).time_stride
-        _repeat(rows + (2 + k) * _ROW, simd.read_float(signal + 4 * lists.index[event]), most)
+        signal = _row(call, _SIGNALS + k, sample) - (delay * _buffer(call, _SIGNALS + k).time_stride if delay else 0)
+        _repeat(rows + (2 + k) * _ROW, simd.read_float(signal + 4 * cell), most)
     for start in range(first, end, _BATCH):
         count = min(_BATCH, end - start)
-        for n in range(count):
-            simd.write_float(rows + 4 * n, simd.read_float(weights + _place(entries, start + n)))
+        # Weights that lie side by side are moved as vectors, but for the last few: the next may be another thread's.
+        whole = 0 if places else count & -LANES
+        for n in range(0, whole, LANES):
+            simd.store(rows + 4 * n, simd.load(weights + 4 * (start + n)))
+        for n in range(whole, count):
+            simd.write_float(rows + 4 * n, simd.read_float(weights + _place(places, start + n)))
         for k in range(own, own + operation.other_signals):
-            signal, step_bytes = _row(call, _SIGNALS + k, sample), _buffer(call, _SIGNALS + k).time_stride
-            for n in range(count):
-                at = signal + 4 * _cell(entries, start + n) - _delay(entries, start + n) * step_bytes
-                simd.write_float(rows + (2 + k) * _ROW + 4 * n, simd.read_float(at))
+            step_bytes = _buffer(call, _SIGNALS + k).time_stride if listing.delays else 0
+            _gather_signal(rows + (2 + k) * _ROW, _row(call, _SIGNALS + k, sample), step_bytes, listing, start, count)
         simd.call(operation.rule, table, table, 1, count)
-        for n in range(count):
-            simd.write_float(weights + _place(entries, start + n), simd.read_float(rows + 4 * n))
+        for n in range(0, whole, LANES):
+            simd.store(weights + 4 * (start + n), simd.load(rows + 4 * n))
+        for n in range(whole, count):
+            simd.write_float(weights + _place(places, start + n), simd.read_float(rows + 4 * n))
 
 
 def _update_weights(address: int) -> None:
     """Applies a rule at each spike that has arrived, or at each spike of the strip's own cells."""
     call, lists = open_call(address)
     operation = carray(simd.pointer(call.operation), 1, OPERATION)[0]
-    index = carray(simd.pointer(_row(call, _STRUCTURE, 0)), 1, STRUCTURE)[0]
-    spikes = _buffer(call, np.int64(_SPIKES))
-    call.element = element = spikes.element
+    on_source, spikes = operation.on_source, _buffer(call, np.int64(_SPIKES))
+    listing = carray(simd.pointer(_row(call, _STRUCTURE, 0)), 2, LISTING)[_BY_ARRIVAL if on_source else _BY_TARGET]
+    element = spikes.element
     # Bits are read in whole cache lines, so the search may start a little before the strip.
-    lowest = 0 if operation.on_source else call.first_cell & -8 * VECTOR
-    width = index.sources if operation.on_source else call.first_cell + call.cells - lowest
+    lowest = 0 if on_source else call.first_cell & -8 * VECTOR
+    width = listing.width if on_source else call.first_cell + call.cells - lowest
     skipped = lowest // 8 if element == BITS else lowest * max(element, 1)
     for sample in range(call.samples):
-        for delay in range(index.spread + 1 if operation.on_source else 1):
+        for delay in range(listing.spread + 1):
             row = _row(call, _SPIKES, sample) - delay * spikes.time_stride + skipped
-            for event in range(_list_events(lists, row, width, element)):
-                lists.index[event] = cell = lowest + lists.index[event]
-                if operation.on_source:
-                    key, entries = (delay * index.sources + cell) * index.strips + call.strip, index.arrivals
-                    first, end = _range(index.arrival_starts, key)
-                else:
-                    (first, end), entries = _range(index.target_starts, cell), index.by_target
-                if first < end and (operation.on_source or cell >= call.first_cell):
-                    _apply_rule(call, lists, sample, event, delay, entries, first, end)
+            events = _list_events(lists, row, width, element)
+            table = _lay_out_rows(call, lists, operation) if events else 0
+            for event in range(events):
+                lists.index[event] += lowest
+            for event in range(events):
+                _fetch_ahead(listing, lists.index, event, events, delay, call.strip, _row(call, _WEIGHTS, sample))
+                cell = lists.index[event]
+                first, end = _entries(listing, cell, delay, call.strip)
+                if first < end and (on_source or cell >= call.first_cell):
+                    fired = cell, _value(lists, event, element), delay
+                    _apply_rule(call, operation, listing, table, sample, fired, first, end)
 
 
 def _needs(values: int, rows: int, sources: int, cells: int) -> Needed:
@@ -211,30 +263,42 @@ class CpuPlastic(CpuLink):
     def structure(self, strips: int, weight: None) -> Tensor:
         known = _structures.setdefault(self.kind.connections, {})
         if strips not in known:
-            arrays = _lists(self.kind, strip_edges(self.cells, strips))
-            record = Structure(*(x.ctypes.data for x in arrays), self.sources, strips, self.kind.spread)  # type: ignore[call-arg]
-            known.setdefault(strips, (torch.tensor(record, device="cpu"), arrays))  # another thread may have been first
+            known.setdefault(
+                strips, _listings(self.kind, strip_edges(self.cells, strips))
+            )  # another thread may be first
         return known[strips][0]
 
 
-_structures: WeakKeyDictionary[Sparse, dict[int, tuple[Tensor, tuple[np.ndarray, ...]]]] = WeakKeyDictionary()
-"""By the number of strips, with the arrays that the record points to."""
+_Structure = tuple[Tensor, list[np.ndarray | None]]
+"""The records of the two listings, and the arrays that they point to."""
+_structures: WeakKeyDictionary[Sparse, dict[int, _Structure]] = WeakKeyDictionary()
+"""By the number of strips."""
 
 
-def _lists(kind: Plastic, edges: list[int]) -> tuple[np.ndarray, ...]:
-    """The arrays of a `Structure`."""
+def _listings(kind: Plastic, edges: list[int]) -> _Structure:
+    connections, kept = kind.connections, []
+    if connections.count >= 2**32:
+        raise KernelError(f"a plastic link on the CPU has at most {2**32 - 1:,} connections, not {connections.count:,}")
 
-    def entries(order: np.ndarray, cells: np.ndarray, delays: np.ndarray | None) -> np.ndarray:
-        listed = np.zeros(len(order), _ENTRY)
-        listed["connection"], listed["cell"] = order, cells[order]
-        if delays is not None:
-            listed["delay"] = delays[order]
-        return listed
+    def address(array: np.ndarray | None) -> int:
+        kept.append(array)
+        return 0 if array is None else array.ctypes.data
 
-    arrivals, by_target = kind.by_arrival(edges), kind.by_target()
-    return (
-        arrivals.starts,
-        entries(arrivals.order, kind.connections.targets, None),  # a target's signals are never delayed
-        by_target.starts,
-        entries(by_target.order, kind.source_of_each(), kind.connections.delays),
-    )
+    def arrays(
+        index: Index, cells: np.ndarray, width: int, delays: np.ndarray | None
+    ) -> tuple[int, int, int, int, int]:
+        in_order = (np.diff(index.order) > 0).all()
+        cells = cells[index.order].astype(np.uint16 if width <= 2**16 else np.int32)
+        return (
+            address(index.starts),
+            address(None if in_order else index.order.astype(np.uint32)),
+            address(cells),
+            cells.itemsize,
+            address(None if delays is None else delays[index.order].astype(np.int32)),
+        )
+
+    sources, targets = connections.sources, connections.cells
+    by_arrival = arrays(kind.by_arrival(edges), connections.targets, targets, None)  # a target's signals never lag
+    by_target = arrays(kind.by_target(), kind.source_of_each(), sources, connections.delays)
+    records = Listing(*by_arrival, sources, len(edges) - 1, kind.spread), Listing(*by_target, targets, 1, 0)
+    return torch.tensor(records, device="cpu").flatten(), kept
