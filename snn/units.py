@@ -106,8 +106,12 @@ class Quantity:
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "Quantity":
+    def __truediv__(self, divisor: Any) -> Any:
+        """By a quantity of the same kind, as in `delay / snn.ms`, it gives a plain number or array."""
         with np.errstate(divide="ignore", invalid="ignore"):
+            if isinstance(divisor, Quantity):
+                ratio = np.divide(in_unit(self, divisor.unit, f"a quantity divided by {divisor!r}"), divisor.value)
+                return ratio if ratio.ndim else float(ratio)
             return Quantity(np.divide(self.value, _floats(divisor, f"a quantity in {self.unit}")), self.unit)
 
     def __add__(self, other: "Quantity") -> "Quantity":

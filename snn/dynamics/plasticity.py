@@ -30,11 +30,11 @@ class Plasticity(Dynamics):
             if name in self.learnable or name in self.drawn or self.value(name).ndim:
                 raise SnnError(f"{type(self).__name__}({name}=): a rule's constant is one fixed number")
 
-    def source_traces(self, c: Values) -> Mapping[str, Tensor]:
-        """The time constant, in ms, of each trace that a source keeps."""
+    def source_traces(self, c: Values) -> Mapping[str, Tensor | Quantity | float]:
+        """The time constant of each trace that a source keeps: one of `c`, a time, or a number of ms."""
         return {}
 
-    def target_traces(self, c: Values) -> Mapping[str, Tensor]:
+    def target_traces(self, c: Values) -> Mapping[str, Tensor | Quantity | float]:
         """Likewise for a target."""
         return {}
 

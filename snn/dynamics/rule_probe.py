@@ -10,6 +10,7 @@ from torch import Tensor
 from snn.dynamics.base import Values
 from snn.dynamics.plasticity import Plasticity
 from snn.errors import SnnError
+from snn.units import Quantity, scalar
 
 SIDES = ("source", "target")
 _OF_TARGET = ("voltage", "modulator")
@@ -44,7 +45,7 @@ def probe_rule(rule: Plasticity) -> RuleBehaviour:
     """What `rule` does. Raises if its methods do not return what the simulation needs."""
     name, one = type(rule).__name__, torch.ones(1, 1, dtype=torch.float64)
     c = Values(dt=one[0, 0], **rule.tensors(1.0))
-    traces = {side: _trace_names(f"{name}.{side}_traces", getattr(rule, f"{side}_traces")(c)) for side in SIDES}
+    traces = {side: _trace_names(rule, side, c) for side in SIDES}
     reads: dict[tuple[str, str], tuple[str, ...]] = {}
     for fired in SIDES:
         method, readable = f"on_{fired}_spike", traces | {"target": traces["target"] + _OF_TARGET}
@@ -58,12 +59,19 @@ def probe_rule(rule: Plasticity) -> RuleBehaviour:
     return RuleBehaviour(traces, reads)
 
 
-def _trace_names(what: str, taus: Any) -> tuple[str, ...]:
+def time_constants(rule: Plasticity, side: str, c: Values) -> dict[str, Tensor | float]:
+    """That of each trace of a side, in ms."""
+    what, taus = f"{type(rule).__name__}.{side}_traces", getattr(rule, f"{side}_traces")(c)
     if not isinstance(taus, Mapping):
         raise SnnError(f"{what} must return a dict of time constants, got {taus!r}")
+    return {name: scalar(x, "ms", f"{what}: {name!r}") if isinstance(x, Quantity) else x for name, x in taus.items()}
+
+
+def _trace_names(rule: Plasticity, side: str, c: Values) -> tuple[str, ...]:
+    what, taus = f"{type(rule).__name__}.{side}_traces", time_constants(rule, side, c)
     for name, tau in taus.items():
         if not isinstance(name, str) or not name.isidentifier() or name in ("spikes", *_OF_TARGET):
             raise SnnError(f"{what}: a trace cannot be called {name!r}")
         if not isinstance(tau, Tensor | int | float) or not tau > 0:
-            raise SnnError(f"{what}: {name!r} needs a positive time constant, as c.tau or a number of ms; got {tau!r}")
+            raise SnnError(f"{what}: {name!r} needs a positive time constant, as c.tau or 20 * snn.ms; got {tau!r}")
     return tuple(taus)

@@ -136,7 +136,8 @@ class Declarations:
     def _target(self, target: Any, synapse: Any, what: str) -> Population:
         """The population that has this port, which must take what this synapse gives."""
         if not isinstance(target, Port):
-            raise SnnError(f"{what}: the target must be a population's .excitatory or .inhibitory, got {target!r}")
+            got = f"population {target.id!r}" if isinstance(target, Population | PopulationSlice) else repr(target)
+            raise SnnError(f"{what}: the target must be a population's .excitatory or .inhibitory, got {got}")
         if target.network is not self or target.population not in self.populations:
             raise SnnError(f"{what}: the target {target.population!r} belongs to another network")
         population = self.populations[target.population]

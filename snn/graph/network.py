@@ -248,7 +248,8 @@ class Network(Declarations):
         what = self.new(name, "stimulus")
         population, cells = (target.population, target.cells) if isinstance(target, PopulationSlice) else (target, None)
         if not isinstance(population, Population):
-            raise SnnError(f"{what}: the target must be a population or a slice of one, got {target!r}")
+            got = f"a port; leave out .{target.name}" if isinstance(target, Port) else repr(target)
+            raise SnnError(f"{what}: the target must be a population or a slice of one, got {got}")
         if population.network is not self or population.id not in self.populations:
             raise SnnError(f"{what}: the target {population.id!r} belongs to another network")
         if "current" not in probe(population.neuron).reads:

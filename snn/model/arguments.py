@@ -14,10 +14,11 @@ from snn.model.shapes import ResultShapes, as_rows
 from snn.model.state import State
 from snn.model.transforms import hides_values
 from snn.settings import whole_number
+from snn.units import Quantity, nearest_steps, scalar
 
 
 def checked_inputs(
-    graph: Graph, inputs: Any, like: Tensor, steps: int | None, batch: int | None
+    graph: Graph, inputs: Any, like: Tensor, steps: Any, batch: int | None
 ) -> tuple[dict[Any, Tensor | Stream], int, int]:
     """The inputs by signal id, as rows, with masks as (time, batch, 1) booleans; then the steps and the batch size."""
     if not isinstance(inputs, (dict, Mapping)):  # the first test is far quicker
@@ -25,7 +26,7 @@ def checked_inputs(
     if inputs.keys() != graph.inputs.keys():
         raise SnnError(f"expected the inputs {list(graph.inputs)}, got {list(inputs)}")
     checked: dict[str, Tensor | Stream] = {}
-    steps = None if steps is None else whole_number(steps, "steps")
+    steps = None if steps is None else checked_steps(steps, graph.dt_ms)
     batch = None if batch is None else whole_number(batch, "batch")
     for name, declared in graph.inputs.items():
         x = inputs[name]
@@ -58,6 +59,15 @@ def checked_inputs(
         names = [name for name, (x, unit) in graph.stimuli.items() if x.samples(graph.dt_ms, unit) > 1]
         raise SnnError(f"stimulus {names[0]!r} has values for {graph.samples} samples, but the batch has {batch}")
     return checked, steps, batch or graph.samples or 1
+
+
+def checked_steps(steps: Any, dt_ms: float) -> int:
+    """The length of a run, given as a number of steps or as a time, which rounds to the nearest step."""
+    if not isinstance(steps, Quantity):
+        return whole_number(steps, "steps")
+    if (count := int(nearest_steps(scalar(steps, "ms", "steps"), dt_ms))) < 1:
+        raise SnnError(f"steps: expected at least one step of {dt_ms:g} ms, got {steps!r}")
+    return count
 
 
 def checked_mask(what: str, mask: Any, shape: tuple[int, int], like: Tensor) -> Tensor:
@@ -126,6 +136,8 @@ def recorded_signals(graph: Graph, record: str | Iterable[str]) -> dict[str, str
     names = [record] if isinstance(record, str) else list(record)
     if unknown := [name for name in names if name not in known]:
         hint = "; a slice must be declared first, with net.expose" if "]." in unknown[0] else ""
+        if unknown[0] in (k.weight for k in graph.plastic.values()):
+            hint = "; to follow plastic weights over time, pass weights_every="
         raise SnnError(
             f"record: expected 'none', 'observables', 'full' or names from {list(known)}, got {unknown}{hint}"
         )

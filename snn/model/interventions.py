@@ -110,7 +110,7 @@ def check_spiking(graph: Graph, population: str, what: str) -> None:
         or not graph.populations[population].spiking
     ):
         known = [name for name, cells in graph.populations.items() if cells.spiking]
-        hint = "; for a slice's spikes, use net.expose" if str(population).endswith("]") else ""
+        hint = "; for a slice's spikes, use net.expose or SpikeTimes.select" if str(population).endswith("]") else ""
         raise SnnError(f"{what}: expected one of the spiking populations {known}, got {population!r}{hint}")
 
 

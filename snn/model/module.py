@@ -122,7 +122,7 @@ class Model(AnnealedSettings):
 
     def forward(
         self,
-        inputs: Mapping[str, Tensor | kernels.Stream],
+        inputs: Mapping[str, Tensor | kernels.Stream] | None = None,
         state: State | None = None,
         *,
         record: str | Iterable[str] = "observables",
@@ -130,7 +130,7 @@ class Model(AnnealedSettings):
         count_mask: Tensor | None = None,
         seed: int | None = None,
         interventions: Sequence[Intervention] = (),
-        steps: int | None = None,
+        steps: int | Quantity | None = None,
         batch: int | None = None,
         spike_times: Iterable[str] = (),
         weights_every: Quantity | None = None,
@@ -146,15 +146,15 @@ class Model(AnnealedSettings):
             count_mask: (time, batch), true at the steps to count. By default, all.
             seed: For membrane noise and Poisson backgrounds. By default that of `state`, or else a new one from
                 PyTorch's global generator. Dropout follows it too, but is never taken from `state`.
-            steps: The length of the run, for a network without inputs. `batch` is then by default 1, or the number of
-                samples that its stimuli have values for.
+            steps: The length of the run, as a number or a time, for a network without inputs. `batch` is then by
+                default 1, or the number of samples that its stimuli have values for.
             spike_times: Populations whose spikes to return as events, in memory that follows their number.
             weights_every: How often to keep a copy of the plastic weights, in `run.weights`.
             progress: Called now and then with the number of steps that are done.
         """
         options = record, count, count_mask, seed, interventions, steps, batch, spike_times, weights_every, progress
         try:
-            return transforms.call(self, inputs, state, *options)
+            return transforms.call(self, {} if inputs is None else inputs, state, *options)
         except kernels.KernelError as error:
             raise BackendError(str(error)) from error
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from snn import kernels
 from snn.dynamics import Plasticity, TsodyksMarkram
 from snn.dynamics.base import Values, approach, is_built_in
-from snn.dynamics.rule_probe import SIDES, RuleBehaviour, probe_rule
+from snn.dynamics.rule_probe import SIDES, RuleBehaviour, probe_rule, time_constants
 from snn.graph.elements import Projection
 from snn.graph.graph import Graph
 from snn.graph.shapes import CellShape, as_row
@@ -118,7 +118,7 @@ class Traces:
         if self.side == "target":
             before["voltage"] = signals[f"{self.projection.target}.voltage"].detach()
             before |= {"modulator": drives[self.modulator].detach()} if self.modulator in drives else {}
-        for name, tau in getattr(self.model, f"{self.side}_traces")(c).items():
+        for name, tau in time_constants(self.model, self.side, c).items():
             trace = state[self._state(name)].detach()
             before[name] = trace - trace * approach(c.dt / tau)
             new[self._state(name)] = self.model.after_spikes(name, before[name], spikes, c)
@@ -174,7 +174,7 @@ class Terminals:
             self.followed.add(post.spikes)
             changes["kind"] = _plastic_kind(graph, cast(kernels.Sparse, graph.link(k.id)[1]), pre, post, frozen)
             if k.modulator:  # one from the network may depend on the target, so it comes a step late
-                delay = int(graph.origin(k.modulator) not in graph.inputs)
+                delay = int(not _is_from_an_input(graph, k.modulator))
                 self._added[post.modulator] = Link(k.modulator, k.target, delay, Identity())
 
     def links(self, static: Mapping[Any, Link]) -> dict[Name, Link]:
@@ -183,6 +183,12 @@ class Terminals:
         owners = {name: name.of if name in second else name for name in static}
         changed = {name: self._changes[owner] for name, owner in owners.items() if owner in self._changes}
         return self._added | {name: replace(static[name], **fields) for name, fields in changed.items()}
+
+
+def _is_from_an_input(graph: Graph, signal: str) -> bool:
+    """Whether it is an input, or a slice, pool or linear map of one."""
+    operation = graph.operations.get(graph.origin(signal))
+    return _is_from_an_input(graph, operation.source) if operation else graph.origin(signal) in graph.inputs
 
 
 def _plastic_kind(

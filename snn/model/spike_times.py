@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from snn.errors import SnnError
+from snn.graph.elements import PopulationSlice
 from snn.model import spike_export, spike_statistics
 from snn.settings import whole_number
 from snn.storage import check_size
@@ -69,7 +70,12 @@ class SpikeTimes:
         """The spikes of some cells and samples, which keep their order and are numbered again from 0.
 
         Each is a slice, one index, a list of indices or a boolean mask, such as `cells=slice(None, None, 20)`.
+        `cells` may also be a slice of the population that fired, such as `e[20:40]`.
         """
+        if isinstance(cells, PopulationSlice):
+            if cells.population.size != self.size:
+                raise SnnError(f"select(cells=): {cells.id} is not a slice of a population of {self.size:,} cells")
+            cells = cells.cells.indices
         (new_cells, size), (new_samples, batch) = (
             _renumbered("cells", cells, self.cells, self.size),
             _renumbered("samples", samples, self.samples, self.batch),
