@@ -9,6 +9,7 @@ from torch import Tensor
 from snn.dynamics.base import Dynamics, Values
 from snn.dynamics.constants import WEIGHT, Value, constant
 from snn.errors import SnnError
+from snn.settings import flag
 from snn.units import Quantity, in_unit, ms
 
 
@@ -78,6 +79,10 @@ class STDP(Plasticity, name="stdp"):
     w_max: Value = constant(unit=WEIGHT, sign="positive")
     multiplicative: bool = False
     """Scale a rise by `1 - weight / w_max` and a fall by `weight / w_max`, which keeps weights off the bounds."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "multiplicative", flag(self.multiplicative, "STDP(multiplicative=)"))
 
     def source_traces(self, c: Values) -> Mapping[str, Tensor]:
         return {"trace": c.tau_pre}
