@@ -70,8 +70,6 @@ def _latents(arguments: Arguments) -> None:
         result = apply_latents(arguments.run, spikes, arguments.out_dir, **shared)
     else:
         result = fit_latents(spikes, arguments.out_dir, arguments.count, settings=settings, **shared)
-    for note in result.spikes.notes[len(spikes.notes) :]:
-        print(note)
     print(f"When {arguments.run} was fitted: {result.verdict}" if arguments.run else result.verdict)
     count, share = result.latents.shape[2], result.axes.explained_variance.sum()
     print(f"{arguments.out_dir / 'latents.npz'}: {count} latents, with {share:.0%} of the fitted log rates' variance")

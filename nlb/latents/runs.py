@@ -1,5 +1,6 @@
 """Fits latents to binned spikes, and applies a fitted run to new trials."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from snn.nlb.latents.plots import PICTURES, write_pictures
 from snn.nlb.latents.results import ARRAYS_FILE, SUMMARY_FILE, Latents, read_axes, read_summary
 from snn.nlb.latents.segments import Segments, is_long, segment_bins
 from snn.nlb.models.settings import Settings
-from snn.nlb.recordings.binning import BinnedSpikes
+from snn.nlb.recordings.binning import BinnedSpikes, LeftOutWarning
 from snn.nlb.recordings.tables import listing
 from snn.settings import whole_number
 from snn.storage import OutputFolder, provenance
@@ -47,6 +48,7 @@ def fit_latents(
     """
     _check_request(spikes, color_by)
     options = options or Options()
+    spikes = _keep_units(spikes, ~np.isnan(spikes.counts).all((0, 1)), "were never observed in these trials")
     units = len(spikes.units)
     count = min(DEFAULT_LATENTS, units) if latents is None else whole_number(latents, "the number of latents")
     if count > units:
@@ -144,6 +146,14 @@ def _rates(fitted: CountsFit, segments: Segments, options: Options) -> np.ndarra
     return segments.rates(lambda counts: fitted.predict(counts, device).main)
 
 
+def _keep_units(spikes: BinnedSpikes, kept: np.ndarray, reason: str) -> BinnedSpikes:
+    if kept.all():
+        return spikes
+    note = f"Left out the units that {reason}: {listing(spikes.units.ids[~kept])}."
+    warnings.warn(note, LeftOutWarning, stacklevel=3)
+    return replace(spikes, counts=spikes.counts[..., kept], units=spikes.units.take(kept), notes=(*spikes.notes, note))
+
+
 def _match_units(spikes: BinnedSpikes, fitted_ids: np.ndarray, run: PathLike) -> tuple[BinnedSpikes, np.ndarray]:
     """The spikes of the run's units alone, in their own order, and the position there of each unit of the run."""
     given, wanted = spikes.units.ids.astype(str), fitted_ids.astype(str)
@@ -154,9 +164,7 @@ def _match_units(spikes: BinnedSpikes, fitted_ids: np.ndarray, run: PathLike) ->
     if len(missing := wanted[~np.isin(wanted, given)]):
         raise SnnError(f"{run} was fitted on units that these spikes lack: {listing(missing)}")
     known = np.isin(given, wanted)
-    if not known.all():
-        notes = (*spikes.notes, f"Left out the units that the run was not fitted on: {listing(given[~known])}.")
-        spikes = replace(spikes, counts=spikes.counts[..., known], units=spikes.units.take(known), notes=notes)
+    spikes = _keep_units(spikes, known, "the run was not fitted on")
     position = {unit: index for index, unit in enumerate(given[known])}
     return spikes, np.array([position[unit] for unit in wanted])
 

@@ -77,7 +77,8 @@ def test_every_unit_informs_the_latents(folder, result):
 def test_a_run_matches_units_by_id_and_keeps_its_axes(folder, result):
     by_id = {99: TIMES[0]} | {unit: TIMES[row] for row, unit in sorted(enumerate(IDS), key=lambda pair: pair[1])}
     spikes = nlb.bin_spikes(nlb.read_recording(by_id), {name: values[:5] for name, values in TRIALS.items()})
-    again = nlb.apply_latents(folder / "run", spikes)
+    with pytest.warns(UserWarning, match="not fitted on: 99"):
+        again = nlb.apply_latents(folder / "run", spikes)
     assert again.spikes.units.ids.tolist() == sorted(IDS) and "not fitted on: 99" in again.spikes.notes[0]
     assert_allclose(again.rates, result.rates[:5][..., np.argsort(IDS)], rtol=1e-4)
     assert_allclose(again.latents, result.latents[:5], atol=1e-4)
@@ -132,6 +133,16 @@ def test_a_continuous_recording_is_fitted_at_any_bin_width(tmp_path):
     assert whole.latents.shape == (1, 356, 4) and np.isfinite(whole.latents).all()
     assert_allclose(whole.rates.mean((0, 1)), spikes.counts.mean((0, 1)), rtol=0.5)
     assert_allclose(nlb.apply_latents(tmp_path, spikes).latents, whole.latents, atol=1e-4)
+
+
+def test_a_unit_that_was_never_observed_gets_no_invented_rates(result, tmp_path):
+    counts = result.spikes.counts[:2].copy()
+    counts[..., 2] = np.nan
+    spikes = replace(result.spikes, counts=counts, trials=result.spikes.trials.take(np.arange(2)))
+    settings = {"cells": 8, "members": 1, "template_members": 0, "updates": 1}
+    with pytest.warns(UserWarning, match="never observed in these trials: 40"):
+        fitted = nlb.fit_latents(spikes, tmp_path, settings=settings, options=nlb.Options(backend="reference"))
+    assert fitted.spikes.units.ids.tolist() == [50, 10, 20, 70, 30] and fitted.rates.shape == (2, 20, 5)
 
 
 @pytest.mark.parametrize("seed", range(20))
