@@ -61,6 +61,8 @@ def _again(func: Any, args: Any, kwargs: Any, outs: list[Tensor]) -> None:
 
 def _action(func: Any, args: Any, kwargs: Any, out: Any) -> Callable[[], Any] | None:
     """What repeats an operation, or None if it only made a view or found memory."""
+    if func.namespace == "profiler":  # an optimiser's step announces itself there, which is no work on tensors
+        return None
     inputs, outs = _tensors_in(args, kwargs), _tensors_in(out)
     small = len(outs) == 1 and outs[0].numel() < _SMALL and {x.dtype for x in (*inputs, *outs)} <= _NUMPY_TYPES
     if small and func is aten.zero_.default and out.is_contiguous():
