@@ -4,6 +4,7 @@
     python -m benchmarks.plasticity.brian2_standalone song
 
 Each prints one line of JSON. Times are Brian2's own measure of its time loop, so they leave out building the network.
+On one thread that is processor time, which equals wall time only on an idle machine.
 """
 
 import argparse
