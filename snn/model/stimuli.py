@@ -1,6 +1,5 @@
 """Stimuli in a run: injected currents and Poisson counts, as inputs that are made a chunk at a time."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ from snn.model.names import Internal, Purpose
 from snn.settings import derive_seed
 from snn.units import Hz
 
-_BLOCK_COUNTS = 1 << 17  # a thread draws about so many at a time, which keeps their rates in its cache
+_BLOCK_COUNTS = 1 << 17  # a thread computes about so many rates at a time, which keeps them in its cache
 _MOST_MEAN_IN_BYTES = 100  # a count of this mean never passes 255
 
 
@@ -120,14 +119,19 @@ class Counts:
         stimulus = background.stimulus or Step(background.rate_hz * Hz)
         dtype = np.uint8 if background.mean <= _MOST_MEAN_IN_BYTES else np.float32
         out = np.empty((stop - start, *self.shape[1:]), dtype)
-        length = max(1, _BLOCK_COUNTS // math.prod(self.shape[1:]))
+
+        def means(first: int, steps: int) -> np.ndarray:
+            """(steps, samples, cells), where samples or cells that share their rate have one value."""
+            terms = stimulus.terms(first, first + steps, background.dt_ms, "kHz")
+            rates_khz = sum(course * amplitude for course, amplitude in terms)
+            return np.ascontiguousarray(rates_khz * (background.sources * background.dt_ms))
+
+        length = max(1, _BLOCK_COUNTS // means(0, 1).size)
 
         def fill(share: tuple[int, int]) -> None:
             for offset in range(*share, length):
                 block, first = out[offset : min(offset + length, share[1])], self.first_step + start + offset
-                terms = stimulus.terms(first, first + len(block), background.dt_ms, "kHz")
-                means = sum(course * amplitude for course, amplitude in terms) * (background.sources * background.dt_ms)
-                fill_counts(block, np.ascontiguousarray(means), key, first)
+                fill_counts(block, means(first, len(block)), key, first)
 
         parallel_map(fill, thread_shares(len(out), 1 + out.size // _BLOCK_COUNTS))
         return torch.from_numpy(out).to(device)
