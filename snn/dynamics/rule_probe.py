@@ -28,6 +28,11 @@ class RuleBehaviour:
         return any("modulator" in names for names in self.reads.values())
 
 
+def _example() -> Tensor:
+    """Two ones in one place in memory. PyTorch refuses both to branch on such a tensor and to change it in place."""
+    return torch.ones(1, 1, dtype=torch.float64).expand(1, 2)
+
+
 class _Side:
     """Stands for a source or a target, and notes what is read of it."""
 
@@ -38,13 +43,12 @@ class _Side:
         if name not in self._names:
             raise SnnError(f"{self._what} has no {name!r}; it has {', '.join(self._names) or 'no traces'}")
         self._read.add(name)
-        return torch.ones(1, 1, dtype=torch.float64)
+        return _example()
 
 
 def probe_rule(rule: Plasticity) -> RuleBehaviour:
     """What `rule` does. Raises if its methods do not return what the simulation needs."""
-    name, one = type(rule).__name__, torch.ones(1, 1, dtype=torch.float64)
-    c = Values(dt=one[0, 0], **rule.tensors(1.0))
+    name, c = type(rule).__name__, Values(dt=torch.ones((), dtype=torch.float64), **rule.tensors(1.0))
     traces = {side: _trace_names(rule, side, c) for side in SIDES}
     reads: dict[tuple[str, str], tuple[str, ...]] = {}
     for fired in SIDES:
@@ -53,10 +57,24 @@ def probe_rule(rule: Plasticity) -> RuleBehaviour:
             side: _Side(f"in {name}.{method}, the {side}", readable[side] + ("spikes",) * (side == fired))
             for side in SIDES
         }
-        if not isinstance(weight := getattr(rule, method)(one, *sides.values(), c), Tensor):
-            raise SnnError(f"{name}.{method} must return the new weight, got {weight!r}")
+        _try(rule, method, "weight", _example(), *sides.values(), c)
+        for trace in traces[fired]:
+            _try(rule, "after_spikes", "trace", trace, _example(), _example(), c)
         reads |= {(fired, side): tuple(k for k in readable[side] if k in sides[side]._read) for side in SIDES}
     return RuleBehaviour(traces, reads)
+
+
+def _try(rule: Plasticity, method: str, returns: str, *arguments: Any) -> None:
+    what = f"{type(rule).__name__}.{method}"
+    try:
+        result = getattr(rule, method)(*arguments)
+    except RuntimeError as error:
+        raise SnnError(
+            f"{what} failed on example tensors. A rule is elementwise, changes nothing in place (write `x = x + y`, "
+            f"not `x += y`), and branches only through torch.where. PyTorch said: {error}"
+        ) from error
+    if not isinstance(result, Tensor):
+        raise SnnError(f"{what} must return the new {returns} as a tensor, got {result!r}")
 
 
 def time_constants(rule: Plasticity, side: str, c: Values) -> dict[str, Tensor | float]:

@@ -78,3 +78,18 @@ def test_quantities_of_one_kind_divide_to_plain_numbers():
     assert 3 * ms / 2 == 1.5 * ms
     with pytest.raises(snn.SnnError, match="divided by 1 mV: expected a voltage"):
         ms / mV
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "message"),
+    [
+        ("on_target_spike", lambda self, w, source, target, c: w.add_(source.trace), "nothing in place"),
+        ("on_source_spike", lambda self, w, source, target, c: w - source.trace.clamp_(max=1), "nothing in place"),
+        ("on_target_spike", lambda self, w, source, target, c: w + 1 if w < 3 else w, "only through torch.where"),
+        ("after_spikes", lambda self, name, trace, spikes, c: 1.0, "the new trace as a tensor"),
+    ],
+)
+def test_a_rule_in_brian2s_habits_is_refused_where_it_is_declared(method, body, message, monkeypatch):
+    monkeypatch.setattr(Rewarded, method, body)
+    with pytest.raises(snn.SnnError, match=f"Rewarded.{method} .*{message}"):
+        taught(2, 2, plasticity=Rewarded(), modulated=True)
