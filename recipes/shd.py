@@ -36,7 +36,8 @@ def network(
     source = snn.ops.pool(cochlea, size=(1, 5), operation="sum", name="bands")
     # The paper's membrane of 10.05 ms keeps 1 - 10 / 10.05 of its voltage from one step to the next.
     neuron = snn.Leaky(beta=0.005, reset="hard")
-    weights, delays = [], []
+    weights: list[str] = []
+    delays: list[str] = []
     for layer, size in enumerate([hidden] * layers + [classes]):
         is_output = layer == layers
         cells = net.population(f"layer{layer}", size=size, neuron=neuron, spiking=not is_output)

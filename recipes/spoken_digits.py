@@ -23,7 +23,8 @@ def network(
     source = net.input("sound", shape=("time", "batch", BANDS), signal_type="continuous")
     valid = net.input("valid", shape=("time", "batch"), signal_type="mask")
     longest = longest_delay_ms * ms
-    weights, delays = [], []
+    weights: list[str] = []
+    delays: list[str] = []
     for layer, size in enumerate(hidden, 1):
         cells = net.population(f"layer{layer}", size=size, neuron=snn.Leaky(beta=0.5, reset="subtract"))
         gain = 0.5 if layer == 1 else 1.0  # The spectrogram is dense, and drives cells harder than sparse spikes do.
