@@ -5,6 +5,8 @@ Addresses, widths and strides are in bytes.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
+from operator import itemgetter
 from typing import Any
 
 from numba import types
@@ -74,9 +76,11 @@ def _dense(rows: int, vectors: int, pairs: bool, builder: Any, *arguments: Any) 
         weights = [builder.add(right, y) for right in rights]
         for later in laters:
             write.prefetch(builder, builder.add(later, y))
-        for i, left in enumerate(lefts):
-            for v, weight in enumerate(weights):
-                sums.add(i * vectors + v, write.broadcast(builder, builder.add(left, x)), write.load(builder, weight))
+        # The inner loop's values stay in registers. AVX2 has none to spare for more than one vector of weights.
+        order = product(range(rows), range(vectors))
+        for i, v in order if HAS_AVX512 else sorted(order, key=itemgetter(1)):
+            factor = write.broadcast(builder, builder.add(lefts[i], x))
+            sums.add(i * vectors + v, factor, write.load(builder, weights[v]))
     sums.store()
 
 

@@ -1,14 +1,18 @@
 """Transposes that skip the cells whose surrogate derivative is zero, or that round to bfloat16 under autocast."""
 
+import os
 import random
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import snn
 from snn.kernels import Group, Link, Masked, Program
-from snn.kernels.cpu.processor import HAS_BFLOAT16
+from snn.kernels.cpu.processor import HAS_AVX512, HAS_BFLOAT16
 from snn.kernels.fused.schedule import Schedule
 from snn.kernels.links import Dense
 from tests.kernels.programs import assert_agree, fill
@@ -62,7 +66,7 @@ def test_a_gate_is_found_for_the_spikes_of_any_compact_surrogate(surrogate):
 
 @pytest.mark.parametrize("surrogate", ["triangle", "chosen", "filled"])
 def test_gated_gradients_match_the_reference(surrogate):
-    case = fill(loop(70, surrogate=surrogate, detached_reset=False), 8, 9)
+    case = fill(loop(130, surrogate=surrogate, detached_reset=False), 8, 9)
     assert_agree(case.everything("cpu"), case.everything("reference"))
 
 
@@ -74,7 +78,7 @@ class PlainDense(Dense):
 def test_any_wiring_of_gated_groups_matches_the_reference(seed, threads):
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     threads(rng.choice([1, 2]))
-    sizes = {name: rng.choice([5, 64, 81, 270, 530]) for name in "ab"}
+    sizes = {name: rng.choice([5, 128, 131, 270, 530]) for name in "ab"}
     groups = {name: cells(name, size, width=rng.choice([0.01, 0.25, 0.5, 9.0])) for name, size in sizes.items()}
 
     def kind(source, target):
@@ -105,7 +109,7 @@ def test_threads_that_share_the_dot_products_change_no_bit(threads):
 def model(neuron, surrogate, backend="cpu"):
     net = snn.Network("loop", dt=1 * snn.ms)
     x = net.input("x", shape=("time", "batch", 30), signal_type="spikes")
-    h = net.population("h", size=97, neuron=neuron)
+    h = net.population("h", size=257, neuron=neuron)
     net.connect(x, h.excitatory, name="x_h", synapse=snn.Delta())
     net.connect(h.spikes, h.excitatory, name="h_h", synapse=snn.Delta())
     net.output("y", snn.readouts.SpikeCount(source=h.spikes, classes=3, name="out"))
@@ -160,3 +164,16 @@ def test_a_rounded_transpose_is_the_product_of_the_rounded_factors(size, batch, 
     expected = d_x("reference", replace(case, weights=case.weights | {"ab": rounded(case.weights["ab"])}), rounded(d_v))
     assert expected[0].any()
     torch.testing.assert_close(d_x("cpu", case, d_v), expected, rtol=0, atol=1e-5 * float(expected[0].abs().max()))
+
+
+@pytest.mark.skipif(not HAS_AVX512, reason="the other tests already run without AVX-512")
+def test_the_kernels_for_avx2_match_the_reference():
+    source = f"""
+from {__name__} import *
+assert not HAS_AVX512 and not HAS_BFLOAT16
+for size, batch, width in (130, 9, 0.1), (200, 13, 9.0):
+    case = fill(loop(size, width=width), 4, batch)
+    assert_agree(case.everything("cpu"), case.everything("reference"))
+"""
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+bmi,+bmi2,+popcnt"}
+    subprocess.run([sys.executable, "-c", source], env=os.environ | avx2, cwd=Path(__file__).parents[2], check=True)

@@ -29,7 +29,8 @@ from snn.kernels.fused.padding import LANES, padded
 _UNIT, _PANEL = dots.LENGTHS[0], dots.LENGTHS[-1]
 _ROWS = 36  # so many rows of a panel stay in the L1 cache
 _GEMM_ROWS = 120  # are rounded at a time
-_SHORTEST_GATED, _SHORTEST_ROUNDED = 64, 32  # a shorter sum gains less than its gate or its rounding costs
+_SHORTEST_GATED = 128  # words. A shorter sum gains less than its gate costs
+_SHORTEST_ROUNDED = 32  # cells
 # What one panel of a dot product costs for each vector, and besides, in multiply-adds of the GEMM. Each multiply-add
 # needs a load of its own, so the dot products win until a little over half of the gates are open.
 _VECTOR_COST, _PANEL_COST = 1.5, 2
@@ -146,7 +147,8 @@ _ROUTINES = {
 
 def choose(cells: int, gated: bool, bfloat16: bool) -> Routine | None:
     """The routine for a link to so many cells, if one would gain."""
-    return _ROUTINES.get((gated and cells >= _SHORTEST_GATED, bfloat16 and HAS_BFLOAT16 and cells >= _SHORTEST_ROUNDED))
+    bfloat16 = bfloat16 and HAS_BFLOAT16 and cells >= _SHORTEST_ROUNDED
+    return _ROUTINES.get((gated and cells >= _SHORTEST_GATED * (1 + bfloat16), bfloat16))
 
 
 def packed_weight(routine: Routine, weight: Tensor) -> Tensor:

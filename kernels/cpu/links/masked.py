@@ -12,11 +12,12 @@ from snn.kernels.cpu.links.base import Routine
 from snn.kernels.cpu.links.dense import PRODUCT, TRANSPOSE, CpuDense
 from snn.kernels.cpu.links.packing import aligned_copy
 from snn.kernels.cpu.links.sparse import CpuSparse
+from snn.kernels.cpu.processor import HAS_AVX512
 from snn.kernels.links import Masked, Sparse
 from snn.kernels.links.sparse import index_type
 
 _FEW = 1 / 16  # with a smaller share of connections, adding weights one by one beats adding whole rows
-_CONNECTION = 100  # multiply-adds of a GEMM that take as long as one connection of the CSR transpose
+_CONNECTION = 140 if HAS_AVX512 else 100  # multiply-adds of a GEMM that take as long as a connection of a CSR transpose
 _MOST_ROWS = 32  # past this many rows at once, neither transpose gains on the other
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
