@@ -6,6 +6,7 @@ cells starts at zero, and is frozen for the first second. It then grows, and dra
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from matplotlib.figure import Figure
 
@@ -19,15 +20,23 @@ RULE = snn.InhibitorySTDP(tau=20 * ms, rate=0.01 * nS, target_hz=3, w_max=100 * 
 
 def network(seed: int = 0, rule: snn.Plasticity = RULE) -> snn.Network:
     net = snn.Network("vogels", dt=0.1 * ms)
-    voltages = {"resting_mv": -60, "reset_mv": -60, "threshold_mv": -50, "initial_voltage_mv": snn.Uniform(-60, -50)}
-    cell = snn.COBA_LIF(tau_mem=20 * ms, capacitance_nf=0.2, refractory=5 * ms, bias_na=0.2, **voltages)
+    cell = snn.COBA_LIF(
+        tau_mem=20 * ms,
+        capacitance_nf=0.2,
+        resting_mv=-60,
+        reset_mv=-60,
+        threshold_mv=-50,
+        initial_voltage_mv=snn.Uniform(-60, -50),
+        refractory=5 * ms,
+        bias_na=0.2,
+    )
     e, i = (net.population(name, size=size, neuron=cell, seed=seed) for name, size in (("E", 8000), ("I", 2000)))
     ampa, gaba = snn.AMPA(tau=5 * ms), snn.GABA(tau=10 * ms)
-    sparse = {"connectivity": snn.FixedProbability(0.02), "seed": seed}
-    net.connect(e.spikes, e.excitatory, name="E_E", synapse=ampa, weight=0.3 * nS, **sparse)
-    net.connect(e.spikes, i.excitatory, name="E_I", synapse=ampa, weight=0.3 * nS, **sparse)
-    net.connect(i.spikes, i.inhibitory, name="I_I", synapse=gaba, weight=3 * nS, **sparse)
-    net.connect(i.spikes, e.inhibitory, name="I_E", synapse=gaba, weight=0 * nS, plasticity=rule, **sparse)
+    connect = partial(net.connect, connectivity=snn.FixedProbability(0.02), seed=seed)
+    connect(e.spikes, e.excitatory, name="E_E", synapse=ampa, weight=0.3 * nS)
+    connect(e.spikes, i.excitatory, name="E_I", synapse=ampa, weight=0.3 * nS)
+    connect(i.spikes, i.inhibitory, name="I_I", synapse=gaba, weight=3 * nS)
+    connect(i.spikes, e.inhibitory, name="I_E", synapse=gaba, weight=0 * nS, plasticity=rule)
     return net
 
 

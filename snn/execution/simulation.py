@@ -27,6 +27,7 @@ from snn.model.sizes import RunSize
 from snn.model.spike_times import join_batches
 from snn.model.weight_samples import sample_steps
 from snn.settings import derive_seed
+from snn.units import scalar
 
 PROGRESS_DELAY_S = 2.0
 
@@ -91,12 +92,13 @@ def _weight_sampling(graph: Graph, options: Options, first_step: int, feed: Feed
     if options.weights_every is None:
         return {}
     after = sample_steps(graph, options.weights_every, first_step, feed.steps, feed.samples)
+    interval_ms = scalar(options.weights_every, "ms", "weights_every")
     if not after:
         raise SnnError(
             f"weights_every: a run of {feed.steps * graph.dt_ms:g} ms ends before the weights are first sampled; "
-            f"choose an interval shorter than {options.weights_every.to('ms'):g} ms"
+            f"choose an interval shorter than {interval_ms:g} ms"
         )
-    return {"weights_every_ms": float(options.weights_every.to("ms"))}
+    return {"weights_every_ms": interval_ms}
 
 
 def _check_batch(state: State | None, samples: int) -> None:

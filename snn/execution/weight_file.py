@@ -17,7 +17,7 @@ WEIGHT_FILE = "weights.npz"
 
 def weight_arrays(weights: Mapping[str, WeightSamples]) -> dict[str, np.ndarray]:
     """What the file holds: each field of each parameter's samples, under a key such as "k.weight.values"."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, samples in weights.items():
         tensors = {"times_ms": samples.times_ms, "values": samples.values, "connected": samples.connected}
         arrays |= {f"{name}.{key}": x.cpu().numpy() for key, x in tensors.items() if x is not None}

@@ -59,7 +59,7 @@ _BY_ARRIVAL, _BY_TARGET = range(2)
 
 
 @inlined
-def _place(places: int, e: int) -> int:
+def _place(places: int, e: int) -> Any:
     """Of an entry's weight, in bytes from the first weight."""
     return 4 * (np.int64(np.uint32(simd.read_int(places + 4 * e))) if places else e)
 
@@ -148,7 +148,7 @@ def _product(address: int) -> None:
 
 
 @inlined
-def _lay_out_rows(call: Any, lists: Any, operation: Any) -> int:
+def _lay_out_rows(call: Any, lists: Any, operation: Any) -> Any:
     """Makes the table of addresses that the rule is called with, and returns its own address.
 
     The rows hold the weights, the spike count and the signals. They use a list that finding the events is done with.
