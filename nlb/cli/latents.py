@@ -10,11 +10,10 @@ from snn.errors import SnnError
 from snn.execution import flags
 from snn.nlb.cli.arguments import Actions, Arguments, add_action, add_training_flags, given_settings
 from snn.nlb.models.settings import Settings
+from snn.nlb.recordings.recording import TIME_UNITS
 
 if TYPE_CHECKING:
     from snn.nlb.recordings.binning import BinnedSpikes
-
-_TIME_UNITS = ("s", "ms", "samples")
 
 
 def add_actions(actions: Actions) -> None:
@@ -38,7 +37,7 @@ def add_actions(actions: Actions) -> None:
     add = sub.add_argument_group("spikes").add_argument
     text = "keep the units that meet it, such as group=good,mua or 'snr>=3' (repeatable)"
     add("--units", action="append", default=[], metavar="CONDITION", help=text)
-    add("--time-unit", choices=_TIME_UNITS, help="of the spike times (default: s, or samples for Kilosort)")
+    add("--time-unit", choices=TIME_UNITS, help="of the spike times (default: s, or samples for Kilosort)")
     add("--sample-rate", type=float, metavar="HZ", help="for times in samples (default: from params.py)")
 
     add = sub.add_argument_group("trials", "Without any of these, the recording is fitted as a whole.").add_argument
@@ -50,7 +49,7 @@ def add_actions(actions: Actions) -> None:
     add("--end", metavar="COLUMN", help=text)
     text = "keep the trials that meet it, such as correct=1 (repeatable)"
     add("--where", action="append", default=[], metavar="CONDITION", help=text)
-    add("--trial-time-unit", choices=_TIME_UNITS, default="s", help="of the trials' times (default: s)")
+    add("--trial-time-unit", choices=TIME_UNITS, default="s", help="of the trials' times (default: s)")
     add_training_flags(sub, default="chosen from held-out trials", without=["latents"])
 
 
