@@ -62,7 +62,8 @@ def _fit(arguments: Arguments) -> None:
     from snn.nlb.scoring.metrics import bits_per_spike
 
     folder, overwrite, generated = arguments.out_dir, arguments.overwrite, arguments.data is None
-    with OutputFolder(folder, [], overwrite=overwrite):  # Hold it while the data loads; `fit` names the files.
+    # Hold the folder while the data loads. `fit` names the files, and knows whether a refit continues an earlier one.
+    with OutputFolder(folder, [], overwrite=overwrite, resume=arguments.refit):
         data, settings, options = _training_inputs(arguments)
         scores = fit(data, folder, settings, options, refit=arguments.refit, overwrite=overwrite, save_data=generated)
     print(scores or "There are no scores: the evaluation trials have no held-out spikes.")

@@ -1,76 +1,104 @@
 """Fitting a lab's own counts, with every unit as an input."""
 
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+from snn.errors import SnnError
+from snn.execution.spec import resolve_device
 from snn.nlb.data.files import PathLike
 from snn.nlb.data.rates import Rates
-from snn.nlb.data.trials import Trials, from_arrays
-from snn.nlb.fitting.runs import Options, _train
-from snn.nlb.models.baseline import Smoothing
+from snn.nlb.fitting.choosing import choose_settings, training_set
+from snn.nlb.fitting.ensembles import (
+    Checkpoint,
+    Options,
+    assemble,
+    finished_members,
+    read_members,
+    train_members,
+    write_members,
+)
+from snn.nlb.fitting.heldout import Split
+from snn.nlb.fitting.member import plan_ensemble
 from snn.nlb.models.settings import Settings
-from snn.nlb.models.spiking import Ensemble, RateModel
-from snn.nlb.scoring.metrics import bits_per_spike
-from snn.storage import read_checkpoint, read_json, write_json
+from snn.nlb.models.spiking import Ensemble
+from snn.nlb.scoring.metrics import as_trials, check_counts
+from snn.storage import check_format, read_json, write_json
 
-_BIN_MS = 20
+__all__ = ["CountsFit", "finished_members", "fit_counts"]
 
-
-@contextmanager
-def finished_members(out_dir: PathLike) -> Iterator[Path]:
-    """The folder in which a fit keeps the members that have finished. It is removed if the block succeeds."""
-    store = Path(out_dir, "members.snnfuse-partial")
-    yield store
-    shutil.rmtree(store, ignore_errors=True)
+FORMAT = 1
+_INDEX = "model.json"
 
 
 @dataclass(frozen=True)
 class CountsFit:
-    """An ensemble that reads and predicts every unit, and how well it predicts units that are hidden from it."""
+    """An ensemble that reads and predicts every unit.
 
-    FILES: ClassVar[tuple[str, ...]] = ("member-*/*", "model.json")
+    Its scores are of held-out trials and hidden units. They are NaN if there were too few of either.
+    """
 
-    checkpoints: list[dict[str, Any]]
+    FILES: ClassVar[tuple[str, ...]] = ("member-*/*", _INDEX)
+    """What `save` writes."""
+
+    checkpoints: list[Checkpoint] = field(repr=False)
     settings: Settings
     bin_ms: float
-    units: int
     co_bps: float
     smoothing_co_bps: float
+    backend: str = "auto"
+
+    @cached_property
+    def ensemble(self) -> Ensemble:
+        return assemble(self.checkpoints, self.bin_ms, self.backend)
+
+    @property
+    def units(self) -> int:
+        return self.ensemble.layout.heldin
 
     def predict(self, counts: np.ndarray, device: torch.device | str = "cpu") -> Rates:
-        """Expected counts and the members' latents for (trial, bin, unit) counts, with NaN where unobserved."""
-        members = [RateModel.from_payload(stored["nlb"]) for stored in self.checkpoints]
-        for member, stored in zip(members, self.checkpoints, strict=True):
-            member.load_state_dict({k.removeprefix("model."): v for k, v in stored["state_dict"].items()})
-        ensemble = Ensemble(members, _BIN_MS).to(device)
-        (trials, bins, _), window = counts.shape, ensemble.layout.window_ms // _BIN_MS
-        padded = np.pad(counts.astype(np.float32), ((0, 0), (0, -bins % window), (0, 0)), constant_values=np.nan)
-        found = ensemble(padded.reshape(-1, window, self.units))
-        rates, latents = (part.reshape(trials, -1, part.shape[2])[:, :bins] for part in (found.main, found.latents))
+        """Expected counts and the members' latents for (trial, bin, unit) counts of any length.
+
+        Each trial runs to its last observed bin, so its padding changes nothing. There, a unit gets its mean rate.
+        """
+        counts = _checked(counts)
+        if counts.shape[2] != self.units:
+            raise SnnError(f"the model was fitted on {self.units} units, but the counts are shaped {counts.shape}")
+        ensemble, (trials, bins, _) = self.ensemble.to(device), counts.shape
+        mean = ensemble.get_buffer("members.0.mean").cpu().numpy() * (self.bin_ms / ensemble.layout.step_ms)
+        rates = np.tile(mean, (trials, bins, 1))
+        latents = np.zeros((trials, bins, len(self.checkpoints) * self.settings.latents), np.float32)
+        lengths = (~np.isnan(counts).all(2) * np.arange(1, bins + 1)).max(1)
+        for length in np.unique(lengths[lengths > 0]):
+            part = lengths == length, slice(length)
+            found = ensemble.predict(counts[part])
+            rates[part], latents[part] = found.main, found.latents
         return Rates(rates, latents=latents)
 
     def save(self, folder: PathLike) -> None:
-        for index, stored in enumerate(self.checkpoints):
-            Path(folder, f"member-{index}").mkdir()
-            torch.save(stored, Path(folder, f"member-{index}", "last.ckpt"))
-        facts = {**vars(self), "checkpoints": len(self.checkpoints), "settings": asdict(self.settings)}
-        write_json(Path(folder, "model.json"), facts)
+        scores = {name: getattr(self, name) for name in ("co_bps", "smoothing_co_bps")}
+        stored = {"format": FORMAT, "bin_ms": self.bin_ms, "settings": asdict(self.settings)}
+        stored |= {name: None if math.isnan(score) else score for name, score in scores.items()}
+        write_json(Path(folder, _INDEX), stored | {"members": write_members(self.checkpoints, folder, "member")})
 
     @classmethod
     def load(cls, folder: PathLike) -> "CountsFit":
-        facts = read_json(Path(folder, "model.json"))
-        stored = [
-            read_checkpoint(Path(folder, f"member-{index}", "last.ckpt")) for index in range(facts["checkpoints"])
-        ]
-        return cls(**facts | {"checkpoints": stored, "settings": Settings(**facts["settings"])})
+        stored = read_json(path := Path(folder, _INDEX))
+        check_format(path, stored.get("format") if isinstance(stored, dict) else None, FORMAT)
+        if missing := {"members", "settings", "bin_ms", "co_bps", "smoothing_co_bps"} - stored.keys():
+            raise SnnError(f"{path} is altered: it lacks {sorted(missing)}")
+        ours, smoothing = (
+            math.nan if stored[name] is None else stored[name] for name in ("co_bps", "smoothing_co_bps")
+        )
+        return cls(
+            read_members(path, stored["members"]), Settings(**stored["settings"]), stored["bin_ms"], ours, smoothing
+        )
 
 
 def fit_counts(
@@ -79,19 +107,40 @@ def fit_counts(
     *,
     continuous: bool = False,
     fixed: Mapping[str, Any] | None = None,
-    options: Options = Options(),
+    options: Options | None = None,
     store: Path | None = None,
 ) -> CountsFit:
-    """Fit (trial, bin, unit) counts, with NaN where a unit is unobserved or a trial has ended."""
-    settings = Settings(members=2, template_members=0, updates=300, clock=0 if continuous else 12)
-    settings, data = replace(settings, **(fixed or {})), from_arrays(counts, _BIN_MS)
-    with tempfile.TemporaryDirectory() as scratch:
-        scored, _ = _train(data.training_trials(), _BIN_MS, Path(scratch), "scored", settings, options)
-        _, names = _train(Trials(counts, counts[..., :0]), _BIN_MS, Path(scratch), "member", settings, options)
-        checkpoints = [read_checkpoint(Path(scratch, name)) for name in names]
-    heldin, heldout = data.eval.heldin, data.eval.heldout
-    assert heldout is not None
-    ours, smoothing = (
-        bits_per_spike(model(heldin).main[..., heldin.shape[2] :], heldout) for model in (scored, Smoothing.fit(data))
-    )
-    return CountsFit(checkpoints, settings, bin_ms, counts.shape[2], ours, smoothing)
+    """Fit (trial, bin, unit) counts, with NaN where a unit is unobserved or a trial has ended.
+
+    A fifth of the trials is set aside, and the others choose the settings. One ensemble then trains on those others and
+    is scored on the fifth. A second, which is returned, trains on all trials.
+
+    Args:
+        continuous: The trials are consecutive windows of one recording, and overlap by at most half.
+        fixed: Values for fields of `Settings`, which are then not chosen.
+        store: A folder for the networks that have finished, from which a killed fit resumes.
+    """
+    counts, options = _checked(counts), options or Options()
+    if not 0 < bin_ms < math.inf:
+        raise SnnError(f"bin_ms must be positive, got {bin_ms}")
+    if not any((trial > 0).any() for trial in counts):
+        raise SnnError("there are no spikes in the counts")
+    device = resolve_device(options.device, options.backend)
+    outer = Split.of(counts, np.arange(len(counts)), continuous, options.seed)
+    inner = Split.of(counts, outer.train, continuous, options.seed)
+    settings = choose_settings(inner, bin_ms, fixed or {}, options, store)
+
+    def train(trials: np.ndarray, label: str) -> list[Checkpoint]:
+        members = plan_ensemble(training_set(trials, bin_ms, settings.step_ms), settings, options.seed)
+        return train_members(members, options, store, label)
+
+    checkpoints, score = train(counts, "members"), math.nan
+    if outer.is_scorable:
+        score = outer.co_bps(assemble(train(counts[outer.train], "scoring"), bin_ms, options.backend).to(device))
+    return CountsFit(checkpoints, settings, float(bin_ms), score, outer.smoothing_co_bps(bin_ms), options.backend)
+
+
+def _checked(counts: np.ndarray) -> np.ndarray:
+    counts = as_trials(counts, "counts")
+    check_counts(counts, "counts")
+    return counts

@@ -12,17 +12,22 @@ from scipy.optimize import minimize
 # Chosen by cross-validation within MC_Maze_Small's training trials, where each lies on a broad plateau.
 _COMPARE_SIGMA_MS = 60
 _COMPARE_COMPONENTS = 8
-_TRIAL_SCALE = 0.85  # Of the median distance between trials.
 _TIME_SCALE_MS = 200
-_SHARED_VARIANCE, _TRIAL_VARIANCE = 0.5, 0.9
+_SHARED_VARIANCE = 0.5
 _ITERATIONS = 20
+MAX_STEPS = 2000
+"""Of a trial, since the prior over time is a (step, step) matrix."""
 _BLOCK_TRIALS = 1024  # The prior's factorisation is cubic in trials, so more are fitted in blocks.
 
 
-def fit_templates(counts: np.ndarray, exposure: np.ndarray, compared_steps: int, step_ms: int) -> np.ndarray:
+def fit_templates(
+    counts: np.ndarray, exposure: np.ndarray, step_ms: float, reach: float, variance: float
+) -> np.ndarray:
     """Log expected counts, (trial, step, neuron), from counts and the observed share of each step.
 
-    Trials are compared on their first `compared_steps`.
+    Args:
+        reach: How far apart two trials may be and still share rates, as a share of the median distance between trials.
+        variance: The prior variance of a trial's log rates around those that all trials share.
     """
     blocks = -(-len(counts) // _BLOCK_TRIALS)
     log_rates = np.empty(counts.shape, np.float32)
@@ -31,9 +36,9 @@ def fit_templates(counts: np.ndarray, exposure: np.ndarray, compared_steps: int,
     for block in (slice(first, None, blocks) for first in range(blocks)):
         own, seen = counts[block], exposure[block]
         mean = (own.sum((0, 1)) + 0.5) / (seen.sum((0, 1)) + 0.5)
-        surprise = ((own - seen * mean) / np.sqrt(mean + 0.01))[:, :compared_steps]
+        surprise = (own - seen * mean) / np.sqrt(mean + 0.01)
         distances = _distances(gaussian_filter1d(surprise, _COMPARE_SIGMA_MS / step_ms, axis=1))
-        in_trials = _factor(_SHARED_VARIANCE + _TRIAL_VARIANCE * _matern(distances / _TRIAL_SCALE))
+        in_trials = _factor(_SHARED_VARIANCE + variance * _matern(distances / reach))
         log_rates[block] = _posterior_mode(own, seen, mean, in_trials, in_time)
     return log_rates
 

@@ -20,7 +20,8 @@ _TUNED = {
     "dmfc_rsg": (60, 0.001),
     "mc_maze_large": (40, 0.1),
 }
-_DEFAULT = (60, 0.1)
+UNTUNED = (60, 0.1)
+"""For all other data."""
 _LOG_OFFSET = 1e-4
 
 
@@ -41,17 +42,21 @@ class Smoothing:
     @classmethod
     def fit(cls, data: Data, sigma_ms: float | None = None, alpha: float | None = None) -> "Smoothing":
         """Fit on the training trials. The defaults are the benchmark's for the dataset."""
-        tuned_sigma, tuned_alpha = _TUNED.get(data.dataset.name, _DEFAULT)
+        tuned_sigma, tuned_alpha = _TUNED.get(data.dataset.name, UNTUNED)
         sigma_bins = (tuned_sigma if sigma_ms is None else sigma_ms) / data.dataset.bin_ms
         if not sigma_bins > 0:
             raise SnnError(f"sigma_ms must be positive, got {sigma_ms}")
-        heldin, heldout = data.training_spikes()
+        return cls.of(*data.training_spikes(), sigma_bins, tuned_alpha if alpha is None else alpha)
+
+    @classmethod
+    def of(cls, heldin: np.ndarray, heldout: np.ndarray, sigma_bins: float, alpha: float) -> "Smoothing":
+        """Fit on (trial, bin, neuron) counts, with the penalty `alpha`."""
         features = np.log(_smooth(heldin, sigma_bins) + _LOG_OFFSET)
         weight, bias = np.zeros((heldin.shape[2], heldout.shape[2])), np.full(heldout.shape[2], np.log(RATE_FLOOR))
         for neuron, counts in enumerate(np.moveaxis(heldout, 2, 0)):
             observed = ~np.isnan(counts)
             if counts[observed].any():
-                glm = PoissonRegressor(alpha=tuned_alpha if alpha is None else alpha, max_iter=500)
+                glm = PoissonRegressor(alpha=alpha, max_iter=500)
                 glm.fit(features[observed], counts[observed].astype(float))
                 weight[:, neuron], bias[neuron] = glm.coef_, glm.intercept_
         return cls(sigma_bins, weight, bias)

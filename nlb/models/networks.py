@@ -1,8 +1,9 @@
 """The two spiking networks of a rate model.
 
-Each has an encoder: LIF cells that read the counts and a clock, and feed slow integrators, its memory. The reverse
+Each has an encoder: LIF cells that read the evidence of the spikes, and feed slow integrators, its memory. The reverse
 network reads the trial backwards, so its memory holds the future. The forward network adds a generator: LIF cells
-that read both memories and the clock, and whose filtered spikes are the latents.
+that read both memories and a clock, and whose filtered spikes are the latents. The latents feed back to the generator,
+which gives it recurrent weights whose rank is the number of latents.
 """
 
 import math
@@ -15,65 +16,71 @@ from snn.graph.elements import Population, SignalLike
 from snn.nlb.models.settings import Settings
 from snn.units import ms
 
-_TAU_MEM_MS = 20
-_MEMORY_SIZE, _MEMORY_MS = 32, (40, 800)
-_LATENT_MS = (20, 120)
+_MEMORY_SIZE = 32
+# Time constants start at these values, and are learned. They have no bounds, which would cost a tenth of an update.
+_TAU_MEM_MS, _MEMORY_MS, _LATENT_MS = 20, (40, 800), (20, 120)
+_LONGEST_PLAIN_STEP_MS = 40  # With longer steps, the starting time constants grow in proportion.
 
 
-def reverse_network(heldin: int, step_ms: int, settings: Settings) -> Bundle:
+def reverse_network(step_ms: float, settings: Settings) -> Bundle:
     net = Network("reverse", dt=step_ms * ms)
-    net.output("memory", _encoder(net, heldin, settings)[0])
+    net.output("memory", _encoder(net, settings))
     return compile(net)
 
 
-def forward_network(heldin: int, step_ms: int, settings: Settings) -> Bundle:
+def forward_network(step_ms: float, settings: Settings) -> Bundle:
     net = Network("forward", dt=step_ms * ms)
-    memory, clock = _encoder(net, heldin, settings)
-    sources = {"memory": (memory, 0.3), **clock}
+    memory, generator = _encoder(net, settings), _cells(net, "generator", settings.cells)
+    _connect(net, "memory", memory, generator, 0.3)
+    if settings.clock:
+        _connect(net, "clock", _input(net, "clock", settings.clock), generator, 0.7)
     if not settings.causal:
-        sources["future"] = _input(net, "future", _MEMORY_SIZE), 0.3
-    generator = _layer(net, "generator", settings.cells, sources)
-    net.output("latents", _integrators(net, "latents", settings.latents, generator, _LATENT_MS))
+        _connect(net, "future", _input(net, "future", _MEMORY_SIZE), generator, 0.3)
+    latents = _integrators(net, "latents", settings.latents, generator, _LATENT_MS)
+    if settings.feedback:
+        _connect(net, "latents", latents, generator, 0.05)
+    net.output("latents", latents)
     return compile(net)
-
-
-Sources = dict[str, tuple[SignalLike, float]]
-"""What a layer reads, by name, each with the standard deviation of its starting weights."""
 
 
 def _input(net: Network, name: str, width: int) -> SignalLike:
     return net.input(name, shape=("time", "batch", width), signal_type="continuous")
 
 
-def _encoder(net: Network, heldin: int, settings: Settings) -> tuple[SignalLike, Sources]:
-    """The memory, and the clock if there is one."""
-    counts = _input(net, "counts", heldin)
-    clock: Sources = {"clock": (_input(net, "clock", settings.clock), 0.7)} if settings.clock else {}
-    encoder = _layer(net, "encoder", settings.cells, {"counts": (counts, 0.15), **clock})
-    return _integrators(net, "memory", _MEMORY_SIZE, encoder, _MEMORY_MS), clock
+def _connect(net: Network, label: str, source: SignalLike, target: Population, spread: float) -> None:
+    """`spread` is the standard deviation of the starting weights."""
+    weight = Normal(0, spread, scaling="direct")
+    net.connect(source, target.excitatory, name=f"{label}_{target.id}", synapse=Direct(), weight=weight)
 
 
-def _layer(net: Network, name: str, size: int, sources: Sources) -> Population:
+def _encoder(net: Network, settings: Settings) -> SignalLike:
+    """Adds an encoder, and returns its memory."""
+    encoder = _cells(net, "encoder", -(-settings.cells // 2))
+    _connect(net, "evidence", _input(net, "evidence", settings.latents), encoder, settings.latents**-0.5)
+    return _integrators(net, "memory", _MEMORY_SIZE, encoder, _MEMORY_MS)
+
+
+def _stretch(net: Network) -> float:
+    return max(1, net.dt_ms / _LONGEST_PLAIN_STEP_MS)
+
+
+def _cells(net: Network, name: str, size: int) -> Population:
     """Cells on a scale where one step of unit input takes them from rest to threshold."""
+    tau_ms = _TAU_MEM_MS * _stretch(net)
     neuron = CUBA_LIF(
-        tau_mem=Learnable(_TAU_MEM_MS * ms, 5 * ms, 1000 * ms),
-        capacitance_nf=_TAU_MEM_MS * -math.expm1(-net.dt_ms / _TAU_MEM_MS),
+        tau_mem=Learnable(tau_ms * ms),
+        capacitance_nf=tau_ms * -math.expm1(-net.dt_ms / tau_ms),
         resting_mv=0,
         reset_mv=0,
         threshold_mv=1,
         reset="subtract",
         bias_na=Learnable(0.3),
     )
-    cells = net.population(name, size=size, neuron=neuron)
-    for label, (source, spread) in sources.items():
-        weight = Normal(0, spread, scaling="direct")
-        net.connect(source, cells.excitatory, name=f"{label}_{name}", synapse=Direct(), weight=weight)
-    return cells
+    return net.population(name, size=size, neuron=neuron)
 
 
 def _integrators(net: Network, name: str, size: int, cells: Population, taus_ms: tuple[int, int]) -> SignalLike:
-    neuron = LeakyIntegrator(tau=Learnable(np.geomspace(*taus_ms, size) * ms, 5 * ms, 5000 * ms))
+    neuron = LeakyIntegrator(tau=Learnable(np.geomspace(*taus_ms, size) * _stretch(net) * ms))
     filters = net.population(name, size=size, neuron=neuron)
-    weight = Normal(0, 0.3, scaling="direct")
-    net.connect(cells.spikes, filters.excitatory, name=f"{cells.id}_{name}", synapse=Direct(), weight=weight)
+    _connect(net, cells.id, cells.spikes, filters, 0.3)
     return filters.voltage

@@ -22,16 +22,17 @@ class Settings:
 
     causal: bool = _setting(False, "let a bin's rates depend on earlier spikes only", 0)
     step_ms: int = _setting(20, "the simulation step, rounded to whole bins")
-    cells: int = _setting(128, "LIF cells in each layer")
+    cells: int = _setting(160, "LIF cells in the generator; each encoder has half as many")
+    feedback: bool = _setting(True, "feed the latents back to the generator, which is low-rank recurrence", 0)
     latents: int = _setting(40, "the latent dimensions")
     clock: int = _setting(12, "time-in-trial inputs; 0 for trials that are not aligned to an event", 0)
     smooth_ms: float = _setting(40.0, "the sigma of the Gaussian that smooths the latents, unless causal", 0)
-    members: int = _setting(6, "networks that train on the recorded trials, each with its own seed")
-    template_members: int = _setting(3, "further networks that train, twice as long, on trials drawn from templates", 0)
-    updates: int = _setting(800, "optimiser steps for each network")
-    batch_size: int = _setting(24, "trials in each step")
-    lr: float = _setting(0.02, "the peak learning rate", 1e-9)
-    weight_decay: float = _setting(0.7, "AdamW's weight decay on recorded trials", 0)
+    members: int = _setting(3, "networks that train on the recorded trials, each with its own seed")
+    template_members: int = _setting(5, "further networks that train on trials drawn from templates", 0)
+    updates: int = _setting(450, "optimiser steps for each network")
+    batch_size: int = _setting(16, "trials in each step")
+    lr: float = _setting(0.03, "the peak learning rate", 1e-9)
+    weight_decay: float = _setting(0.5, "AdamW's weight decay on recorded trials", 0)
     mask: float = _setting(0.5, "the share of input neurons hidden in each training trial", 0, 0.95)
     dropout: float = _setting(0.5, "the share of a recorded trial's remaining input counts that is dropped", 0, 0.95)
 
@@ -46,6 +47,11 @@ class Settings:
     @classmethod
     def load(cls, path: PathLike) -> "Settings":
         """Read a YAML mapping. What it leaves out keeps its default."""
+        return cls(**cls.read(path))
+
+    @classmethod
+    def read(cls, path: PathLike) -> dict[str, Any]:
+        """The settings that a YAML mapping names."""
         try:
             given = yaml.safe_load(existing_file(path).read_bytes()) or {}
         except yaml.YAMLError as error:
@@ -58,7 +64,7 @@ class Settings:
             if kinds[name] is float and isinstance(value, str):  # PyYAML reads 1e-3 as text.
                 with suppress(ValueError):
                     given[name] = float(value)
-        return cls(**given)
+        return given
 
     @classmethod
     def recipe(cls, dataset: str) -> "Settings":

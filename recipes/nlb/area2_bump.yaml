@@ -6,3 +6,7 @@ updates: 2000
 weight_decay: 0.3
 mask: 0.3
 dropout: 0.3
+members: 6
+template_members: 3
+lr: 0.02
+batch_size: 24

@@ -7,3 +7,6 @@ updates: 4000
 weight_decay: 0.2
 mask: 0.3
 dropout: 0.2
+members: 6
+lr: 0.02
+batch_size: 24

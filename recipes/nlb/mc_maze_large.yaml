@@ -3,3 +3,7 @@ updates: 2500
 weight_decay: 0.25
 smooth_ms: 30
 dropout: 0.3
+members: 6
+template_members: 3
+lr: 0.02
+batch_size: 24

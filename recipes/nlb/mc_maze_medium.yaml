@@ -2,3 +2,7 @@
 updates: 1500
 weight_decay: 0.4
 dropout: 0.4
+members: 6
+template_members: 3
+lr: 0.02
+batch_size: 24

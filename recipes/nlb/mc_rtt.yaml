@@ -7,3 +7,6 @@ weight_decay: 0.2
 smooth_ms: 20
 mask: 0.3
 dropout: 0.2
+members: 6
+lr: 0.02
+batch_size: 24

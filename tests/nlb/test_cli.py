@@ -101,7 +101,9 @@ def test_a_refit_that_is_refused_or_fails_leaves_the_finished_run(prepared, monk
     monkeypatch.setattr("snn.nlb.fitting.runs.report", interrupt)
     with pytest.raises(SystemExit):
         nlb(f"{fit} --seed 1")
-    assert contents("run") == before
+    after = contents("run")
+    (finished,) = Path("run/members.snnfuse-partial").iterdir()
+    assert after.pop(finished) and after == before
 
 
 @pytest.mark.parametrize("recorded", [True, False])

@@ -23,9 +23,8 @@ from snn.nlb import (
     report,
     submission,
 )
-from snn.nlb.fitting.examples import Examples
+from snn.nlb.fitting.examples import Examples, TrainingSet
 from snn.nlb.fitting.templates import fit_templates
-from snn.nlb.models.spiking import Layout
 from snn.training import PoissonLikelihood, TrainSpec
 
 TINY = Settings(cells=8, latents=4, members=1, template_members=0, updates=3, batch_size=4)
@@ -96,7 +95,7 @@ def test_an_ensemble_is_the_mean_of_its_members(run):
 
 @pytest.mark.parametrize("causal", [True, False])
 def test_only_a_causal_model_ignores_later_spikes(tmp_path, causal):
-    fit(small(forward_bins=0), tmp_path, replace(TINY, causal=causal, cells=32, clock=0), REFERENCE)
+    fit(small(forward_bins=0), tmp_path, replace(TINY, causal=causal, cells=128, clock=0), REFERENCE)
     ensemble, spikes = Run.load(tmp_path).ensemble(backend="reference"), np.ones((1, 20, 6))
     changed = spikes.copy()
     changed[:, 11:] = 9
@@ -109,13 +108,13 @@ def test_the_forecast_runs_without_input(run):
     ensemble, seen = Run.load(run).ensemble(backend="reference"), {}
     ensemble.members[0].forward_net.register_forward_pre_hook(lambda _, arguments: seen.update(arguments[0]))
     ensemble(small().eval.heldin)
-    assert seen.keys() == {"counts", "clock", "future"}
+    assert seen.keys() == {"evidence", "clock", "future"}
     assert all(values[:-2].any() and not values[-2:].any() for values in seen.values())
 
 
 def test_a_recorded_neuron_is_never_both_shown_and_scored():
-    examples = Examples(small().train, 5, Layout(6, 2, 70, 30, 20), TINY)
-    batch = examples.batch(torch.arange(9), torch.Generator().manual_seed(0))
+    examples = Examples(TrainingSet.of(small().train, 5, 20), TINY, torch.Generator().manual_seed(0))
+    batch = examples.batch(torch.arange(9))
     assert batch.gain.any() and batch.weight[:4, :, :6].any()
     assert not (batch.weight[:4, :, :6] * batch.gain).any()
 
@@ -124,7 +123,7 @@ def test_templates_recover_rates_from_single_trials_and_fill_gaps():
     data, truth = generate_reaching(trials=320)
     counts, exposure = np.concatenate([data.eval.heldin, data.eval.heldout], 2), np.ones(truth.main.shape, np.float32)
     counts[::2, 25:] = exposure[::2, 25:] = 0
-    templates = fit_templates(counts, exposure, 25, 20)
+    templates = fit_templates(counts, exposure, 20, reach=0.85, variance=0.9)
     for part in (np.s_[:], np.s_[::2, 25:]):
         assert np.corrcoef(templates[part].ravel(), np.log(truth.main[part]).ravel())[0, 1] > 0.85
 

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import yaml
 from lightning.pytorch import callbacks
@@ -11,11 +10,6 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 
 import snn
-from snn import nlb
-from snn.nlb.fitting.examples import Examples
-from snn.nlb.fitting.module import RateModule
-from snn.nlb.models.networks import forward_network
-from snn.nlb.models.spiking import Layout, RateModel
 from snn.storage import read_checkpoint
 from snn.training import AdamW, SpikingModule, StepSchedule, Trainer
 from tests.training.tiny import QUIET, assert_identical, parts, run, simulated_loss, tiny_bundle, tiny_spec
@@ -144,25 +138,3 @@ def test_a_strategy_that_trains_in_child_processes_is_refused_before_it_starts(t
     with pytest.raises(snn.SnnError, match='Use strategy="ddp"'):
         run(tiny_spec(tmp_path), out_dir=tmp_path / "run", trainer={"strategy": strategy, "devices": 2})
     assert not (tmp_path / "run").exists()
-
-
-def test_a_rate_model_resumes_to_the_same_bits_and_stores_its_average(tmp_path, monkeypatch):
-    monkeypatch.setattr("snn.nlb.fitting.module._EPOCH_UPDATES", 3)
-    trials = nlb.from_arrays(np.random.default_rng(0).poisson(0.3, (20, 6, 8)), bin_ms=20).training_trials()
-    settings = nlb.Settings(updates=6, cells=4, latents=2, batch_size=4, causal=True)
-    layout = Layout(trials.heldin.shape[2], trials.heldout.shape[2], 120, 0, 20)
-
-    def fit(folder, max_steps, checkpoint=None):
-        model = RateModel(layout, forward_network(layout.heldin, 20, settings), None, backend="reference")
-        averaging = [callbacks.EMAWeightAveraging(decay=0.5, use_buffers=False)]
-        trainer = Trainer(tmp_path / folder, max_steps=max_steps, callbacks=averaging, **QUIET)
-        trainer.fit(RateModule(model, Examples(trials, 20, layout, settings)), ckpt_path=checkpoint)
-        assert_identical(
-            read_checkpoint(trainer.checkpoints.last_path)["snnfuse"]["weights"], model.forward_net.weights()
-        )
-        return model.state_dict(), trainer.checkpoints.history.rows
-
-    fit("parts", 4)
-    (resumed, resumed_rows), (whole, whole_rows) = fit("parts", 6, "last"), fit("whole", 6)
-    assert_identical(resumed, whole)
-    assert resumed_rows == whole_rows
