@@ -1,7 +1,7 @@
 """Test and time everything on a GPU, in parts of under 8 minutes. Each leaves its results in a folder of its own.
 
-It needs no installation, data or network: only PyTorch, Triton, Numba, SciPy and pytest. The part "trainer" also imports
-Lightning and TensorBoard, and "circuits" matplotlib. Peers that are not installed are left out.
+It needs no installation, data or network: only PyTorch, Triton, Numba, SciPy and pytest. The part "trainer" also
+imports Lightning and TensorBoard, and "circuits" matplotlib. Peers that are not installed are left out.
 Afterwards, on any machine, run python -m benchmarks.gpu_check.report
 
 Example: python -m benchmarks.gpu_check --parts dense-tests recurrent
