@@ -14,28 +14,19 @@ from torch import Tensor
 from snn.model import Model, repeating
 from snn.training.batches import Share
 from snn.training.guard import Guard
+from snn.training.hooks import BETWEEN_UPDATES, WITHIN_UPDATES, has_own_hook
 from snn.training.private import has_hooks
 from snn.training.scoring import Scorer
 
 _PLAIN_UPDATES = 2  # After so many alike, every kernel is compiled and the optimiser has made its state.
-_WITHIN_UPDATES = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
-_BETWEEN_UPDATES = ("on_train_batch_start", "on_train_batch_end")
-_STEPS = ("training_step", "backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
-_HARMLESS = (
-    "snn.training.",
-    "lightning.pytorch.core.",
-    *(
-        f"lightning.pytorch.callbacks.{name}"
-        for name in ("callback", "progress", "model_checkpoint", "timer", "lr_monitor")
-    ),
-)
-"""Modules whose hooks touch neither gradients nor weights."""
+_MOST_PLAIN_UPDATES = 64  # So many take several times as long as making a capture.
 
 
 def run_obstacle(trainer: Any, scorer: Scorer, *, requested: bool) -> str | None:
     """Why this run's updates cannot be captured, whatever the network. `repeating.obstacle` covers that.
 
     A captured update leaves no gradients behind. Unless it was `requested`, no one else may therefore be there to look.
+    On the CPU it also takes the weights to be within their bounds, which an edit between updates could undo.
     """
     [optimizer, *others], recipe, module = trainer.optimizers, scorer.recipe, trainer.lightning_module
     if type(trainer.strategy) is not SingleDeviceStrategy or type(trainer.precision_plugin) is not Precision:
@@ -50,12 +41,9 @@ def run_obstacle(trainer: Any, scorer: Scorer, *, requested: bool) -> str | None
         return "the optimiser is not the fused AdamW"
     if any(term.registered_as for term in (*recipe.objectives, *recipe.regularizers)):
         return "the recipe has objectives or regularizers of your own"
-    names = _WITHIN_UPDATES + (() if requested else _BETWEEN_UPDATES)
-    hooks = [getattr(owner, name) for owner in (module, *trainer.callbacks) for name in names]
-    hooks += [getattr(module, name) for name in _STEPS]
-    if trainer.gradient_clip_val or not all(
-        str(getattr(hook, "__module__", "")).startswith(_HARMLESS) for hook in hooks
-    ):
+    trusts_bounds = module.device.type == "cpu" and any(x.constraint for x in scorer.graph.parameters.values())
+    names = WITHIN_UPDATES + (() if requested and not trusts_bounds else BETWEEN_UPDATES)
+    if trainer.gradient_clip_val or has_own_hook(trainer, names):
         return "a hook or the Trainer's gradient_clip_val takes part in each update"
     return None
 
@@ -78,6 +66,7 @@ class CapturedUpdates:
         self._requested, self._given_up = requested, False
         self._latest: tuple[Hashable, int] = None, 0  # the outline of the latest updates, and how many had it
         self._captured: tuple[Hashable, repeating.Capture] | None = None
+        self._plain_updates = _PLAIN_UPDATES
         like = optimizer.param_groups[0]["params"][0]
         # A number would be fixed in the capture, so the rates are read from tensors. CUDA takes only float32 ones.
         dtype = torch.float32 if like.is_cuda else torch.float64
@@ -95,6 +84,11 @@ class CapturedUpdates:
             return None
         return cls(module.model, module.scorer, guard, trainer.optimizers[0], requested=requested)
 
+    def still_fits(self, trainer: Any) -> bool:
+        """Whether the run goes on as it began. A callback may start to accumulate or clip, or swap the optimiser."""
+        is_same = trainer.optimizers == [self._optimizer]
+        return is_same and trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val
+
     def __call__(self, share: Share) -> Sequence[Tensor] | None:
         """Make the update, and return its loss and totals. Return None, having done nothing, to ask for a plain one."""
         batch = share.batch
@@ -103,18 +97,21 @@ class CapturedUpdates:
             return None
         tensors, groups = cast(list[Tensor], given), self._optimizer.param_groups
         options = [[(name, x) for name, x in group.items() if name not in ("params", "lr")] for group in groups]
-        moments = [id(x) for state in self._optimizer.state.values() for x in state.values()]
+        # A capture keeps its memory alive, so a state that has been made anew cannot have the same address.
+        moments = [x.data_ptr() for state in self._optimizer.state.values() for x in state.values()]
         shapes, hooked = [(x.shape, x.dtype) for x in tensors], has_hooks(self._model, self._optimizer)
         outline: Any = shapes, options, moments, hooked, repeating.settings(self._model)
         self._latest = outline, self._latest[1] + 1 if outline == self._latest[0] else 0
         is_captured = self._captured is not None and self._captured[0] == outline
-        if not is_captured and (self._latest[1] < _PLAIN_UPDATES or self._gives_up(*tensors[0].shape[:2])):
+        if not is_captured and (self._latest[1] < self._plain_updates or self._gives_up(*tensors[0].shape[:2])):
             return None
         for rate, group in zip(self._rates, groups, strict=True):
             rate.fill_(group["lr"])
         if is_captured:
             results = cast(Any, self._captured)[1](tensors)
         else:
+            if self._captured is not None:  # Batches that are sorted by length would otherwise be captured ever anew.
+                self._plain_updates = min(2 * self._plain_updates, _MOST_PLAIN_UPDATES)
             self._guard.check()  # It must find nothing to report during the capture.
             self._guard.is_immediate, self._captured = False, None
             with self._rates_as_tensors():

@@ -1,6 +1,7 @@
 """Checkpoint files: versioned, written atomically, and read as data only."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -28,13 +29,17 @@ INTO_DRAFT = {"into_draft": True}
 
 
 class HeldCheckpoint:
-    """The `storage_options` for a checkpoint that is not written yet. It gets a copy, which training cannot change."""
+    """The `storage_options` for a checkpoint that is not written yet, but left in `content`."""
 
     content: dict[str, Any]
 
-    def hold(self, checkpoint: dict[str, Any]) -> None:
-        live = {name: value for name, value in checkpoint.items() if name != "snnfuse"}  # Our entry is a copy already.
-        self.content = checkpoint | apply_to_collection(live, Tensor, lambda x: x.detach().to("cpu", copy=True))
+    def detach(self) -> None:
+        """Make the content a copy, which training cannot change."""
+        for name in self.content.keys() - {"snnfuse"}:  # Our entry is a copy already.
+            live = self.content[name]
+            self.content[name] = apply_to_collection(live, Tensor, lambda x: x.detach().to("cpu", copy=True))
+            if isinstance(live, OrderedDict):  # A `state_dict` keeps its modules' metadata in an attribute.
+                vars(self.content[name]).update(vars(live))
 
     @property
     def weight_bytes(self) -> int:
@@ -63,7 +68,7 @@ class SafeCheckpointIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
         if isinstance(storage_options, HeldCheckpoint):
-            storage_options.hold(checkpoint)
+            storage_options.content = dict(checkpoint)
             return
         writing = nullcontext(Path(path)) if storage_options == INTO_DRAFT else atomic_write(path)
         # Given a path in place of an open file, PyTorch would not say why a write failed.

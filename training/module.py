@@ -3,12 +3,9 @@
 import math
 import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self, cast
 
-import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import Metric
@@ -21,26 +18,24 @@ from snn.graph.recipe_checks import trained_parameters
 from snn.model import Model, Run
 from snn.settings import flag
 from snn.storage import protocol_facts, provenance, read_checkpoint
+from snn.training.annealing import annealed, unsmoothed
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
-from snn.training.captured import CapturedUpdates
 from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
 from snn.training.data import STAGE_SPLITS, SnapshotData
-from snn.training.guard import Guard
 from snn.training.loader_place import LoaderPlace
 from snn.training.loaders import LoaderReader
 from snn.training.metrics import SampleMeans, activity_problems
 from snn.training.optimization import Optimization, OptimizerFactory, SchedulerFactory
 from snn.training.position import validates
-from snn.training.private import QuickHooksModule
 from snn.training.pruning import check_pruning_callbacks, check_pruning_of_checkpoint
 from snn.training.scoring import Scorer
-from snn.units import ms
+from snn.training.updates import UpdatingModule
 
 _LARGEST_CONFUSION = 100  # classes
 
 
-class SpikingModule(QuickHooksModule):
+class SpikingModule(UpdatingModule):
     """A bundle's network, with its recipe as the loss and the optimiser.
 
     Its data come from a `SnapshotData`, or from any `DataLoader` of `(inputs, targets)`, as tensors or as mappings by
@@ -70,7 +65,7 @@ class SpikingModule(QuickHooksModule):
         scheduler_interval: Literal["step", "epoch"] | None = None,
         capture: bool | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(capture)
         self.optimization = Optimization(optimizer, scheduler, scheduler_interval)
         bundle = bundle if isinstance(bundle, Bundle) else load_bundle(bundle)
         if bundle.training is None:
@@ -90,16 +85,10 @@ class SpikingModule(QuickHooksModule):
         small = classes <= _LARGEST_CONFUSION
         self.confusion = MulticlassConfusionMatrix(int(classes), validate_args=False) if small else None
 
-        self.gradients: dict[str, Tensor] = {}
-        """Those of the latest epoch's last update, before clipping."""
         self.problems: dict[tuple[str, str], str] = {}
         self._confusion_matrix: list[list[int]] | None = None
-        self._pending: list[tuple[Tensor, Tensor]] = []  # the batches whose update is still to be made
         self._resumed: dict[str, Any] = {}  # those entries of a checkpoint that are needed once training starts
-        self._guard: Guard | None = None
         self._place: LoaderPlace | None = None
-        self.capture, self._update_is_made = capture, False
-        self._captured: CapturedUpdates | None = None
         settings = {"network": self.graph.name, "seed": seed, "backend": backend, "memory_budget": memory_budget}
         # Only plain data goes to the loggers and into checkpoints, so that loading one needs no import.
         self.save_hyperparameters(settings | {"recipe": self.recipe.to_json()})
@@ -128,7 +117,8 @@ class SpikingModule(QuickHooksModule):
         data = cast(Any, self.trainer).datamodule
         is_ours = isinstance(data, SnapshotData)
         self._protocol = data.protocol(STAGE_SPLITS[stage]) if is_ours else self._reader.protocol(self.seed)
-        self._confusion_matrix, self._pending, self._resumed, self._guard = None, [], {}, None
+        self._confusion_matrix, self._resumed = None, {}
+        super().setup(stage)
         if stage == "fit":
             self.train()  # Lightning leaves the mode as it finds it, and dropout must not stay off unnoticed.
             self._place = None
@@ -143,49 +133,30 @@ class SpikingModule(QuickHooksModule):
     on_test_start = on_fit_start
 
     def on_validation_start(self) -> None:
-        self._check_updates()
+        super().on_validation_start()
         self.on_fit_start()
 
     def on_train_start(self) -> None:
-        self._updated: dict[str, nn.Parameter] = {}
-        for name in self._trained:
-            self._updated |= self.model.stored_parameters(name)
-        self._counted = -1  # the latest update whose batches are in the epoch's means
-        self._guard = Guard(self._updated, self.recipe.gradient_clip, overflow_is_skipped=self._scaled)
+        updated = {key: x for name in self._trained for key, x in self.model.stored_parameters(name).items()}
+        self._start_updates(updated, self.recipe.gradient_clip, self._means("train_").add)
         if "epoch_sums" in self._resumed:
             self._means("train_").restore(self._resumed["epoch_sums"], self.trainer.is_global_zero)
         self.optimization.seek(self.trainer)
         self._place = LoaderPlace.of(self.trainer, self._resumed.get("loader_place"))
-        self._captured = CapturedUpdates.of(self.trainer, self._guard, self.capture)
-
-    def on_train_end(self) -> None:
-        if self._captured is not None:
-            self._captured.release()
 
     def __getstate__(self) -> dict[str, Any]:
         """What belongs to a run in progress stays out of a copy or a pickle."""
-        return super().__getstate__() | dict.fromkeys(("_guard", "_place", "_captured"))
+        return super().__getstate__() | {"_place": None}
 
     def on_train_epoch_start(self) -> None:
         if self._place is not None:
             self._place.note_epoch_start()
 
     def training_step(self, batch: Any, index: int) -> Tensor:
-        share = self._share(batch)
-        with self._annealed(training=True):
-            # An epoch's first update is plain, in case a callback has just moved a weight out of its bounds.
-            made = self._captured(share) if self._captured and index and not self._keeps_gradients else None
-            loss, totals = made or self.scorer(self.model, share, self._seed(self.current_epoch, index))[:2]
-        self._update_is_made = made is not None
-        self._pending.append((loss.detach(), totals))
+        share, seed = self._share(batch), self._seed(self.current_epoch, index)
+        with annealed(self.model, self.recipe, self.global_step, self.optimization.updates_per_epoch):
+            loss = self._update(share, index, lambda: self.scorer(self.model, share, seed))
         return loss if share.weight == 1 else loss * share.weight
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if self._update_is_made:
-            return
-        # A process has one device, and handing over to autograd's thread for it can cost more than a small pass.
-        with torch.autograd.set_multithreading_enabled(False):
-            super().backward(loss, *args, **kwargs)
 
     def validation_step(self, batch: Any, index: int, dataloader_idx: int | None = None) -> None:
         self._evaluate(batch, "val_", index, dataloader_idx)
@@ -196,7 +167,7 @@ class SpikingModule(QuickHooksModule):
     def predict_step(self, batch: Any, index: int, dataloader_idx: int | None = None) -> Any:
         """Every output, by name, with time first. For a snapshot, a pair of the samples' indices in it and those."""
         share = self._share(batch, scored=False)
-        with self._annealed(training=False):
+        with unsmoothed(self.model):
             outputs = self.model(share.batch.inputs, record="none", seed=self._seed(-1, index)).outputs
         axes = {name: int(signal.is_sequence) for name, signal in self.graph.outputs.items()}
         own = {name: value.narrow(axes[name], 0, share.samples).cpu() for name, value in outputs.items()}
@@ -214,7 +185,7 @@ class SpikingModule(QuickHooksModule):
         if dataloader_idx is not None:
             raise SnnError("a SpikingModule scores one loader at a time; join them, or call validate or test for each")
         share = self._share(batch)
-        with self._annealed(training=False):
+        with unsmoothed(self.model):
             _, totals, predicted = self.scorer(self.model, share, self._seed(-1, index))
         self._means(stage).add(totals)
         if self.confusion is not None and predicted is not None and predicted.dim() == 1:
@@ -224,28 +195,6 @@ class SpikingModule(QuickHooksModule):
     def _seed(self, epoch: int, index: int) -> int:
         """For a batch's noise and dropout. It depends on no earlier draw, so a resumed run has the same."""
         return zlib.crc32(f"{self.seed} {epoch} {index} {self.global_rank}".encode())
-
-    @contextmanager
-    def _annealed(self, *, training: bool) -> Iterator[None]:
-        """Only training smooths delays, so that every score is that of the network which a checkpoint holds."""
-        model, recipe, values = self.model, self.recipe, {}
-        if training:
-            terms = {"delay_smoothing": recipe.delay_smoothing, "slope_factor": recipe.slope_annealing}
-            values = {
-                name: term.at(self.global_step, self.optimization.updates_per_epoch)
-                for name, term in terms.items()
-                if term
-            }
-        elif self.graph.learned_delays:
-            values = {"delay_smoothing": 0 * ms}
-        own = {name: getattr(model, name) for name in values}
-        try:
-            for name, value in values.items():
-                setattr(model, name, value)
-            yield
-        finally:
-            for name, value in own.items():
-                setattr(model, name, value)
 
     def on_train_epoch_end(self) -> None:
         self._check_updates()
@@ -291,45 +240,6 @@ class SpikingModule(QuickHooksModule):
         # Lightning would step this kind after the epoch's checkpoint, and a resumed run would miss that step.
         if not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
-
-    @property
-    def _scaled(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    @property
-    def _keeps_gradients(self) -> bool:
-        return self.trainer.is_last_batch or self.global_step + 1 == self.trainer.max_steps
-
-    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
-        if self._captured is None:
-            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-            return
-        loss = optimizer_closure()
-        if self._update_is_made:
-            self.on_before_optimizer_step(optimizer)
-        else:
-            super().optimizer_step(epoch, batch_idx, optimizer, lambda: loss)
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._keeps_gradients:
-            self.gradients = {name: p.grad.clone() for name, p in self._updated.items() if p.grad is not None}
-        losses, totals = zip(*self._pending, strict=True)
-        if self._guard is not None and not self._update_is_made:
-            self._guard(sum(losses[1:], losses[0]), optimizer)
-        # A batch counts once its update is made, because a resumed run repeats those that were still accumulating.
-        if self._counted != self.global_step:  # LBFGS comes here several times in one update.
-            self._means("train_").add(sum(totals[1:], totals[0]))
-        self._pending.clear()
-        self._counted = self.global_step
-
-    def _check_updates(self) -> None:
-        if self._guard is not None:
-            self._guard.check()
-
-    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups:  # the optimiser's own method spends 0.1 ms on profiling hooks
-            for parameter in group["params"]:
-                parameter.grad = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_updates()

@@ -19,10 +19,12 @@ from snn.training.averaging import averages_at_epoch_end
 from snn.training.checkpoints import INTO_DRAFT, HeldCheckpoint, SafeCheckpointIO
 from snn.training.guard import NonFiniteError
 from snn.training.history import History, Row
+from snn.training.hooks import BETWEEN_UPDATES, WITHIN_UPDATES, has_own_hook
 from snn.training.requeue import Requeue
 from snn.training.run_folder import BEST, LAST, METRICS_FORMAT, REPORTS, RunFolder, write_history
 
 _BACKGROUND_BYTES = 1 << 18  # of weights. Writing fewer is mostly Python, which a second thread cannot overlap
+_HOOKS_WHILE_WRITING = ("on_train_epoch_start", *BETWEEN_UPDATES, *WITHIN_UPDATES, "on_exception")
 
 
 class RunCheckpoints(ModelCheckpoint):
@@ -88,10 +90,11 @@ class RunCheckpoints(ModelCheckpoint):
             trainer.should_stop, self._trained = True, False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.is_last_batch:  # Other callbacks may read the previous epoch's files when this one ends.
+        stops, validates = position.is_stopping(trainer), position.validation_follows(trainer)
+        if trainer.is_last_batch or stops or validates:  # The hooks that come next may read the files.
             self.files.wait()
         # Nothing is saved ahead of a validation that is due, because a resumed run would skip it.
-        if (self.requeue.listening or position.is_stopping(trainer)) and not position.validation_follows(trainer):
+        if (self.requeue.listening or stops) and not validates:
             self._between_batches(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -121,7 +124,7 @@ class RunCheckpoints(ModelCheckpoint):
             raise SnnError(f"cannot select on {monitor!r}: the run logs {', '.join(sorted(logged))}")
         self._validated = False
         improved = self._record(trainer, metrics, scheduled=finished, same_weights=not averages_at_epoch_end(trainer))
-        self._save(trainer, best=improved, last=not self._stop_saved)
+        self._save(trainer, best=improved, last=not self._stop_saved, training_follows=True)
         if self.requeue.due(trainer):
             self._requeue(trainer)
         stalled = finished and self.history.stalled(trainer.current_epoch + 1)
@@ -188,7 +191,7 @@ class RunCheckpoints(ModelCheckpoint):
         self.files.wait()
         self.requeue.hand_over(trainer)
 
-    def _save(self, trainer: Trainer, *, best: bool = False, last: bool = True) -> None:
+    def _save(self, trainer: Trainer, *, best: bool = False, last: bool = True, training_follows: bool = False) -> None:
         """Put the present state in place as `best.ckpt`, `last.ckpt` or both, with the history that led to it."""
         names = [name for name, wanted in ((BEST, best), (LAST, last)) if wanted]
         if not names or _is_dry_run(trainer):
@@ -207,10 +210,8 @@ class RunCheckpoints(ModelCheckpoint):
                     shutil.copyfile(draft / BEST, draft / LAST)
                 write_history(draft, rows)
 
-        # Training goes on meanwhile, unless files of these names are yet to exist, or a logger may want to upload them.
-        replaces = self.files.written and all((self.folder / name).exists() for name in names)
-        unread = all(isinstance(logger, TensorBoardLogger | CSVLogger) for logger in trainer.loggers)
-        if replaces and unread and held.weight_bytes >= _BACKGROUND_BYTES:
+        if training_follows and held.weight_bytes >= _BACKGROUND_BYTES and self._can_lag(trainer, names):
+            held.detach()
             self.files.in_background(write)
         else:
             write()
@@ -219,6 +220,12 @@ class RunCheckpoints(ModelCheckpoint):
             if best and isinstance(logger, TensorBoardLogger):  # It shows this name beside the hyperparameters.
                 logger.log_metrics({"hp_metric": float(self.current_score or 0)}, trainer.global_step)
             logger.after_save_checkpoint(proxy(self))
+
+    def _can_lag(self, trainer: Trainer, names: list[str]) -> bool:
+        """Whether these files replace earlier ones, and no logger or hook could read them while the next epoch runs."""
+        replaces = self.files.written and all((self.folder / name).exists() for name in names)
+        uploads = not all(type(logger) in (TensorBoardLogger, CSVLogger) for logger in trainer.loggers)
+        return replaces and not uploads and not has_own_hook(trainer, _HOOKS_WHILE_WRITING)
 
     def _publish(self) -> None:
         """Set the attributes of `ModelCheckpoint` that Lightning, its loggers and its users read."""

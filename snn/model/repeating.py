@@ -33,6 +33,8 @@ def obstacle(model: Model, steps: int, batch: int) -> str | None:
         return "the network runs on the reference backend, or has neurons or synapses of your own"
     if not all(isinstance(model.parameter(name), nn.Parameter) for name in graph.parameters):
         return "a weight is pruned or parametrised"
+    if type(model) is not Model:
+        return "the model is of a class of your own"
     if any(name not in given for plan in plans for name in plan.program.inputs):
         return "the network has dropout, noise or stimuli, which are made anew for each batch"
     if not all(plan.program.capturable for plan in plans):

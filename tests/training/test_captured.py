@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback
 from torch.utils.data import DataLoader, TensorDataset
 
 import snn
@@ -110,6 +111,63 @@ def test_by_default_the_cpu_captures_unless_someone_could_notice(tmp_path):
     assert fit(tmp_path / "read", bundle, "cpu", None, max_epochs=1, callbacks=[Reader()])[0]._captured is None
     module, _ = fit(tmp_path / "late", bundle, "cpu", None, max_epochs=2, callbacks=[late])
     assert (module._captured.repeats, late.calls) == (3, 7)
+
+
+def swap_the_optimiser(trainer, module):
+    if trainer.current_epoch == 1:
+        trainer.optimizers = [torch.optim.LBFGS(module.parameters(), lr=0.01, max_iter=2)]
+
+
+def forget_the_moments(trainer, module):
+    trainer.optimizers[0].state.clear()
+
+
+def break_the_bounds(trainer, module, *_):
+    module.model.parameter("h_h.weight").data.sub_(3)
+
+
+@pytest.mark.filterwarnings("ignore:capture=True has no effect")
+@pytest.mark.parametrize(
+    ("callback", "capture"),
+    [
+        (GradientAccumulationScheduler({1: 2}), None),
+        (LambdaCallback(on_train_epoch_start=swap_the_optimiser), None),
+        (LambdaCallback(on_train_epoch_start=forget_the_moments), None),
+        (LambdaCallback(on_validation_end=break_the_bounds), None),
+        (LambdaCallback(on_train_batch_end=break_the_bounds), True),
+    ],
+)
+def test_what_a_callback_changes_during_the_run_is_not_missed(tmp_path, callback, capture):
+    net = masked_bundle()
+    h = net.populations["h"]
+    net.connect(h.spikes, h.excitatory, name="h_h", synapse=snn.Delta(), constraint=snn.NonNegative())
+    options = {"callbacks": [callback], "max_epochs": 2, "val_check_interval": 4}
+    plain, history = fit(tmp_path / "plain", tiny_bundle(net), "cpu", False, **options)
+    captured, captured_history = fit(tmp_path / "captured", tiny_bundle(net), "cpu", capture, **options)
+    assert capture or captured._captured.repeats
+    assert captured_history == history
+    assert_identical(captured.model.weights(), plain.model.weights())
+
+
+def test_a_model_of_your_own_class_runs_its_python_at_each_update(tmp_path):
+    class Counting(snn.Model):
+        calls = 0
+
+        def forward(self, *arguments, **keywords):
+            self.calls += 1
+            return super().forward(*arguments, **keywords)
+
+    module = SpikingModule(tiny_bundle(masked_bundle()), batch_first=True)
+    module.model = Counting(module.model.bundle)
+    Trainer(tmp_path, **QUIET).fit(module, DataLoader(TensorDataset(PADDED, LABELS), 1))
+    assert module.model.calls == 10
+
+
+def test_batches_that_are_sorted_by_length_are_not_captured_again_and_again(tmp_path):
+    batches = [(PADDED[:3, : 2 + i // 3], LABELS[:3]) for i in range(21)]
+    module = SpikingModule(tiny_bundle(masked_bundle()), batch_first=True)
+    Trainer(tmp_path, **QUIET).fit(module, DataLoader(batches, None))
+    assert module._captured.repeats == 2
 
 
 def test_every_built_in_term_and_kind_of_parameter_is_repeated_exactly(tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -119,7 +120,7 @@ def test_loading_and_saving_in_threads_change_nothing(tmp_path, monkeypatch):
     saved = []
 
     class Reader(Callback):
-        def on_train_epoch_end(self, trainer, module):
+        def on_validation_start(self, trainer, module):
             if trainer.current_epoch:
                 saved.append(read_checkpoint(tmp_path / "threads/last.ckpt"))
 
@@ -129,8 +130,31 @@ def test_loading_and_saving_in_threads_change_nothing(tmp_path, monkeypatch):
     assert_identical(threaded.best_parameters, plain.best_parameters)
     assert [checkpoint["global_step"] for checkpoint in saved] == [3, 6, 9]
     for checkpoint in saved:  # Training went on while it was written.
+        assert "model" in checkpoint["state_dict"]._metadata  # It marks masks, and PyTorch's observers need it to load.
         assert torch.equal(checkpoint["state_dict"]["model.x_h:weight"], checkpoint["snnfuse"]["weights"]["x_h.weight"])
         assert checkpoint["optimizer_states"][0]["state"][0]["step"] == checkpoint["global_step"]
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_epoch_start", "on_train_batch_end", "on_validation_start", "on_train_epoch_end"]
+)
+def test_a_callback_always_reads_the_latest_checkpoints(tmp_path, monkeypatch, hook):
+    save, saved, found = SafeCheckpointIO.save_checkpoint, {}, []
+
+    def slowly(self, checkpoint, path, storage_options=None):
+        if path.parent == tmp_path / "run":  # It has been asked for. The file is first written to a draft.
+            saved[path.name] = checkpoint["global_step"]
+        threading.Event().wait(0.05 * (threading.current_thread() is not threading.main_thread()))
+        save(self, checkpoint, path, storage_options)
+
+    def read(*_):
+        found.extend(read_checkpoint(tmp_path / "run" / name)["global_step"] >= step for name, step in saved.items())
+
+    monkeypatch.setattr(run_checkpoints, "_BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(SafeCheckpointIO, "save_checkpoint", slowly)
+    options = {"callbacks": [LambdaCallback(**{hook: read})], "val_check_interval": 1}
+    run(tiny_spec(tmp_path), epochs=3, out_dir=tmp_path / "run", trainer=options)
+    assert found and all(found)
 
 
 def test_a_write_that_fails_in_the_background_ends_the_run(tmp_path, monkeypatch):
