@@ -13,12 +13,15 @@ import numpy as np
 from snn.errors import SnnError
 from snn.nlb.nwb.session import Stretches
 from snn.nlb.recordings.recording import Recording, ticks_per_second
-from snn.nlb.recordings.tables import Conditions, Table, listing
-from snn.nlb.recordings.text import read_table
+from snn.nlb.recordings.tables import Conditions, Table, listing, plain_name
+from snn.nlb.recordings.text import FIRST_UNNAMED, read_table
 from snn.storage import check_size
 from snn.storage.files import PathLike
 
-_TRIAL_IDS = ("trial_id", "id", "trial")
+_TRIAL_IDS = ("trial_id", "id", "trial", FIRST_UNNAMED)
+_ENOUGH_TRIALS = 5
+_LONGEST_LEAD_S = 2.0
+"""An event, such as the start of a baseline, may well come this long before its trial's `start_time`."""
 _ROUNDING_S = 1e-9
 """Two times that are this close differ only by rounding."""
 
@@ -120,6 +123,12 @@ def _in_trials(
     columns = repr(align) if end in (None, align) else f"{align!r} or {end!r}"
     kept = leave_out(np.isnan(event) | np.isnan(last), f"{columns} is NaN or empty")
     table, event, last = table.take(kept), event[kept], last[kept]
+    if (starts := _starts(table)) is not None:
+        _check_one_clock(table, starts / scale, {align: event, end or align: last})
+        # Tables that began as zeros, as MATLAB's do, keep a 0 or a -1 where an event never happened.
+        unset = (np.minimum(event, last) <= 0) & (np.minimum(event, last) + _LONGEST_LEAD_S < starts / scale)
+        kept = leave_out(unset, f"{columns} is 0 or less, long before the trial starts")
+        table, event, last = table.take(kept), event[kept], last[kept]
     # A file that says when its units were observed may list trials from other times. They are left out below.
     is_own = table.name in (each.name for each in recording.tables.values())
     if not is_own or any(each is None for each in recording.observed):
@@ -176,6 +185,24 @@ def _window(window: Sequence[float] | None, has_end: bool) -> tuple[float, float
     return float(window[0]), float(window[1])
 
 
+def _starts(table: Table) -> np.ndarray | None:
+    """When the trials start, if the table has numbers that say so."""
+    found = [values for name, values in table.columns.items() if plain_name(name) in ("start_time", "start")]
+    return found[0].astype(float) if len(found) == 1 and found[0].dtype.kind != "U" else None
+
+
+def _check_one_clock(table: Table, starts: np.ndarray, events: Mapping[str, np.ndarray]) -> None:
+    """Refuse events that stay put while the trials move on. Every window would hold the recording's first seconds."""
+    for name, times in events.items():
+        known = np.isfinite(starts) & np.isfinite(times)
+        if known.sum() >= _ENOUGH_TRIALS and np.abs(times[known]).max() < np.ptp(starts[known]) / 2:
+            raise SnnError(
+                f"{table.name}: the times in {name!r} seem to count from the start of each trial. They end at "
+                f"{times[known].max():.6g} s, and the last trial starts at {starts[known].max():.6g} s. "
+                "Give times on the recording's clock, by adding each trial's start to them"
+            )
+
+
 def _check_inside(recording: Recording, table: Table, start: np.ndarray, stop: np.ndarray, times: np.ndarray) -> None:
     """Refuse trials that miss the recording, or outlast it twice over. `times` are the latest that the table gave."""
     first, last = recording.span
@@ -230,9 +257,10 @@ def _count(
     edges = events[:, None] + (from_ms + np.arange(bins + 1) * bin_ms) / 1000
     in_trial, ends = np.arange(bins) < lengths[:, None], (np.arange(trials), lengths.astype(int))
     counts = np.empty((trials, int(bins), units), np.float32)
-    throughout = in_trial & _covered(edges, np.array([span]))
+    valid = in_trial & ~_touched(edges, recording.invalid)
+    throughout = valid & _covered(edges, np.array([span]))
     for unit, (times, intervals) in enumerate(zip(recording.spike_times, recording.observed, strict=True)):
-        observed = throughout if intervals is None else in_trial & _covered(edges, intervals)
+        observed = throughout if intervals is None else valid & _covered(edges, intervals)
         if recording.converted:  # Our own rounding must not move a spike out of the bin that starts at its sample.
             before = np.searchsorted(times, edges - _ROUNDING_S)
         else:  # As in numpy.histogram, times are compared as they are, and a trial's last bin includes its end.
@@ -240,6 +268,12 @@ def _count(
             before[ends] = np.searchsorted(times, edges[ends], side="right")
         counts[..., unit] = np.where(observed, np.diff(before), np.nan)
     return counts
+
+
+def _touched(edges: np.ndarray, intervals: np.ndarray) -> np.ndarray:
+    """Which bins share some time with an interval: those by whose end more have started than had stopped before."""
+    started = np.searchsorted(np.sort(intervals[:, 0]), edges[:, 1:] - _ROUNDING_S)
+    return started > np.searchsorted(np.sort(intervals[:, 1]), edges[:, :-1] + _ROUNDING_S)
 
 
 def _covered(edges: np.ndarray, intervals: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Reads the Units table and the interval tables of any NWB file, with h5py."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -15,13 +16,29 @@ def read_nwb(path: Path) -> Recording:
     with opened(path) as file, naming(path):
         group = _units_group(file)
         units = _table(group, "the Units table")
-        units = Table(units.name, units.ids, {**_electrode_columns(group, len(units)), **units.columns})
+        units = replace(units, columns={**_electrode_columns(group, len(units)), **units.columns})
         observed: list[np.ndarray | None] = [None] * len(units)
         if "obs_intervals" in group:
             # A unit without intervals has none stated, which is not to say that it was never observed.
             observed = [each if len(each) else None for each in _ragged(group, "obs_intervals", len(units))]
-        spike_times = _ragged(group, "spike_times", len(units))
-        return Recording(str(path), units, spike_times, observed, _interval_tables(file), files=(path,))
+        spike_times, tables = _ragged(group, "spike_times", len(units)), _interval_tables(file)
+        recording = Recording(str(path), units, spike_times, observed, tables, files=(path,))
+        if not np.array_equal(units.ids, units.column("id")):
+            recording = recording.noting("Some units share an id, so the ids here are their row numbers, from 0.")
+        return _with_invalid_times(recording)
+
+
+def _with_invalid_times(recording: Recording) -> Recording:
+    """NWB's table `invalid_times` lists what should be left out of any analysis. It is no table of trials."""
+    tables = dict(recording.tables)
+    if (table := tables.pop("invalid_times", None)) is None:
+        return recording
+    start, stop = table.numbers("start_time"), table.numbers("stop_time")
+    if not (ordered := start <= stop).all():
+        raise SnnError(f"{table.name}: the row with id {table.ids[~ordered][0]} needs a start, and a stop no earlier")
+    recording = replace(recording, tables=tables, invalid=np.stack([start, stop], 1))
+    spans = listing(f"{first:g} to {last:g} s" for first, last in recording.invalid)
+    return recording.noting(f"Bins are NaN in the file's invalid_times: {spans}.") if len(table) else recording
 
 
 def _interval_tables(file: h5py.File) -> dict[str, Table]:
@@ -59,8 +76,7 @@ def _table(group: h5py.Group, name: str) -> Table:
         if h5py.check_ref_dtype(node.dtype):
             values = [Path(group.file[each].name).name if each else "" for each in values]
         columns[key] = values
-    table = Table.of(name, columns)
-    return Table(name, table.columns.get("id", table.ids), table.columns)
+    return Table.of(name, columns)
 
 
 def _ragged(group: h5py.Group, column: str, rows: int) -> list[np.ndarray]:

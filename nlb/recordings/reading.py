@@ -35,8 +35,8 @@ def read_recording(
     """Read the spike times of sorted units.
 
     Args:
-        source: An NWB file; a Kilosort or phy folder; a CSV or NPZ file with a `time` and a `unit` for each spike; or
-            an array of times for each unit, in a list or by id.
+        source: An NWB file; a Kilosort or phy folder; a CSV file, an NPZ file or a data frame with a `time` and a
+            `unit` for each spike; or an array of times for each unit, in a list or by id.
         units: Conditions on the columns of the table of units, such as "group=good". Clusters that phy labels as noise
             are left out, unless a condition names `group`.
         time_unit: "s", "ms" or "samples". The default is samples for Kilosort. Otherwise it is seconds, and times that
@@ -50,6 +50,11 @@ def read_recording(
     else:
         recording = from_spike_times(source)
     with naming(recording.name):
+        if time_unit is None and is_phy and not _are_whole(recording.spike_times):
+            raise SnnError(
+                "Kilosort's spike times are samples, but these are not whole numbers. "
+                "Say what they are with --time-unit s, ms or samples"
+            )
         rate = recording.sample_rate if sample_rate is None else sample_rate
         scale = ticks_per_second(time_unit or ("samples" if is_phy else "s"), rate)
         recording = _in_seconds(replace(recording, sample_rate=rate), scale)
@@ -102,11 +107,15 @@ def _span(spike_times: list[np.ndarray], observed: list[np.ndarray | None]) -> t
     return float(limits.min()), float(limits.max())
 
 
+def _are_whole(spike_times: Sequence[np.ndarray]) -> bool:
+    return all((times == np.round(times)).all() for times in spike_times)
+
+
 def _check_seconds(spike_times: Sequence[np.ndarray]) -> None:
     intervals = np.concatenate([np.diff(times[:10_000]) for times in spike_times])
     if len(intervals) < _ENOUGH_INTERVALS:
         return
-    if all((times == np.round(times)).all() for times in spike_times):
+    if _are_whole(spike_times):
         evidence = "they are all whole numbers"
     elif (median := np.median(intervals)) > _SLOWEST_INTERVAL_S:
         evidence = f"the median interval between a unit's spikes is {median:.4g}"
@@ -122,4 +131,4 @@ def _without_noise(recording: Recording) -> Recording:
     if "group" not in recording.units.columns or "noise" not in (group := recording.units.column("group")).tolist():
         return recording
     note = f"Left out the clusters that are labelled as noise: {listing(recording.units.ids[group == 'noise'])}."
-    return replace(recording.take(recording.units.matching("group!=noise")), notes=(note,))
+    return recording.take(recording.units.matching("group!=noise")).noting(note)

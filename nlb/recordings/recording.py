@@ -25,6 +25,8 @@ class Recording:
     """The (interval, 2) starts and stops of each unit's observation, or None if it was observed throughout."""
     tables: Mapping[str, Table] = field(default_factory=dict, repr=False)
     """The interval tables, by name."""
+    invalid: np.ndarray = field(default_factory=lambda: np.empty((0, 2)), repr=False)
+    """The (interval, 2) starts and stops of the times at which no unit counts as observed."""
     sample_rate: float | None = None
     converted: bool = False
     """Whether the source gave its times in samples or ms, so that converting them to seconds has rounded them."""
@@ -39,6 +41,9 @@ class Recording:
         """The units in these rows of the table."""
         spike_times, observed = [self.spike_times[row] for row in rows], [self.observed[row] for row in rows]
         return replace(self, units=self.units.take(rows), spike_times=spike_times, observed=observed)
+
+    def noting(self, note: str) -> "Recording":
+        return replace(self, notes=(*self.notes, note))
 
     def table(self, name: str) -> Table:
         if name not in self.tables:

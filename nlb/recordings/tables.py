@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ Conditions = str | Sequence[str]
 
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _CONDITION = re.compile(r"\s*(?P<column>.+?)\s*(?P<sign>!=|<=|>=|==|=|<|>)\s*(?P<value>.*?)\s*")
-_TRUTH = {"true": "1", "false": "0"}
+_TRUTH = {"true": 1.0, "false": 0.0}
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "-"}
 
 
@@ -27,9 +28,14 @@ def listing(values: Any, most: int = 8) -> str:
 
 
 def parse_number(text: str) -> float | None:
-    """The number in a cell of text: NaN if the cell says that there is none, and None if it holds anything else."""
-    if text.strip().lower() in _MISSING:
+    """The number in a cell of text: NaN if the cell says that there is none, and None if it holds anything else.
+
+    True is 1 and false is 0, however Excel, R or pandas spelled them.
+    """
+    if (word := text.strip().lower()) in _MISSING:
         return np.nan
+    if word in _TRUTH:
+        return _TRUTH[word]
     try:
         return None if "_" in text else float(text)  # Python would read a label such as 1_2 as twelve.
     except ValueError:
@@ -104,7 +110,7 @@ class Table:
         wanted = [part.strip() for part in value.split(",")]
         if values.dtype.kind == "U" and sign not in _COMPARISONS:
             return np.isin(values, [value, *wanted], invert=sign == "!=")  # A label may itself contain a comma.
-        numbers = [parse_number(_TRUTH.get(part.lower(), part)) for part in wanted]
+        numbers = [parse_number(part) for part in wanted]
         if None in numbers or (sign in _COMPARISONS and len(numbers) > 1):
             raise SnnError(f"{self.name}: column {column!r} is compared with a number, got {value!r}")
         # A float32 of 0.1 equals the typed 0.1 only after that is rounded in the same way.
@@ -141,4 +147,6 @@ def _as_column(values: Any) -> np.ndarray:
     array = np.asarray(values)
     if array.dtype.kind in "biufU" or array.ndim != 1:
         return array
+    if array.dtype == object and all(each is None or isinstance(each, Real | np.bool_) for each in array):
+        return array.astype(float)  # None becomes NaN.
     return np.array([each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in array], str)

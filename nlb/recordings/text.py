@@ -12,6 +12,9 @@ from snn.nlb.recordings.tables import Table, parse_number
 from snn.storage.files import PathLike
 from snn.storage.tables import read_csv_rows
 
+FIRST_UNNAMED = "column_1"
+"""What the first column is called if it has no name. That is where pandas and R write the labels of the rows."""
+
 _MOST_TITLE_ROWS = 20
 _WHOLE = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _PADDED = re.compile(r"0[0-9]+")

@@ -101,6 +101,33 @@ def test_each_unit_is_counted_only_in_bins_that_were_wholly_observed(tmp_path):
     assert len(whole) == 100 and not np.isnan(whole[:, 0]).any() and np.isnan(whole[:17, 1]).all()
 
 
+def test_no_unit_is_observed_in_a_bin_that_touches_the_invalid_times(tmp_path):
+    pynwb = pytest.importorskip("pynwb")
+    file = pynwb.NWBFile("a session", "id", datetime(2020, 1, 1, tzinfo=UTC))
+    for times in TIMES[:2]:
+        file.add_unit(spike_times=times)
+    for start in (2.0, 5.0, 8.0):
+        file.add_trial(start_time=start, stop_time=start + 1)
+    for start, stop in ((4.0, 7.0), (2.1, 2.25), (4.5, 4.6), (8.31, 8.32), (8.9, np.inf)):
+        file.add_invalid_time_interval(start_time=start, stop_time=stop)
+    with pynwb.NWBHDF5IO(tmp_path / "a.nwb", "w") as io:
+        io.write(file)
+    recording = read_recording(tmp_path / "a.nwb")
+    with pytest.warns(UserWarning):
+        spikes, whole = bin_spikes(recording, "trials", bin_ms=100), bin_spikes(recording, bin_ms=100)
+    expected = histograms(TIMES[:2], [2, 8], np.arange(0, 1001, 100)).astype(float)
+    expected[0, 1:3] = expected[1, [3, 9]] = np.nan
+    assert_array_equal(spikes.counts, expected)
+    assert "invalid_times: 4 to 7 s" in spikes.notes[0] and spikes.notes[1].endswith("id 1.")
+    assert np.flatnonzero(np.isnan(whole.counts[0, :90, 0])).tolist() == [21, 22, *range(40, 70), 83, 89]
+    assert list(recording.tables) == ["trials"]
+
+
+def test_units_that_share_an_id_are_numbered_by_row(tmp_path):
+    recording = read_recording(write_nwb(tmp_path / "a.nwb", TIMES, id=[1, 2, 1, 2, 3, 1]), units="id=1")
+    assert recording.units.ids.tolist() == [0, 2, 5] and "row numbers" in recording.notes[0]
+
+
 def test_bins_beyond_the_recording_are_not_taken_for_silence():
     with pytest.warns(UserWarning, match=r"outside the recording.*trial 0, 2"):
         spikes = bin_spikes(RECORDING, {"start_time": [0.2, 30, 59.5]}, window=(-500, 2000), bin_ms=100)
@@ -129,6 +156,55 @@ def test_a_phy_folder_is_read_with_its_labels_and_its_params_are_never_run(tmp_p
     (folder / "spike_clusters.npy").rename(folder / "spike_templates.npy")
     assert_array_equal(read_recording(folder, sample_rate=50_000).spike_times[0], samples[2] / 50_000)
     assert not (tmp_path / "ran").exists()
+
+
+def test_backups_and_the_summary_of_an_earlier_sorting_label_no_cluster(tmp_path):
+    samples = {0: np.arange(5), 1: np.arange(7)}
+    kilosort = "cluster_id\tKSLabel\n0\tgood\n1\tmua\n"  # Kilosort writes this as cluster_group.tsv too.
+    info = "cluster_id\tgroup\tn_spikes\n0\tnoise\t{}\n1\tgood\t7\n"
+    folder = write_phy(tmp_path / "a", samples, group=kilosort, KSLabel=kilosort, info=info.format(6), notes="a\tb\n")
+    recording = read_recording(folder)
+    assert recording.units.ids.tolist() == [0, 1] and "out of date" in recording.notes[0]
+    (folder / "cluster_info.tsv").write_text(info.format(5))
+    assert read_recording(folder).units.ids.tolist() == [1]
+    (folder / "cluster_group_old.tsv").write_text("cluster_id\tgroup\n0\tnoise\n1\tgood\n")
+    (folder / "cluster_group.tsv").write_text("cluster_id\tgroup\n0\tgood\n1\tnoise\n")
+    assert read_recording(folder).units.ids.tolist() == [0]
+
+
+def test_a_phy_folder_in_seconds_is_not_read_as_samples(tmp_path):
+    folder = write_phy(tmp_path / "a", {4: TIMES[0]})
+    np.save(folder / "spike_times.npy", TIMES[0])
+    with pytest.raises(SnnError, match="not whole numbers"):
+        read_recording(folder)
+    assert_array_equal(read_recording(folder, time_unit="s").spike_times[0], TIMES[0])
+
+
+def test_spikes_from_pandas_keep_their_ids():
+    pandas = pytest.importorskip("pandas")
+    columns = {"time": np.concatenate(TIMES[:2]), "unit": np.repeat([8, 3], [len(TIMES[0]), len(TIMES[1])])}
+    frame = pandas.DataFrame(columns)
+    for source in (columns, frame, frame.groupby("unit")["time"].apply(np.array)):
+        recording = read_recording(source)
+        assert recording.units.ids.tolist() == [3, 8]
+        assert_array_equal(recording.spike_times[1], TIMES[0])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "npz"])
+def test_spikes_of_different_channels_or_trials_are_never_merged(tmp_path, suffix):
+    def read(**columns):
+        np.savetxt(tmp_path / "a.csv", np.transpose([*columns.values()]), delimiter=",", header=",".join(columns))
+        np.savez(tmp_path / "a.npz", **columns)
+        return read_recording(tmp_path / f"a.{suffix}")
+
+    times, units = TIMES[0], np.arange(len(TIMES[0])) % 2
+    with pytest.raises(SnnError, match="unit 0 has more than one 'Channel'"):
+        read(Channel=np.arange(len(times)) % 3, Unit=units, Timestamp=times)
+    with pytest.raises(SnnError, match="start again in each 'trial'"):
+        read(trial=times // 10, unit=units, time=times % 10)
+    between_trials = times % 10 > 8
+    recording = read(trial=np.where(between_trials, -1, times // 10), channel=units + 5, unit=units, time=times)
+    assert recording.units.column("channel").tolist() == [5, 6]
 
 
 def test_plain_spike_times_are_read_from_csv_npz_and_memory(tmp_path):
@@ -179,6 +255,19 @@ def test_a_doubtful_csv_is_refused(tmp_path, text, message):
         bin_spikes(RECORDING, tmp_path / "t.csv", window=(0, 100))
 
 
+@pytest.mark.parametrize(("yes", "no"), [("True", "False"), ("TRUE", "FALSE")])
+def test_a_csv_keeps_its_row_labels_and_its_truth_values(tmp_path, yes, no):
+    (tmp_path / "t.csv").write_text(f",start_time,ok\n4,2.5,{yes}\n6,5,{no}\n9,8,{yes}\n")
+    for where in ("ok=1", "ok!=0", "ok=true", "ok!=false"):
+        assert bin_spikes(RECORDING, tmp_path / "t.csv", window=(0, 500), where=where).trials.ids.tolist() == [4, 9]
+
+
+def test_an_event_that_was_left_at_zero_is_missing():
+    trials = {"start_time": [0.5, 10, 20, 30], "go": [0, 10.5, 0, -1]}
+    with pytest.warns(UserWarning, match="'go' is 0 or less.*id 2, 3"):
+        assert bin_spikes(RECORDING, trials, align="go", window=(100, 2000)).trials.ids.tolist() == [0, 1]
+
+
 def test_trials_are_selected_from_a_data_frame_that_keeps_its_index():
     pandas = pytest.importorskip("pandas")
     columns = {"start_time": [5, 9, 1], "ok": [True, False, True], "contrast": np.float32([0.1, 0.1, 0.2])}
@@ -197,6 +286,7 @@ def test_trials_are_selected_from_a_data_frame_that_keeps_its_index():
         ({"trials": {"start_time": [1, 70, -9]}, "window": (0, 100)}, r"2 of 3 trials are outside .*\(id 1, 2\)"),
         ({"trials": {"start_time": [1], "stop_time": [np.inf]}}, "outside the recording"),
         ({"trials": {"start_time": [np.nan]}, "window": (0, 100)}, "no trial is left"),
+        ({"trials": TRIALS | {"go": STARTS / 50}, "align": "go"}, "'go' seem to count from the start of each trial"),
         ({"window": (-0.5, 1.5)}, "shorter than one bin of 20 ms"),
         ({"window": (0, 0.001), "bin_ms": 0.001}, "no spikes in the window"),
         ({"window": (100, 0)}, "the earlier first"),
