@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from snn.nlb.recordings.binning import BinnedSpikes
+
 _SEGMENT_MS, _FEWEST_BINS = 4000, 20
 _LONGEST_TRIAL_MS, _LONGEST_TRIAL_BINS = 20_000, 1000
 _BINS_AT_ONCE = 20_000
@@ -46,6 +48,12 @@ class Segments:
             part = self.counts[trial, first : first + self.bins]
             segment[: len(part)] = part
         return segments
+
+    def spans(self, spikes: BinnedSpikes) -> np.ndarray:
+        """The (segment, 2) start and stop of each segment on the recording's clock, in seconds."""
+        trials, firsts = np.transpose(self.starts)
+        bins = np.stack([firsts, np.minimum(firsts + self.bins, spikes.lengths[trials])], 1)
+        return spikes.event_times_s[trials, None] + (spikes.times_ms[0] + (bins - 0.5) * spikes.bin_ms) / 1000
 
     def rates(self, predict: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Predict a few segments at a time, and join them. Bins in which no unit was observed are NaN.

@@ -257,7 +257,7 @@ def _count(
     edges = events[:, None] + (from_ms + np.arange(bins + 1) * bin_ms) / 1000
     in_trial, ends = np.arange(bins) < lengths[:, None], (np.arange(trials), lengths.astype(int))
     counts = np.empty((trials, int(bins), units), np.float32)
-    valid = in_trial & ~_touched(edges, recording.invalid)
+    valid = in_trial & ~overlaps(edges[:, :-1], edges[:, 1:], recording.invalid)
     throughout = valid & _covered(edges, np.array([span]))
     for unit, (times, intervals) in enumerate(zip(recording.spike_times, recording.observed, strict=True)):
         observed = throughout if intervals is None else valid & _covered(edges, intervals)
@@ -270,10 +270,11 @@ def _count(
     return counts
 
 
-def _touched(edges: np.ndarray, intervals: np.ndarray) -> np.ndarray:
-    """Which bins share some time with an interval: those by whose end more have started than had stopped before."""
-    started = np.searchsorted(np.sort(intervals[:, 0]), edges[:, 1:] - _ROUNDING_S)
-    return started > np.searchsorted(np.sort(intervals[:, 1]), edges[:, :-1] + _ROUNDING_S)
+def overlaps(start: np.ndarray, stop: np.ndarray, intervals: np.ndarray) -> np.ndarray:
+    """Whether the time from each start to its stop overlaps any of the (interval, 2) times, all in seconds."""
+    started = np.searchsorted(np.sort(intervals[:, 0]), stop - _ROUNDING_S)
+    already_over = np.searchsorted(np.sort(intervals[:, 1]), start + _ROUNDING_S)
+    return started > already_over
 
 
 def _covered(edges: np.ndarray, intervals: np.ndarray) -> np.ndarray:
