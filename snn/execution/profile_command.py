@@ -9,7 +9,7 @@ from typing import Any
 import snn
 from snn.errors import SnnError
 from snn.execution import flags
-from snn.execution.command import add_input_flags, input_fields
+from snn.execution.input_flags import add_input_flags, input_fields
 
 
 def _parser() -> argparse.ArgumentParser:
