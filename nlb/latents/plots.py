@@ -22,6 +22,7 @@ _MOST_TRIALS = 60  # More lines or rows than this hide each other.
 _SHOWN_MS, _SHOWN_BINS = 30_000, 1500  # Of a long recording; whichever is longer.
 _MOST_GROUPS = 10
 _EXAMPLE_UNITS = 6
+_END_LETTERS = 15
 
 
 def plot_trajectories(
@@ -148,7 +149,9 @@ def _shown_bins(result: Latents) -> slice:
 
 
 def _text(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, np.floating) else str(value)
+    """A value of a column. A long text, such as a stimulus's path, keeps both its ends."""
+    text = f"{value:.7g}" if isinstance(value, np.floating) else str(value)
+    return text if len(text) <= 2 * _END_LETTERS else f"{text[:_END_LETTERS]}…{text[-_END_LETTERS:]}"
 
 
 def _label(value: Any) -> str:

@@ -43,7 +43,7 @@ def write_nwb(
     edges = _seconds(run, np.arange(run.batch + 1) * run.duration_steps)
     for start, stop in pairwise(edges):
         file.add_trial(start_time=start, stop_time=stop)
-    file.units = _units_table(pynwb, populations, run.dt_ms)
+    file.units = _units_table(pynwb, populations, run.dt_ms, edges[[0, -1]])
     with output_file(path, overwrite=overwrite), atomic_write(path) as draft, pynwb.NWBHDF5IO(draft, "w") as io:
         io.write(file)
     return Path(path)
@@ -65,7 +65,7 @@ def _seconds(spikes: SpikeTimes, steps: np.ndarray) -> np.ndarray:
     return (spikes.first_step + steps) * spikes.dt_ms / 1000
 
 
-def _units_table(pynwb: Any, populations: Mapping[str, SpikeTimes], dt_ms: float) -> Any:
+def _units_table(pynwb: Any, populations: Mapping[str, SpikeTimes], dt_ms: float, span: np.ndarray) -> Any:
     """The table is made from whole columns, because adding a large circuit's cells one by one is slow."""
     seconds, rows, cells = [], [], []
     names: list[str] = []
@@ -77,9 +77,13 @@ def _units_table(pynwb: Any, populations: Mapping[str, SpikeTimes], dt_ms: float
     times, ends = grouped(np.concatenate(seconds), np.concatenate(rows), len(names))
     column = pynwb.core.VectorData
     spike_column = column(name="spike_times", description="The start of each spike's step, in seconds", data=times)
+    # These tell a reader that a silent stretch at either end of the run was observed.
+    observed = column(name="obs_intervals", description="The whole run", data=np.tile(span, (len(names), 1)))
     columns = [
         spike_column,
         pynwb.core.VectorIndex(name="spike_times_index", data=ends.astype(np.uint64), target=spike_column),
+        observed,
+        pynwb.core.VectorIndex(name="obs_intervals_index", data=np.arange(1, len(names) + 1), target=observed),
         column(name="population", description="The cell's population", data=np.array(names, dtype=object)),
         column(name="cell", description="The cell's number in its population", data=np.concatenate(cells)),
     ]

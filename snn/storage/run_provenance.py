@@ -23,7 +23,7 @@ from snn.storage.files import PathLike, file_digest
 PROVENANCE_FILE = "provenance.json"
 
 _LIBRARIES = ("torch", "numpy", "numba", "triton", "lightning")
-_SECRET_NAME = re.compile(r"(api|access|private|auth)[-_.]?key|token|secret|passw|credential", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(api|access|private|auth)[-_.]?key|token|secret|passw|credential|authoriz", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S*=\S*")
 _HIDDEN = "HIDDEN"
 

@@ -203,3 +203,13 @@ def test_pictures_show_the_trials_by_their_column(result):
         nlb.plot_trajectories(many, column, ax=third)
     assert [ax.get_ylabel() for ax in figure.axes[-2:]] == list(columns)
     figure.savefig(BytesIO(), dpi=20)
+
+
+@pytest.mark.parametrize("values", [[10001.0, 10002.0], ["stimuli/" * 40 + "a.png", "stimuli/" * 40 + "b.png"]])
+def test_a_legend_tells_values_apart_in_few_letters(result, values):
+    trials = replace(result.spikes.trials, columns={"shown": np.tile(values, 12)})
+    ax = nlb.plot_trajectories(
+        replace(result, spikes=replace(result.spikes, trials=trials)), "shown", ax=Figure().gca()
+    )
+    first, second = (text.get_text() for text in ax.get_legend().get_texts())
+    assert first != second and len(first) < 50

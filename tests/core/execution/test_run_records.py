@@ -113,6 +113,7 @@ def test_a_simulation_records_its_provenance_and_inspect_shows_it(capsys, monkey
         ["--trainer.logger.init_args.api_key", "hunter2"],
         ["--trainer.logger.init_args.password=hunter2"],
         ["--trainer.logger", '{"init_args": {"api_key": "hunter2"}}'],
+        ["--trainer.logger.headers", '{"Authorization": "Bearer hunter2"}'],
         ["--trainer.logger.tracking_uri=https://me:hunter2@example.org/runs"],
         ["https://example.org/runs?signature=hunter2"],
     ],

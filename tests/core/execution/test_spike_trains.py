@@ -112,6 +112,7 @@ def test_an_nwb_file_is_valid_and_reads_back_trial_by_trial(tmp_path):
         assert list(units["population"][:]) == 6 * ["e"] + 2 * ["ï"] and list(units["cell"][:]) == [*range(6), 0, 1]
         for row, cell in enumerate([*range(6), 1, 2]):
             times = units["spike_times"][row]
+            assert units["obs_intervals"][row].tolist() == [[trials["start_time"][0], trials["stop_time"][-1]]]
             assert (np.diff(times) >= 0).all()
             for sample, (start, stop) in enumerate(zip(trials["start_time"][:], trials["stop_time"][:], strict=True)):
                 expected = np.repeat(np.arange(53), COUNTS[:, sample, cell]) * 1e-4
