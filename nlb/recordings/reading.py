@@ -101,7 +101,8 @@ def _span(spike_times: list[np.ndarray], observed: list[np.ndarray | None]) -> t
     """Most files do not say when the recording ran. It then reaches a little beyond its first and last spikes."""
     first, last = min(t[0] for t in spike_times if len(t)), max(t[-1] for t in spike_times if len(t))
     margin = _SILENT_INTERVALS * (last - first) / sum(map(len, spike_times))
-    guess = np.array([first - margin if first < 0 else max(0.0, first - margin), last + margin])
+    # A recording whose spikes start near 0 s started then, although Kilosort 4 may put a few of them just before it.
+    guess = np.array([min(first, 0.0) if abs(first) <= margin else first - margin, last + margin])
     limits = np.concatenate([guess if each is None else each.ravel() for each in observed])
     limits = np.where(np.isinf(limits), np.where(limits < 0, *guess), limits)
     return float(limits.min()), float(limits.max())

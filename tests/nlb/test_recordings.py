@@ -90,6 +90,10 @@ def test_a_continuous_recording_counts_every_spike_from_where_it_starts():
     assert spikes.counts.sum() == sum(map(len, TIMES))
 
 
+def test_a_spike_just_before_zero_adds_no_silence_before_the_recording():
+    assert read_recording([np.append(-0.0003, TIMES[0])]).span[0] == -0.0003
+
+
 def test_each_unit_is_counted_only_in_bins_that_were_wholly_observed(tmp_path):
     observed = [np.array([[10, 30], [0, 10]]), np.array([[2.05, 2.25], [5, 30]])]
     recording = read_recording(write_nwb(tmp_path / "a.nwb", TIMES[:2], {"trials": TRIALS}, observed))
