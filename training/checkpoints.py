@@ -17,6 +17,7 @@ from snn.errors import SnnError
 from snn.graph import Bundle
 from snn.graph.codec import encode, first_difference
 from snn.model import Model
+from snn.model.parameters import attribute
 from snn.model.saving import network_entry
 from snn.storage import CHECKPOINT_FORMAT, atomic_write, check_format, read_checkpoint
 from snn.storage.files import PathLike
@@ -35,9 +36,15 @@ class HeldCheckpoint:
 
     def detach(self) -> None:
         """Make the content a copy, which training cannot change."""
-        for name in self.content.keys() - {"snnfuse"}:  # Our entry is a copy already.
+        entry = self.content.get("snnfuse", {})  # Our entry is a copy already, and the `state_dict` shares its weights.
+        copies = set(entry.get("weights", {}).values())
+
+        def copied(x: Tensor) -> Tensor:
+            return x if x in copies else x.detach().to("cpu", copy=True)
+
+        for name in self.content.keys() - {"snnfuse"}:
             live = self.content[name]
-            self.content[name] = apply_to_collection(live, Tensor, lambda x: x.detach().to("cpu", copy=True))
+            self.content[name] = apply_to_collection(live, Tensor, copied)
             if isinstance(live, OrderedDict):  # A `state_dict` keeps its modules' metadata in an attribute.
                 vars(self.content[name]).update(vars(live))
 
@@ -61,6 +68,15 @@ def checkpoint_entry(
     if broken := [name for name, weight in weights.items() if not math.isfinite(weight.abs().max())]:
         raise NonFiniteError(f"{', '.join(broken)} is not finite; no checkpoint was written")
     return network_entry(model.bundle, weights, protocol, averaged=averaged is not None)
+
+
+def share_weights(checkpoint: dict[str, Any], path: str) -> None:
+    """Where the `state_dict` of the `Model` at `path` repeats a weight of our entry, let the file hold it only once."""
+    state = checkpoint["state_dict"]
+    for name, weight in checkpoint["snnfuse"]["weights"].items():
+        stored = state.get(key := f"{path}.{attribute(name)}")
+        if stored is not None and stored.is_cpu and stored.dtype == weight.dtype and torch.equal(stored, weight):
+            state[key] = weight
 
 
 class SafeCheckpointIO(CheckpointIO):

@@ -21,7 +21,7 @@ from snn.storage import protocol_facts, provenance, read_checkpoint
 from snn.training.annealing import annealed, unsmoothed
 from snn.training.averaging import averaged_weights
 from snn.training.batches import Share
-from snn.training.checkpoints import accept_checkpoint, checkpoint_entry
+from snn.training.checkpoints import accept_checkpoint, checkpoint_entry, share_weights
 from snn.training.data import STAGE_SPLITS, SnapshotData
 from snn.training.loader_place import LoaderPlace
 from snn.training.loaders import LoaderReader
@@ -246,6 +246,7 @@ class SpikingModule(UpdatingModule):
         checkpoint["snnfuse"] = checkpoint_entry(
             self.model, self._protocol, averaged_weights(self, "model", checkpoint)
         )
+        share_weights(checkpoint, "model")
         if (means := self._means("train_")).update_called:
             checkpoint["epoch_sums"] = self.trainer.strategy.reduce(means.sums.clone(), reduce_op="sum")
         if self._place is not None:

@@ -131,7 +131,9 @@ def test_loading_and_saving_in_threads_change_nothing(tmp_path, monkeypatch):
     assert [checkpoint["global_step"] for checkpoint in saved] == [3, 6, 9]
     for checkpoint in saved:  # Training went on while it was written.
         assert "model" in checkpoint["state_dict"]._metadata  # It marks masks, and PyTorch's observers need it to load.
-        assert torch.equal(checkpoint["state_dict"]["model.x_h:weight"], checkpoint["snnfuse"]["weights"]["x_h.weight"])
+        weight = checkpoint["snnfuse"]["weights"]["x_h.weight"]
+        assert torch.equal(checkpoint["state_dict"]["model.x_h:weight"], weight)
+        assert checkpoint["state_dict"]["model.x_h:weight"].data_ptr() == weight.data_ptr()  # It is stored once.
         assert checkpoint["optimizer_states"][0]["state"][0]["step"] == checkpoint["global_step"]
 
 
