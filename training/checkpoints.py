@@ -92,7 +92,12 @@ class SafeCheckpointIO(CheckpointIO):
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
-        return read_checkpoint(path)
+        if (checkpoint := read_checkpoint(path)).keys() == {"snnfuse"}:
+            raise SnnError(
+                f"{path} is a saved model, which holds no run to resume and cannot be a ckpt_path; start from it with "
+                "initial_weights (--load-weights), or with SpikingModule.load_from_checkpoint"
+            )
+        return checkpoint
 
     def remove_checkpoint(self, path: PathLike) -> None:
         Path(path).unlink(missing_ok=True)

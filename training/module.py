@@ -16,6 +16,7 @@ from snn.graph import Bundle, load_bundle
 from snn.graph.recipe import TrainSpec
 from snn.graph.recipe_checks import trained_parameters
 from snn.model import Model, Run
+from snn.model.buffers import buffers_kept
 from snn.settings import flag
 from snn.storage import protocol_facts, provenance, read_checkpoint
 from snn.training.annealing import annealed, unsmoothed
@@ -137,7 +138,8 @@ class SpikingModule(UpdatingModule):
         self.on_fit_start()
 
     def on_train_start(self) -> None:
-        updated = {key: x for name in self._trained for key, x in self.model.stored_parameters(name).items()}
+        with buffers_kept(self.model):
+            updated = {key: x for name in self._trained for key, x in self.model.stored_parameters(name).items()}
         self._start_updates(updated, self.recipe.gradient_clip, self._means("train_").add)
         if "epoch_sums" in self._resumed:
             self._means("train_").restore(self._resumed["epoch_sums"], self.trainer.is_global_zero)
@@ -231,7 +233,8 @@ class SpikingModule(UpdatingModule):
 
     def configure_optimizers(self) -> Any:
         # With float16 loss scaling, a fused optimiser would show its gradients to the clipping still scaled.
-        configured = self.optimization.configure(self.trainer, self.model, self.recipe, fused=not self._scaled)
+        with buffers_kept(self.model):
+            configured = self.optimization.configure(self.trainer, self.model, self.recipe, fused=not self._scaled)
         if self._resumed:
             self.optimization.check_resumable(self._resumed["optimization"])
         return configured
@@ -243,9 +246,9 @@ class SpikingModule(UpdatingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._check_updates()
-        checkpoint["snnfuse"] = checkpoint_entry(
-            self.model, self._protocol, averaged_weights(self, "model", checkpoint)
-        )
+        with buffers_kept(self.model):  # Otherwise a run with a quantiser would depend on how often it is saved.
+            averaged = averaged_weights(self, "model", checkpoint)
+            checkpoint["snnfuse"] = checkpoint_entry(self.model, self._protocol, averaged)
         share_weights(checkpoint, "model")
         if (means := self._means("train_")).update_called:
             checkpoint["epoch_sums"] = self.trainer.strategy.reduce(means.sums.clone(), reduce_op="sum")

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from snn.kernels.capture import conditions
 from snn.kernels.capture.capture import Capture
@@ -31,7 +32,7 @@ def obstacle(model: Model, steps: int, batch: int) -> str | None:
     size = max(plan.size(steps, batch) for plan in plans)
     if model.backend == "reference" or model._planner.has_custom_steps:
         return "the network runs on the reference backend, or has neurons or synapses of your own"
-    if not all(isinstance(model.parameter(name), nn.Parameter) for name in graph.parameters):
+    if is_parametrized(model) or not all(isinstance(model.parameter(name), nn.Parameter) for name in graph.parameters):
         return "a weight is pruned or parametrised"
     if type(model) is not Model:
         return "the model is of a class of your own"

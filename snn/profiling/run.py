@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from snn.errors import SnnError
 from snn.model import Model
+from snn.model.buffers import buffers_kept
 from snn.profiling.batches import batches, steps_and_batch
 from snn.profiling.graphs import GraphCounter
 from snn.profiling.operations import Counts
@@ -87,9 +88,8 @@ def _cost(value: Any, name: str) -> float:
 def _evaluating(model: nn.Module, seed: int) -> Iterator[None]:
     """Evaluation mode, without gradients. Buffers are put back, since a quantiser's observers learn even then."""
     modes = [(part, part.training) for part in model.modules()]
-    saved = [(buffer, buffer.clone()) for buffer in model.buffers()]
     devices = {x.device for x in (*model.parameters(), *model.buffers()) if x.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(list(devices)):
+    with torch.no_grad(), torch.random.fork_rng(list(devices)), buffers_kept(model):
         torch.default_generator.manual_seed(derive_seed(seed, "profile"))
         try:
             model.eval()
@@ -97,9 +97,6 @@ def _evaluating(model: nn.Module, seed: int) -> Iterator[None]:
         finally:
             for part, training in modes:
                 part.training = training
-            for buffer, old in saved:
-                if not torch.equal(buffer, old):  # a needless write would spoil a backward pass that is still to come
-                    buffer.resize_as_(old).copy_(old)
 
 
 def _for_one_sample(counts: Counts, samples: int, accumulate_pj: float, multiply_pj: float) -> ProjectionProfile:

@@ -6,7 +6,9 @@ import lightning.pytorch as lightning
 import numpy as np
 import pytest
 import torch
+from torch.ao import quantization
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -169,3 +171,23 @@ def test_a_loader_without_a_length_trains_unless_a_schedule_needs_one(tmp_path):
     scheduled = module_of(tiny_bundle(schedule=CosineSchedule(epochs=2)), batch_first=True)
     with pytest.raises(SnnError, match="limit_train_batches"):
         fit(tmp_path / "scheduled", scheduled, DataLoader(Stream(), 4))
+
+
+def test_a_run_with_a_quantiser_that_learns_resumes_exactly(tmp_path):
+    def trained(folder, **options):
+        module = module_of(batch_first=True)
+        quantiser = quantization.FakeQuantize(quantization.MovingAverageMinMaxObserver, averaging_constant=0.2)
+        parametrize.register_parametrization(module.model, "x_h:weight", quantiser)
+        fit(tmp_path / folder, module, DataLoader(TensorDataset(SPIKES, LABELS), 2), **options)
+        return module.state_dict()
+
+    trained("stopped", max_steps=3)
+    assert_identical(trained("stopped", ckpt_path="last"), trained("whole"))
+
+
+def test_a_saved_model_is_no_run_to_resume(tmp_path):
+    module, loader = module_of(batch_first=True), DataLoader(TensorDataset(SPIKES, LABELS), 5)
+    path = module.model.save(tmp_path / "model.ckpt")
+    with pytest.raises(SnnError, match="is a saved model"):
+        fit(tmp_path / "run", module, loader, ckpt_path=path)
+    assert_identical(SpikingModule.load_from_checkpoint(path).model.weights(), module.model.weights())
