@@ -1,8 +1,20 @@
 """Step functions in, fused scans out. This package knows tensors, not graphs."""
 
 from snn.kernels.backends import BACKENDS, choose_backend
-from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.links import (
+    Conv2d,
+    Dense,
+    Identity,
+    Interpolated,
+    LinkKind,
+    Masked,
+    Plastic,
+    Poisson,
+    Pool2d,
+    Scatter,
+    Select,
+    Sparse,
+)
 from snn.kernels.program import Group, KernelError, Link, Program, Result, Step, Stream
 from snn.kernels.scan import scan
 
@@ -22,6 +34,8 @@ __all__ = [
     "Pool2d",
     "Program",
     "Result",
+    "Scatter",
+    "Select",
     "Sparse",
     "Step",
     "Stream",

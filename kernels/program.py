@@ -12,8 +12,7 @@ from torch import Tensor
 
 from snn.kernels.cycles import components, find_cycle
 from snn.kernels.fused.padding import padded
-from snn.kernels.links import Dense, LinkKind
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.links import Dense, LinkKind, Plastic
 
 Name = Hashable
 """What a program calls an input, group, link, signal, state or constant. Names are compared, and never parsed."""
@@ -132,7 +131,23 @@ class Program:
     @cached_property
     def plastic(self) -> dict[Name, Plastic]:
         """The kinds of the links whose weights change during a run."""
-        return {name: link.kind for name, link in self.links.items() if isinstance(link.kind, Plastic)}
+        kinds = {name: link.kind for name, link in self.links.items() if isinstance(link.kind, Plastic)}
+        for name, kind in kinds.items():
+            self._check_rule_signals(name, kind)
+        return kinds
+
+    def _check_rule_signals(self, name: Name, kind: Plastic) -> None:
+        """Compiled code indexes these by the link's sources and cells, so another group's could be too short."""
+        link = self.links[name]
+        of_source = next((group.signals for group in self.groups.values() if link.source in group.signals), ())
+        sides = (
+            ("source", kind.source_signals, of_source),
+            ("target", (kind.fired, *kind.target_signals), self.groups[link.target].signals),
+        )
+        for side, read, emitted in sides:
+            for signal in read:
+                if signal not in emitted:
+                    raise KernelError(f"the plastic link {name!r} reads {signal!r}, which its {side} does not emit")
 
     @cached_property
     def widths(self) -> dict[Name, int]:

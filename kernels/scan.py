@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -86,8 +87,8 @@ def scan(
     arguments |= {(Role.HISTORY, s): x for s, x in (history or {}).items() if program.lags.get(s)}
     _check(program, arguments, steps, batch, like)
 
-    if sample_after and not 0 < sample_after[0] <= sample_after[-1] <= steps:
-        raise KernelError(f"weights can be sampled after 1 to {steps} steps; got {sample_after}")
+    if any(earlier >= later for earlier, later in pairwise((0, *sample_after, steps + 1))):
+        raise KernelError(f"sample_after must ascend from 1 to at most {steps} steps; got {sample_after}")
 
     def run() -> Result:
         if backend != "reference":

@@ -30,7 +30,7 @@ from snn.kernels.fused.passes import (
     WeightGradient,
     WeightUpdate,
 )
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.links import Plastic
 
 _TILE = 36  # samples: enough to reuse each weight in a GEMM, few enough that their state stays in the L2 cache
 # A block has steps x samples rows. Fewer revisit the weights more often; more push the drives out of the cache.
@@ -253,8 +253,12 @@ class Assembly:
         cells = widths[Buffer(Holds.CARRY, update.link.target)]
         self._products.append((routine, sources, cells))
         record = Operation(
-            Work.WEIGHT_UPDATE, 0, compiled(routine.function, 1).address, sources, cells, False
-        )._replace(
+            Work.WEIGHT_UPDATE,
+            first_view=0,
+            function=compiled(routine.function, 1).address,
+            sources=sources,
+            cells=cells,
+            add=False,
             rule=compile_update(update_source(Update(update.name, (), rule, (), ()), {})).address,
             on_source=update.on_source,
             own_signals=len(update.own),

@@ -34,8 +34,9 @@ def update_source(update: Update, cell_bits: Mapping[Buffer, int]) -> str:
     ]
     for i, (node, view) in enumerate(zip(rule.emits, update.emits, strict=True), len(reads)):
         lines.append(_STORES[cell_bits.get(view.buffer, 32)].format(i, names[node]))
-    # The tape is in main memory, so each row asks for one that comes a little later. A tile's steps follow each other
-    # there without a gap, and the backward pass visits them last first.
+    # The tape is in main memory, so each sample prefetches the row that will be visited a few samples later. A tile's
+    # steps follow each other there without a gap. Past the tile's last sample, that row is therefore in the next step
+    # for a forward pass, and in the step before for a backward pass.
     taped = [(i, "earlier") for i, view in enumerate(update.feeds, len(rule.carry)) if _is_tape(view)]
     taped += [(i, "later") for i, view in enumerate(update.emits, len(reads)) if _is_tape(view)]
     lines += [f"simd.prefetch(q{i} + j)" for i, _ in taped]

@@ -1,7 +1,7 @@
 """Adds gates to a backward pass, so that a transpose can skip the cells whose gradient no update will use.
 
 Before a stage runs a block of steps, a small update reads its tape and writes a byte for each cell and step: 1 if the
-gate (`tracing/gates.py`) is open. A gated transpose gets those bytes as the view that it is `at`.
+gate (`tracing/gates.py`) is open. A gated transpose gets those bytes as its `Product.at`.
 """
 
 from collections.abc import Container
@@ -30,7 +30,7 @@ def with_gates(work: Pass, links: Container[Name]) -> Pass:
         return product._replace(at=View(gate))
 
     def opener(update: Update) -> Update:
-        """What writes those gates of an update that a transpose reads."""
+        """A small update that reads the tape of `update`, and writes those of its gates that a transpose reads."""
         found = {Buffer(GateHolds.GATE, d_signal.name): gate for d_signal, gate in update.gates.items()}
         emits = {View(buffer): gate.as_float() for buffer, gate in found.items() if buffer in widths}
         rule, signals = update.rule, len(update.rule.gates)

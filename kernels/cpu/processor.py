@@ -16,4 +16,4 @@ HAS_AVX512 = "+avx512f" in _features()
 HAS_BYTE_COMPRESS = "+avx512vbmi2" in _features()
 """One instruction packs the chosen bytes of a vector together."""
 HAS_BFLOAT16 = "+avx512bf16" in _features()
-"""One instruction multiplies pairs of bfloat16 values and adds them to floats, at twice the rate of float32."""
+"""One instruction multiplies pairs of bfloat16 values and adds them to floats: twice the products of float32."""

@@ -11,7 +11,7 @@ import numpy as np
 
 BITS, BOOLEANS, BYTES, FLOATS = -1, 0, 1, 4
 """What the elements of a buffer are. Bytes hold counts. A boolean is true for any byte but 0. Only the routines of
-sparse and plastic links ever get bits."""
+sparse, plastic and select links ever get bits."""
 PACKED = -1
 """As a time stride: each tile of samples has its own stretch of memory, in which its steps follow without a gap."""
 
@@ -35,7 +35,7 @@ class Work(IntEnum):
     WEIGHT_GRADIENT = 2
     """The views are the drive's gradient, the source, the sums so far and the structure."""
     TRANSPOSE_AT = 3
-    """The views are those of a product, then the signal that a link which is not linear read in the forward pass."""
+    """The views are those of a product, then the forward source of a link that is not linear, or a gate."""
     WEIGHT_UPDATE = 4
     """The views are the spikes, a plastic link's weights, its structure, and its rule's signals and table rows."""
 
@@ -81,7 +81,9 @@ class Operation(NamedTuple):
     """The update that was generated for the rule."""
     on_source: bool = False
     own_signals: int = 0
+    """How many signals the rule reads of the cell that fired."""
     other_signals: int = 0
+    """How many it reads of the cell at a connection's other end."""
     constants: int = 0
 
 

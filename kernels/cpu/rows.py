@@ -3,6 +3,7 @@
 from typing import Any
 
 import numba
+import numpy as np
 from numba import uint64
 
 from snn.kernels.cpu import simd
@@ -21,6 +22,14 @@ def read_element(row: int, k: int, element: int) -> Any:
         return simd.read_float(row + 4 * k)
     byte = simd.read_byte(row + k)
     return numba.float32(min(byte, 1) if element == BOOLEANS else byte)  # some libraries store true as 255
+
+
+@inlined
+def read_index(array: int, size: int, k: int) -> np.int64:
+    """Element `k` of an array of integers of `size` bytes."""
+    if size == 1:
+        return np.int64(simd.read_byte(array + k))
+    return np.int64(simd.read_short(array + 2 * k)) if size == 2 else np.int64(simd.read_int(array + 4 * k))
 
 
 @inlined
@@ -136,6 +145,21 @@ def list_spikes(index: Any, row: int, sources: int, element: int) -> int:
     while count and index[count - uint64(1)] >= sources:  # a row's padding can hold anything
         count -= uint64(1)
     return int(numba.int64(count))
+
+
+@inlined
+def list_row(lists: Any, row: int, sources: int, element: int) -> int:
+    """Lists the events in one row of any element, and returns their number. `event_value` gives their values."""
+    if element <= BOOLEANS:
+        return list_spikes(lists.index, row, sources, element)
+    lists.spare[0] = row
+    find_events(lists, lists.spare, np.int64(1), sources, element, sources)
+    return lists.ends[0]
+
+
+@inlined
+def event_value(lists: Any, event: int, element: int) -> Any:
+    return np.float32(1) if element <= BOOLEANS else lists.value[event]
 
 
 @internal

@@ -1,7 +1,7 @@
 """Spikes that are stored as bits, and lists of spikes.
 
-A signal that only sparse links read takes one bit a cell, since its readers spend their time looking for its events.
-Its rows are then int64 words, with cell `k` in bit `k % 64` of word `k // 64`.
+A signal that only sparse, plastic and select links read takes one bit a cell, since its readers spend their time
+looking for its events. Its rows are then int64 words, with cell `k` in bit `k % 64` of word `k // 64`.
 """
 
 import numpy as np
@@ -14,8 +14,7 @@ from snn.kernels.cpu.records import BITS, BOOLEANS
 from snn.kernels.cpu.rows import list_spikes
 from snn.kernels.cpu.threads import parallel_map, thread_shares
 from snn.kernels.fused.padding import ceil_div
-from snn.kernels.links import Select, Sparse
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.links import Plastic, Select, Sparse
 from snn.kernels.program import Name, Program
 
 _BYTES_A_THREAD = 1 << 20

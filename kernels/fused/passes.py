@@ -13,7 +13,8 @@ from snn.kernels.program import Link, Name
 from snn.kernels.tracing.expression import Node
 from snn.kernels.tracing.pointwise import Pointwise
 
-_ANY_STEPS = 1 << 20  # the shortest delay of a loop that only plastic links without a delay have made
+_ANY_STEPS = 1 << 20
+"""Stands for "no limit" as a stage's shortest delay. A plastic link is inside the time loop even if it has no delay."""
 
 
 class Holds(StrEnum):
@@ -68,7 +69,7 @@ class Product(NamedTuple):
     add: bool = False
     """Add to the target instead."""
     at: View | None = None
-    """For the transpose of a link that is not linear, the signal that its product read."""
+    """For the transpose of a link that is not linear, the signal that its product read. For a gated one, its gate."""
 
 
 class WeightGradient(NamedTuple):

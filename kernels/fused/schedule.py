@@ -56,6 +56,7 @@ class Schedule:
         """The links whose drive is an input as it is, with that input."""
         self.drive_inputs = frozenset(self._handed.values())
         """An update can read these where they are, if they are aligned, contiguous floats."""
+        # A plasticity rule gathers the signals that it reads as floats.
         gathered = {s for kind in program.plastic.values() for s in (*kind.source_signals, *kind.target_signals)}
         self.binary = self._binary_signals() - self.written_in_place - gathered
         """The signals that the traced steps prove to be 0 or 1. Engines store and multiply these more cheaply."""
@@ -110,9 +111,8 @@ class Schedule:
     def needs(self, wanted: tuple[Key, ...]) -> Needs:
         """What it takes to get the gradients of these arguments."""
         if wanted not in self._needs:
-            links, inputs = (
-                frozenset(name for its, name in wanted if its is role) for role in (Role.WEIGHT, Role.INPUT)
-            )
+            links = frozenset(name for role, name in wanted if role is Role.WEIGHT)
+            inputs = frozenset(name for role, name in wanted if role is Role.INPUT)
             self._needs[wanted] = Needs(self.program.groups_reached(wanted), links, inputs)
         return self._needs[wanted]
 

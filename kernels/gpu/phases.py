@@ -5,8 +5,7 @@ from enum import StrEnum, auto
 from typing import NamedTuple
 
 from snn.kernels.fused.passes import Buffer, Pass, Product, Stage, Update
-from snn.kernels.links import Dense, Interpolated, LinkKind, Masked, Sparse
-from snn.kernels.links.plastic import Plastic
+from snn.kernels.links import Dense, Interpolated, LinkKind, Masked, Plastic, Sparse
 
 _LONGEST_WINDOW = 64  # steps. A longer one saves no time, and lengthens the ring buffers
 _MOST_LISTED = 1 << 22  # dense weights. Past this, a matrix product repays a Python call for each window

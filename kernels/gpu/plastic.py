@@ -26,10 +26,11 @@ from snn.kernels.links.plastic import Plastic
 from snn.kernels.links.sparse import Sparse
 from snn.kernels.tracing.expression import spell
 
-_CELLS = 128  # that a program looks through for spikes
+_CELLS = 128  # one program looks through so many cells for spikes
 
 # A program takes some cells of one sample, as they were `delay` steps ago, and runs a body on the connections of each
-# that fired. Its record in the table is that of `PlasticLink._each_spike`, and `extra` points to the body's own fields.
+# that fired. `PlasticLink._each_spike` writes its record in the table: a view of the spikes (fields 0 to 2), the
+# `_Lists` (3 to 6), and the weights with their stride (7 and 8). `extra` points to the body's own fields, which follow.
 _EACH_SPIKE = """import triton
 import triton.language as tl
 
@@ -65,6 +66,7 @@ def each_spike(table, begin, batch, place, cells, blocks):
 {body}
         picked = tl.max(tl.where(waiting < picked, waiting, -1), 0)
 """
+# The fields of these bodies are the bounds, the sums, the stride of both from sample to sample, and the largest fan-in.
 _TERM = (
     "term = tl.load(weight, inside, 0) * count",
     "at = sample * tl.load(extra + 2) + other",
@@ -116,7 +118,7 @@ def _take_sums(table: tl.tensor, begin: tl.tensor, size: tl.tensor, place: tl.te
     bounds, sums = address(table + place, tl.float32), address(table + place + 1, tl.int64) + at
     drive = tl.load(sums, inside, 0).to(tl.float32) * unit(bounds + tl.minimum(at, size - 1))
     tl.store(address(table + place + 2, tl.float32) + t.to(tl.int64) * size + at, drive, inside)
-    tl.debug_barrier()
+    tl.debug_barrier()  # another thread of this program may still be reading what this one empties
     tl.store(bounds + at, 0, inside)
     tl.store(sums, 0, inside)
 

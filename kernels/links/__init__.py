@@ -6,6 +6,7 @@ from snn.kernels.links.dense import Dense
 from snn.kernels.links.identity import Identity
 from snn.kernels.links.interpolated import Interpolated
 from snn.kernels.links.masked import Masked
+from snn.kernels.links.plastic import Plastic
 from snn.kernels.links.poisson import Poisson
 from snn.kernels.links.pool import Pool2d
 from snn.kernels.links.select import Scatter, Select
@@ -18,6 +19,7 @@ __all__ = [
     "Interpolated",
     "LinkKind",
     "Masked",
+    "Plastic",
     "Poisson",
     "Pool2d",
     "Scatter",

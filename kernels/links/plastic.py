@@ -64,6 +64,9 @@ class Plastic(LinkKind):
         self.on_source, self.on_target = on_source, on_target
         self.source_signals, self.target_signals = source_signals, target_signals
         self.constants, self.numbers_vary = dict(constants or {}), numbers_vary
+        for name, value in self.constants.items():
+            if value.ndim:  # compiled code would read a value for each connection from a row that holds only one
+                raise ValueError(f"a rule's constant is one number, but {name!r} has shape {tuple(value.shape)}")
 
     def weight_shape(self, sources: int, cells: int) -> tuple[int, ...]:
         """That of one sample's weights."""

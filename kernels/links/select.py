@@ -13,12 +13,13 @@ class _Indexed(LinkKind):
     capturable = True
 
     def __init__(self, indices: np.ndarray, width: int) -> None:
-        self.indices, self.width = np.array(indices, np.int64), width
+        indices = np.array(indices, np.int64)
         # Compiled code reads and writes at these places, and checks nothing.
-        if self.indices.ndim != 1 or not len(indices) or not 0 <= indices.min() <= indices.max() < width:
+        if indices.ndim != 1 or not len(indices) or not 0 <= indices.min() <= indices.max() < width:
             raise ValueError(f"a link needs a row of indices from 0 to {width - 1}")
         if len(np.unique(indices)) < len(indices):
             raise ValueError("the indices of a link must all differ")
+        self.indices, self.width = indices, width
         self._tensors: dict[tuple[str, torch.device, torch.dtype], Tensor] = {}
 
     def _tensor(self, name: str, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

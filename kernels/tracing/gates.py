@@ -18,13 +18,17 @@ _KEEP_ZERO = frozenset({"neg", "abs", "sqrt", "sin", "expm1", "div"})  # they ar
 
 
 def gate(adjoint: Sequence[Node], d_signal: Node, forward: Container[Node]) -> Node | None:
-    """A condition outside which any finite `d_signal` gives the same `adjoint`, or None if it would seldom fail.
+    """A condition outside which any finite `d_signal` gives the same `adjoint`, or None if there is no useful one.
 
+    It follows `d_signal` through the adjoint's operations. A product does not depend on it where the other factor is
+    zero, and a `where` does not if it takes its other branch. Only factors that are often zero are used as conditions.
     The `forward` step's own conditions, such as a refractory period or a floor, spare too few cells to repay a gate.
     """
+    # Nodes that depend on any gradient, and forward values that can be zero over a whole range of voltages.
     gradients, vanishing = set[Node](), set[Node]()
     needs: dict[Node, _Need] = {}
     for node in ancestors(adjoint):
+        # Whether this is a `where` whose condition the surrogate derivative computed, from the tape alone.
         chooses = node.op == "where" and node.args[0] not in forward and node.args[0] not in gradients
         if node.op.startswith("d_") or gradients.intersection(node.args):
             gradients.add(node)
@@ -56,10 +60,12 @@ def _may_vanish(node: Node, vanishing: Container[Node], chooses: bool) -> bool:
 
 
 def _both(need: _Need, condition: Node) -> _Need:
+    """Narrows a need to where the condition holds."""
     return need & condition if isinstance(need, Node) else need and condition
 
 
 def _either(*needs: _Need) -> _Need:
+    """Where any of the needs holds."""
     if any(need is True for need in needs):
         return True
     conditions = [need for need in dict.fromkeys(needs) if isinstance(need, Node)]

@@ -91,6 +91,41 @@ def test_a_gradient_through_a_plastic_link_is_refused_by_name(backend):
         spikes.sum().backward()
 
 
+def test_a_constant_for_each_connection_is_refused():
+    with pytest.raises(ValueError, match=r"one number, but 'rate' has shape \(16,\)"):
+        Plastic(random_sparse(0, 3, 4, 9), "a.s", None, None, constants={"rate": torch.ones(16)})
+
+
+@pytest.mark.parametrize(
+    ("fired", "of_source", "of_target", "side"),
+    [("r.s", (), (), "target"), ("a.s", ("a.before",), (), "source"), ("a.s", (), ("r.before",), "target")],
+)
+def test_a_rule_cannot_read_the_signals_of_another_group(fired, of_source, of_target, side):
+    case = layer(9, 12, 60)
+    links = case.program.links
+    kind = Plastic(links["ra"].kind.connections, fired, None, None, of_source, of_target)
+    case.program = replace(case.program, links=links | {"ra": replace(links["ra"], kind=kind)})
+    with pytest.raises(KernelError, match=f"the plastic link 'ra' reads .*, which its {side} does not emit"):
+        case.run("cpu")
+
+
+@pytest.mark.parametrize("steps", [(0, 2), (2, 11), (2, 2, 3), (1, 40, 5), (1, 7, 3, 9)])
+def test_weights_are_sampled_only_at_ascending_steps_of_the_run(steps):
+    with pytest.raises(KernelError, match="sample_after must ascend from 1 to at most 10 steps"):
+        layer(9, 12, 60).run("cpu", sample_after=steps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
+def test_wide_groups_and_long_delays_straight_from_an_input(dtype, strips, threads):  # noqa: F811
+    """Past 65,536 cells and 255 steps of delay, the indices and the delays are stored in wider types."""
+    kind = Plastic(random_sparse(0, 9, 66_000, 3000, 300), "a.s", lambda w, n, *_: w + n / 64, lambda w, *_: w / 2)
+    case = fill(Program({"x": 9}, {"a": with_traces("a", 66_000)}, {"xa": Link("x", "a", kind=kind)}, ("a.s",)), 4, 1)
+    case.inputs["x"], case.weights["xa"] = (2 * case.inputs["x"]).to(dtype), 4 * case.weights["xa"][None]
+    threads(3)
+    assert_equal(case.run("cpu"), case.run("reference"))
+    assert strips == {3}
+
+
 def test_an_operation_that_cannot_be_compiled_is_named():
     one = Sparse(np.array([0, 1]), np.zeros(1, np.uint16), 1)
     kind = Plastic(one, "a.s", lambda w, *_: w.cumsum(-1), None)

@@ -11,9 +11,20 @@ from snn.kernels.cpu.links.poisson import CpuPoisson
 from snn.kernels.cpu.links.pool import CpuPool2d
 from snn.kernels.cpu.links.select import CpuScatter, CpuSelect
 from snn.kernels.cpu.links.sparse import CpuSparse
-from snn.kernels.links import Conv2d, Dense, Identity, Interpolated, LinkKind, Masked, Poisson, Pool2d, Sparse
-from snn.kernels.links.plastic import Plastic
-from snn.kernels.links.select import Scatter, Select
+from snn.kernels.links import (
+    Conv2d,
+    Dense,
+    Identity,
+    Interpolated,
+    LinkKind,
+    Masked,
+    Plastic,
+    Poisson,
+    Pool2d,
+    Scatter,
+    Select,
+    Sparse,
+)
 
 FAST_FORMS: dict[type[LinkKind], type[CpuLink]] = {
     Dense: CpuDense,

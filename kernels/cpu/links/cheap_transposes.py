@@ -28,11 +28,11 @@ from snn.kernels.fused.padding import LANES, padded
 
 _UNIT, _PANEL = dots.LENGTHS[0], dots.LENGTHS[-1]
 _ROWS = 36  # so many rows of a panel stay in the L1 cache
-_GEMM_ROWS = 120  # are rounded at a time
+_GEMM_ROWS = 120  # so many rows are rounded to bfloat16 at a time
 _SHORTEST_GATED = 128  # words. A shorter sum gains less than its gate costs
-_SHORTEST_ROUNDED = 32  # cells
-# What one panel of a dot product costs for each vector, and besides, in multiply-adds of the GEMM. Each multiply-add
-# needs a load of its own, so the dot products win until a little over half of the gates are open.
+_SHORTEST_ROUNDED = 32  # cells. A shorter sum gains less than the rounding costs
+# One panel of a dot product has a cost for each vector, and a fixed cost, both in multiply-adds of the GEMM.
+# A dot product needs a load for each multiply-add, so it wins only until a little over half of the gates are open.
 _VECTOR_COST, _PANEL_COST = 1.5, 2
 _FEWEST_ROWS = 3  # with fewer, a GEMM waits for its weights, and is no faster
 
@@ -71,6 +71,7 @@ _words = _floats_or_pairs if HAS_BFLOAT16 else _floats
 
 @internal
 def _gemm(call: Any, lists: Lists, top: int, count: int, words: int, room: int, pairs: bool) -> None:
+    """Does `count` rows from `top` in full. For bfloat16 `pairs`, it first makes rounded copies of them in `room`."""
     task, vectors = lists.task[0], (words + LANES - 1) // LANES
     for r in range(top, top + count if pairs else top):
         copy = room + (r - top) * (vectors | 1) * VECTOR
@@ -85,7 +86,7 @@ def _gemm(call: Any, lists: Lists, top: int, count: int, words: int, room: int, 
 
 @with_arrays
 def _dots(call: Any, lists: Lists, top: int, count: int, words: int, room: int, pairs: bool) -> bool:
-    """Does these rows' open entries, unless a GEMM would be faster."""
+    """Computes these rows' open entries. If a GEMM would be faster, it writes none of them and returns false."""
     address, (panels, vectors) = lists.task.ctypes.data, _panels(words)
     task = carray(simd.pointer(address), 1, dots.DOTS)[0]
     task.rows, task.chosen, task.columns = count, lists.room, (lists.room + room) // 2
@@ -110,9 +111,10 @@ def _dots(call: Any, lists: Lists, top: int, count: int, words: int, room: int, 
 
 @with_arrays
 def _transpose(address: int, gated: bool, pairs: bool) -> None:
+    """Cuts the rows into nearly equal parts, and chooses dot products or the GEMM for each."""
     call, lists = open_call(address)
     words = (call.sources + 1) // 2 if pairs else call.sources
-    room = lists.room + 16 * ((call.cells + LANES - 1) // LANES + 1) * LANES
+    room = lists.room + 16 * ((call.cells + LANES - 1) // LANES + 1) * LANES  # past the two lists, as in `_needs`
     most = _ROWS if gated else _GEMM_ROWS
     parts = (call.rows + most - 1) // most
     for part in range(parts):

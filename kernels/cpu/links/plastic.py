@@ -17,12 +17,12 @@ from torch import Tensor
 from snn.kernels.cpu import simd
 from snn.kernels.cpu.links.base import CpuLink, Routine, strip_edges
 from snn.kernels.cpu.lowlevel import VECTOR, inlined, with_arrays
-from snn.kernels.cpu.records import BITS, BOOLEANS, BUFFER, JOB, OPERATION, VIEW, record_type
-from snn.kernels.cpu.rows import clear_row, find_events, list_spikes
+from snn.kernels.cpu.records import BITS, BUFFER, JOB, OPERATION, VIEW, record_type
+from snn.kernels.cpu.rows import clear_row, event_value, list_row, read_index
 from snn.kernels.cpu.workspace import Needed, open_call
 from snn.kernels.fused.padding import LANES
 from snn.kernels.links.plastic import Index, Plastic
-from snn.kernels.links.sparse import Sparse
+from snn.kernels.links.sparse import Sparse, index_type
 from snn.kernels.program import KernelError
 
 _BATCH = 256  # connections that are gathered at a time
@@ -60,13 +60,8 @@ _BY_ARRIVAL, _BY_TARGET = range(2)
 
 @inlined
 def _place(places: int, e: int) -> Any:
-    """Of an entry's weight, in bytes from the first weight."""
+    """The offset of entry `e`'s weight, in bytes from the first weight."""
     return 4 * (np.int64(np.uint32(simd.read_int(places + 4 * e))) if places else e)
-
-
-@inlined
-def _cell(cells: int, size: int, e: int) -> np.int64:
-    return np.int64(simd.read_short(cells + 2 * e)) if size == 2 else np.int64(simd.read_int(cells + 4 * e))
 
 
 @inlined
@@ -74,20 +69,6 @@ def _fetch(start: int, stop: int) -> None:
     """Asks for the first few cache lines of this memory. The processor follows a longer run by itself."""
     for line in range(start & -VECTOR, min(stop, start + _FETCHED_BYTES), VECTOR):
         simd.prefetch(line)
-
-
-@inlined
-def _list_events(lists: Any, row: int, cells: int, element: int) -> int:
-    if element <= BOOLEANS:
-        return list_spikes(lists.index, row, cells, element)
-    lists.spare[0] = row
-    find_events(lists, lists.spare, np.int64(1), cells, element, cells)
-    return lists.ends[0]
-
-
-@inlined
-def _value(lists: Any, event: int, element: int) -> Any:
-    return np.float32(1) if element <= BOOLEANS else lists.value[event]
 
 
 @inlined
@@ -124,7 +105,7 @@ def _fetch_ahead(listing: Any, cells: Any, event: int, events: int, delay: int, 
 @inlined
 def _deliver(drive: int, spikes: Any, weights: int, places: int, cells: int, size: int, first: int, end: int) -> None:
     for e in range(first, end):
-        out, weight = drive + 4 * _cell(cells, size, e), simd.read_float(weights + _place(places, e))
+        out, weight = drive + 4 * read_index(cells, size, e), simd.read_float(weights + _place(places, e))
         simd.write_float(out, simd.fma_float(spikes, weight, simd.read_float(out)))
 
 
@@ -136,11 +117,11 @@ def _product(address: int) -> None:
         clear_row(lists.targets[sample], call.cells)
         drive, weights = lists.targets[sample] - 4 * call.first_cell, call.weight + sample * call.weight_stride
         for delay in range(listing.spread + 1):
-            events = _list_events(lists, lists.sources[sample] - delay * step_bytes, listing.width, call.element)
+            events = list_row(lists, lists.sources[sample] - delay * step_bytes, listing.width, call.element)
             for event in range(events):
                 _fetch_ahead(listing, lists.index, event, events, delay, call.strip, weights)
                 first, end = _entries(listing, lists.index[event], delay, call.strip)
-                spikes = _value(lists, event, call.element)
+                spikes = event_value(lists, event, call.element)
                 if listing.cell_bytes == 2 and not places:  # The usual case gets a loop without branches.
                     _deliver(drive, spikes, weights, np.int64(0), cells, np.int64(2), first, end)
                 else:
@@ -151,7 +132,8 @@ def _product(address: int) -> None:
 def _lay_out_rows(call: Any, lists: Any, operation: Any) -> Any:
     """Makes the table of addresses that the rule is called with, and returns its own address.
 
-    The rows hold the weights, the spike count and the signals. They use a list that finding the events is done with.
+    The table lists a row for the weights, one for the spike count, one for each signal, and then the constants. It and
+    those rows lie in `lists.terms`, which is free once the events have been listed.
     """
     table, count = np.int64(lists.terms.ctypes.data), 2 + operation.own_signals + operation.other_signals
     rows = (table + 8 * (count + operation.constants) + VECTOR - 1) & -VECTOR
@@ -174,11 +156,11 @@ def _gather_signal(row: int, signal: int, step_bytes: int, listing: Any, start: 
     cells, size, delays = listing.cells, listing.cell_bytes, listing.delays
     if size == 2 and not delays:  # The usual case gets a loop without branches.
         for n in range(count):
-            simd.write_float(row + 4 * n, simd.read_float(signal + 4 * _cell(cells, np.int64(2), start + n)))
+            simd.write_float(row + 4 * n, simd.read_float(signal + 4 * read_index(cells, np.int64(2), start + n)))
         return
     for n in range(count):
         ago = simd.read_int(delays + 4 * (start + n)) * step_bytes if delays else 0
-        simd.write_float(row + 4 * n, simd.read_float(signal + 4 * _cell(cells, size, start + n) - ago))
+        simd.write_float(row + 4 * n, simd.read_float(signal + 4 * read_index(cells, size, start + n) - ago))
 
 
 @inlined
@@ -194,7 +176,8 @@ def _apply_rule(
         _repeat(rows + (2 + k) * _ROW, simd.read_float(signal + 4 * cell), most)
     for start in range(first, end, _BATCH):
         count = min(_BATCH, end - start)
-        # Weights that lie side by side are moved as vectors, but for the last few: the next may be another thread's.
+        # Weights that lie side by side are moved as whole vectors. The last few are moved one by one, because the
+        # weights after them may belong to another thread.
         whole = 0 if places else count & -LANES
         for n in range(0, whole, LANES):
             simd.store(rows + 4 * n, simd.load(weights + 4 * (start + n)))
@@ -217,14 +200,15 @@ def _update_weights(address: int) -> None:
     on_source, spikes = operation.on_source, _buffer(call, np.int64(_SPIKES))
     listing = carray(simd.pointer(_row(call, _STRUCTURE, 0)), 2, LISTING)[_BY_ARRIVAL if on_source else _BY_TARGET]
     element = spikes.element
-    # Bits are read in whole cache lines, so the search may start a little before the strip.
+    # Bits are read in whole cache lines, so the search for the target's spikes may start a little before the strip.
+    # What it finds there belongs to another thread, and is passed over below.
     lowest = 0 if on_source else call.first_cell & -8 * VECTOR
     width = listing.width if on_source else call.first_cell + call.cells - lowest
     skipped = lowest // 8 if element == BITS else lowest * max(element, 1)
     for sample in range(call.samples):
         for delay in range(listing.spread + 1):
             row = _row(call, _SPIKES, sample) - delay * spikes.time_stride + skipped
-            events = _list_events(lists, row, width, element)
+            events = list_row(lists, row, width, element)
             table = _lay_out_rows(call, lists, operation) if events else 0
             for event in range(events):
                 lists.index[event] += lowest
@@ -233,13 +217,14 @@ def _update_weights(address: int) -> None:
                 cell = lists.index[event]
                 first, end = _entries(listing, cell, delay, call.strip)
                 if first < end and (on_source or cell >= call.first_cell):
-                    fired = cell, _value(lists, event, element), delay
+                    fired = cell, event_value(lists, event, element), delay
                     _apply_rule(call, operation, listing, table, sample, fired, first, end)
 
 
 def _needs(values: int, rows: int, sources: int, cells: int) -> Needed:
-    """For rules that read so many signals and constants."""
-    return Needed(1, max(2 * max(sources, cells) + 1024, (values + 3) * (_ROW + 8) // 8))
+    """The lists must hold the events of either side, and `_lay_out_rows` for so many signals and constants."""
+    events, gathered = 2 * max(sources, cells) + 1024, (values + 3) * (_ROW + 8) // 8
+    return Needed(1, max(events, gathered))
 
 
 def weight_update(values: int) -> Routine:
@@ -262,10 +247,8 @@ class CpuPlastic(CpuLink):
 
     def structure(self, strips: int, weight: None) -> Tensor:
         known = _structures.setdefault(self.kind.connections, {})
-        if strips not in known:
-            known.setdefault(
-                strips, _listings(self.kind, strip_edges(self.cells, strips))
-            )  # another thread may be first
+        if strips not in known:  # another thread may get there first, and its job may be reading those arrays
+            known.setdefault(strips, _listings(self.kind, strip_edges(self.cells, strips)))
         return known[strips][0]
 
 
@@ -287,8 +270,9 @@ def _listings(kind: Plastic, edges: list[int]) -> _Structure:
     def arrays(
         index: Index, cells: np.ndarray, width: int, delays: np.ndarray | None
     ) -> tuple[int, int, int, int, int]:
+        """The first fields of a `Listing`. `cells` is each connection's other end, in a group of `width` cells."""
         in_order = (np.diff(index.order) > 0).all()
-        cells = cells[index.order].astype(np.uint16 if width <= 2**16 else np.int32)
+        cells = cells[index.order].astype(index_type(width))
         return (
             address(index.starts),
             address(None if in_order else index.order.astype(np.uint32)),

@@ -25,7 +25,7 @@ def _select(address: int) -> None:
         out, row = lists.targets[r], lists.sources[r]
         if not call.add:
             clear_row(out, call.cells)
-        for k in range(min(call.cells, len(entries) - call.first_cell)):
+        for k in range(call.cells):
             source = np.int64(entries[call.first_cell + k]["index"])
             if call.element == BITS:
                 x = np.float32(simd.read_word(row + 8 * (source >> 6)) >> (source & 63) & 1)
@@ -37,7 +37,7 @@ def _select(address: int) -> None:
 def _scatter(address: int) -> None:
     call, lists = open_call(address)
     entries = carray(simd.pointer(call.structure + 8), simd.read_word(call.structure), _ENTRY)
-    stride = np.int64(call.sources > 1)
+    stride = np.int64(call.sources > 1)  # a single source goes to all of the chosen cells
     for r in range(call.rows):
         out, row = lists.targets[r], lists.sources[r]
         if not call.add:
@@ -78,6 +78,8 @@ class CpuSelect(CpuLink):
 
 
 class CpuScatter(CpuLink):
+    """Its transpose runs in PyTorch."""
+
     def __init__(self, kind: Any, sources: int, cells: int) -> None:
         super().__init__(kind, sources, cells)
         self._structure = _structure(kind.indices, kind.gains)

@@ -19,7 +19,7 @@ from snn.kernels.cpu import memory, simd
 from snn.kernels.cpu.links.base import CpuLink, Routine, strip_edges
 from snn.kernels.cpu.lowlevel import VECTOR, inlined
 from snn.kernels.cpu.records import BOOLEANS, record_type
-from snn.kernels.cpu.rows import as_floats, clear_row, find_events, list_spikes
+from snn.kernels.cpu.rows import as_floats, clear_row, event_value, list_row, read_index
 from snn.kernels.cpu.transposes import rows_to_columns
 from snn.kernels.cpu.workspace import Needed, list_later_rows, open_call
 from snn.kernels.fused.padding import LANES, ceil_div, padded
@@ -54,14 +54,6 @@ STRUCTURE = record_type(Structure)
 
 
 @inlined
-def _index(array: int, size: int, c: int) -> np.int64:
-    """Element `c` of an array of integers of `size` bytes."""
-    if size == 1:
-        return np.int64(simd.read_byte(array + c))
-    return np.int64(simd.read_short(array + 2 * c)) if size == 2 else np.int64(simd.read_int(array + 4 * c))
-
-
-@inlined
 def _connections(call: Any, csr: Any, source: int) -> tuple[int, int]:
     """The range of those from a source to the call's strip."""
     start = csr.starts + 8 * (source * csr.strips + call.strip)
@@ -71,12 +63,7 @@ def _connections(call: Any, csr: Any, source: int) -> tuple[int, int]:
 @inlined
 def _list_events(call: Any, lists: Any, csr: Any, r: int) -> int:
     """Lists the events of row `r`, and the later rows that they reach. Returns the number of events."""
-    if call.element <= BOOLEANS:
-        lists.ends[0] = list_spikes(lists.index, lists.sources[r], call.sources, call.element)
-    else:
-        lists.spare[0] = lists.sources[r]
-        find_events(lists, lists.spare, np.int64(1), call.sources, call.element, call.sources)
-    events = lists.ends[0]
+    events = lists.ends[0] = list_row(lists, lists.sources[r], call.sources, call.element)
     for e in range(events if csr.connections > _CACHED else 0):
         simd.prefetch(csr.starts + 8 * (lists.index[e] * csr.strips + call.strip))
     if csr.spread and events:
@@ -110,15 +97,15 @@ def _deliver(row: int, first: int, end: int, value: float, weights: int, step: i
     same, rest = simd.read_float(weights), end - (end - first) % 4
     for c in range(first, rest, 4):  # loads come before stores, which they would otherwise wait for
         i, j, k, m = (
-            _index(targets, size, c),
-            _index(targets, size, c + 1),
-            _index(targets, size, c + 2),
-            _index(targets, size, c + 3),
+            read_index(targets, size, c),
+            read_index(targets, size, c + 1),
+            read_index(targets, size, c + 2),
+            read_index(targets, size, c + 3),
         )
         for n, cell in (0, i), (1, j), (2, k), (3, m):
             _add(row + 4 * cell, value, simd.read_float(weights + step * (c + n)) if step else same)
     for c in range(rest, end):
-        _add(row + 4 * _index(targets, size, c), value, simd.read_float(weights + step * c))
+        _add(row + 4 * read_index(targets, size, c), value, simd.read_float(weights + step * c))
 
 
 @inlined
@@ -129,7 +116,7 @@ def _locate(lists: Any, csr: Any, first: int, count: int, size: int, delay_size:
     """
     later, places, targets, delays = lists.spare, lists.terms, csr.targets, csr.delays
     for n in range(count):
-        place = later[np.uint64(_index(delays, delay_size, first + n))] + 4 * _index(targets, size, first + n)
+        place = later[np.uint64(read_index(delays, delay_size, first + n))] + 4 * read_index(targets, size, first + n)
         places[np.uint64(n)] = place
         simd.prefetch(place)
 
@@ -188,7 +175,7 @@ def _product(address: int) -> None:
         for e in range(_list_events(call, lists, csr, r) if csr.connections else 0):
             first, end = _connections(call, csr, lists.index[e])
             fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), step)
-            value = np.float32(1) if call.element <= BOOLEANS else lists.value[e]
+            value = event_value(lists, e, call.element)
             # The usual cases are written out, so that each gets a loop without branches.
             if csr.spread:
                 _deliver_later(lists, csr, first, end, value, weights, step)
@@ -212,15 +199,15 @@ def _weight_gradient(address: int) -> None:
         for e in range(_list_events(call, lists, csr, r)):
             first, end = _connections(call, csr, lists.index[e])
             fetched, ahead = _fetch_ahead(call, lists, csr, fetched, ahead - (end - first), np.int64(4))
-            value = np.float32(1) if call.element <= BOOLEANS else lists.value[e]
+            value = event_value(lists, e, call.element)
             if not csr.spread:
                 for c in range(first, end):
-                    _add(sums + 4 * c, value, simd.read_float(row + 4 * _index(targets, size, c)))
+                    _add(sums + 4 * c, value, simd.read_float(row + 4 * read_index(targets, size, c)))
                 continue
             for start in range(first, end, _BATCH):
                 _locate_any(lists, csr, start, min(_BATCH, end - start))
                 for c in range(start, min(start + _BATCH, end)):
-                    if call.step >= 0 or _index(csr.delays, csr.delay_bytes, c) >= -call.step:  # within the run
+                    if call.step >= 0 or read_index(csr.delays, csr.delay_bytes, c) >= -call.step:  # within the run
                         _add(sums + 4 * c, value, simd.read_float(lists.terms[c - start]))
 
 
@@ -239,8 +226,8 @@ def _transpose_by_row(address: int) -> None:
             first, end = _connections(call, csr, source)
             for c in range(first, end):
                 if delay_size:
-                    row = lists.spare[np.uint64(_index(delays, delay_size, c))]
-                d_drive = simd.read_float(row + 4 * _index(targets, size, c))
+                    row = lists.spare[np.uint64(read_index(delays, delay_size, c))]
+                d_drive = simd.read_float(row + 4 * read_index(targets, size, c))
                 total = simd.fma_float(simd.read_float(weights + 4 * c), d_drive, total)
             simd.write_float(out, total)
 
@@ -249,9 +236,9 @@ def _transpose_by_row(address: int) -> None:
 def _add_column(total: Any, c: int, arrays: Any, size: int, delay_size: int) -> Any:
     """`total`, plus the weight of connection `c` times the column of gradients that it reads."""
     weights, targets, delays, columns, tap_bytes = arrays
-    column = columns + VECTOR * _index(targets, size, c)
+    column = columns + VECTOR * read_index(targets, size, c)
     if delay_size:
-        column += tap_bytes * _index(delays, delay_size, c)
+        column += tap_bytes * read_index(delays, delay_size, c)
     return simd.fma(simd.splat(simd.read_float(weights + 4 * c)), simd.load(column), total)
 
 
