@@ -24,7 +24,8 @@ _MOST_OVERLAP = 2.5
 
 def from_spike_times(spikes: Mapping[Any, Any] | Sequence[Any]) -> Recording:
     """An array of times for each unit, by id or in a list; or columns with a time and a unit for each spike."""
-    by_id = dict(spikes.items() if hasattr(spikes, "items") else enumerate(spikes))  # A pandas Series has ids too.
+    # A pandas Series has ids too, although it is no Mapping.
+    by_id: dict[Any, Any] = dict(spikes.items() if hasattr(spikes, "items") else enumerate(spikes))
     if hasattr(spikes, "columns") or any(plain_name(str(key)) in _TIME_NAMES for key in by_id):
         return _from_table(Table.of("the spike times", by_id))
     units = Table.of("the table of units", {"id": list(by_id)})
