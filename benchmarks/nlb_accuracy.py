@@ -21,7 +21,7 @@ from snn import nlb
 from snn.nlb.fitting.heldout import Split
 
 BIN_MS, BINS, UNITS, TRAIN, TEST = 20, 50, 50, 300, 100
-HUMAN_WINDOWS = {"recognition_table": (-500, 1500), "encoding_table": None}
+HUMAN_EVENTS = {"encoding_table": "boundary1_time", "recognition_table": "start_time"}
 
 
 def maze(path: str, feedback: bool) -> None:
@@ -38,8 +38,8 @@ def maze(path: str, feedback: bool) -> None:
 def human(path: str) -> None:
     """Beside the usual baseline stands the best of six, picked on the scored trials themselves, which flatters it."""
     recording = nlb.read_recording(path)
-    for table, window in HUMAN_WINDOWS.items():
-        counts = nlb.bin_spikes(recording, table, align="start_time", window=window, bin_ms=BIN_MS).counts
+    for table, event in HUMAN_EVENTS.items():
+        counts = nlb.bin_spikes(recording, table, align=event, window=(-500, 1500), bin_ms=BIN_MS).counts
         fitted, split = nlb.fit_counts(counts, BIN_MS), Split.of(counts, np.arange(len(counts)), False, 0)
         best = max(split.smoothing_co_bps(BIN_MS, sigma, alpha) for sigma in (10, 60, 200) for alpha in (0.1, 1))
         print(f"{table}: {fitted.co_bps:.4f} co-bps; smoothing {fitted.smoothing_co_bps:.4f}, at its best {best:.4f}")

@@ -70,11 +70,13 @@ class _Search:
         self._scores: dict[str, float] = {}
 
     def run(self) -> None:
+        # The clock comes first. Where spikes depend only on the time, all settings without one would score alike.
+        if not self._split.continuous:
+            self._try("clock", _CLOCK)
         self._try("regularisation", _REGULARISATION)
         self._try("smoothing", _SMOOTHING)
         self._try("latents", _LATENTS)
         if not self._split.continuous:
-            self._try("clock", _CLOCK)
             counts = self._data(self.settings({})).counts
             small = counts.size <= _MOST_TEMPLATE_VALUES and len(counts) <= _MOST_TEMPLATE_STEPS
             if small and "template_members" not in self._fixed:
