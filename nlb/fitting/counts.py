@@ -106,6 +106,7 @@ def fit_counts(
     bin_ms: float,
     *,
     continuous: bool = False,
+    spans: np.ndarray | None = None,
     fixed: Mapping[str, Any] | None = None,
     options: Options | None = None,
     store: Path | None = None,
@@ -117,6 +118,8 @@ def fit_counts(
 
     Args:
         continuous: The trials are consecutive windows of one recording, and overlap by at most half.
+        spans: The (trial, 2) start and stop of each trial in seconds, if trials may overlap. No trial that overlaps a
+            held-out one is then trained on for a score.
         fixed: Values for fields of `Settings`, which are then not chosen.
         store: A folder for the networks that have finished, from which a killed fit resumes.
     """
@@ -126,8 +129,8 @@ def fit_counts(
     if not any((trial > 0).any() for trial in counts):
         raise SnnError("there are no spikes in the counts")
     device = resolve_device(options.device, options.backend)
-    outer = Split.of(counts, np.arange(len(counts)), continuous, options.seed)
-    inner = Split.of(counts, outer.train, continuous, options.seed)
+    outer = Split.of(counts, np.arange(len(counts)), continuous, options.seed, spans)
+    inner = Split.of(counts, outer.train, continuous, options.seed, spans)
     settings = choose_settings(inner, bin_ms, fixed or {}, options, store)
 
     def train(trials: np.ndarray, label: str) -> list[Checkpoint]:

@@ -8,10 +8,12 @@ import numpy as np
 
 from snn.nlb.models.baseline import UNTUNED, Smoothing
 from snn.nlb.models.spiking import Ensemble
+from snn.nlb.recordings.binning import overlaps
 from snn.nlb.scoring.metrics import bits_per_spike
 
 _ONE_IN = 5  # Of the trials, one in this many is held out.
 _BLOCKS = 25  # A continuous recording is held out by the block.
+_FEWEST_KEPT = 0.7  # Of the trials, the share that should remain for training.
 _GROUPS = 4  # The units are hidden a quarter at a time.
 # These two limits bound the time and the memory of scoring, and above all of the baseline's regressions.
 _MOST_VALUES, _MOST_REGRESSIONS = 10**7, 40
@@ -28,16 +30,28 @@ class Split:
     """Whether the trials are consecutive windows of one recording, each overlapping its neighbours."""
 
     @classmethod
-    def of(cls, counts: np.ndarray, trials: np.ndarray, continuous: bool, seed: int) -> "Split":
-        """Hold out a fifth of `trials`, or none of fewer than five. No training window overlaps a held-out one."""
+    def of(
+        cls, counts: np.ndarray, trials: np.ndarray, continuous: bool, seed: int, spans: np.ndarray | None = None
+    ) -> "Split":
+        """Hold out a fifth of `trials`, or none of fewer than five. No training window overlaps a held-out one.
+
+        Args:
+            spans: The (trial, 2) start and stop of every trial of `counts`, in seconds. Trials that overlap hold the
+                same spikes, which a network would remember and so seem to predict.
+        """
         if len(trials) < _ONE_IN:
             return cls(counts, trials, trials[:0], continuous)
         if continuous:
             block = np.arange(len(trials)) // max(1, len(trials) // _BLOCKS)
             heldout = trials[block % _ONE_IN == _ONE_IN // 2]
-            return cls(counts, np.setdiff1d(trials, [heldout - 1, heldout, heldout + 1]), heldout, continuous)
+            train = np.setdiff1d(trials, [heldout - 1, heldout, heldout + 1])
+            return cls(counts, _apart(train, heldout, spans), heldout, continuous)
         chosen = np.random.default_rng(seed % 2**64).permutation(len(trials)) < len(trials) // _ONE_IN
-        return cls(counts, trials[~chosen], trials[chosen], continuous)
+        if spans is not None and len(_apart(trials[~chosen], trials[chosen], spans)) < _FEWEST_KEPT * len(trials):
+            # Scattered trials overlap too many others, so the middle fifth of the recording is held out instead.
+            rank = np.argsort(np.argsort(spans[trials, 0], kind="stable"))
+            chosen = rank * _ONE_IN // len(trials) == _ONE_IN // 2
+        return cls(counts, _apart(trials[~chosen], trials[chosen], spans), trials[chosen], continuous)
 
     @property
     def is_scorable(self) -> bool:
@@ -79,6 +93,11 @@ class Split:
 
     def _sample(self, trials: np.ndarray) -> np.ndarray:
         return self.counts[_spread(trials, max(1, _MOST_VALUES // self.counts[0].size))]
+
+
+def _apart(train: np.ndarray, heldout: np.ndarray, spans: np.ndarray | None) -> np.ndarray:
+    """The trials of `train` that share no time with a held-out one."""
+    return train if spans is None else train[~overlaps(spans[train, 0], spans[train, 1], spans[heldout])]
 
 
 def _spread(items: np.ndarray, most: int) -> np.ndarray:

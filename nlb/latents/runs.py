@@ -17,7 +17,7 @@ from snn.nlb.latents.results import ARRAYS_FILE, SUMMARY_FILE, Latents, read_axe
 from snn.nlb.latents.segments import Segments, is_long, segment_bins
 from snn.nlb.models.settings import Settings
 from snn.nlb.recordings.binning import BinnedSpikes, LeftOutWarning
-from snn.nlb.recordings.tables import listing
+from snn.nlb.recordings.tables import listing, plain_name
 from snn.settings import whole_number
 from snn.storage import OutputFolder, provenance
 from snn.storage.files import PathLike
@@ -60,7 +60,13 @@ def fit_latents(
     claim = OutputFolder(out_dir, _FILES, overwrite=overwrite, sources=spikes.files)
     with claim as folder, finished_members(out_dir) as store:
         fitted = fit_counts(
-            segments.cut(), spikes.bin_ms, continuous=in_segments, fixed=fixed, options=options, store=store
+            segments.cut(),
+            spikes.bin_ms,
+            continuous=in_segments,
+            spans=segments.spans(spikes),
+            fixed=fixed,
+            options=options,
+            store=store,
         )
         rates = _rates(fitted, segments, options)
         axes = LatentAxes.fit(rates, count)
@@ -157,10 +163,6 @@ def _keep_units(spikes: BinnedSpikes, kept: np.ndarray, reason: str) -> BinnedSp
 def _match_units(spikes: BinnedSpikes, fitted_ids: np.ndarray, run: PathLike) -> tuple[BinnedSpikes, np.ndarray]:
     """The spikes of the run's units alone, in their own order, and the position there of each unit of the run."""
     given, wanted = spikes.units.ids.astype(str), fitted_ids.astype(str)
-    if np.array_equal(given, wanted):
-        return spikes, np.arange(len(given))
-    if len(set(given)) < len(given) or len(set(wanted)) < len(wanted):
-        raise SnnError(f"some units share an id, so the units must be exactly those of {run}, in the same order")
     if len(missing := wanted[~np.isin(wanted, given)]):
         raise SnnError(f"{run} was fitted on units that these spikes lack: {listing(missing)}")
     known = np.isin(given, wanted)
@@ -172,10 +174,10 @@ def _match_units(spikes: BinnedSpikes, fitted_ids: np.ndarray, run: PathLike) ->
 def _bins_after_fitted_start(spikes: BinnedSpikes, summary: Mapping[str, Any], run: PathLike) -> int:
     """Networks with a clock have learned what happens at each time from the event, so new trials must line up."""
     fitted_from, new_from = ((window or (0.0,))[0] for window in (summary["window"], spikes.window))
-    if spikes.align is None or new_from < fitted_from:
+    if plain_name(spikes.align or "") != plain_name(summary["align"]) or new_from < fitted_from:
         raise SnnError(
             f"{run} has learned the time in the trial, from {fitted_from:g} ms after {summary['align']!r} on. "
-            "Give trials whose window starts no earlier, or fit again with --clock 0"
+            "Give trials with that event, whose window starts no earlier, or fit again with --clock 0"
         )
     return round((new_from - fitted_from) / spikes.bin_ms)
 

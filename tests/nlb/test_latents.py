@@ -11,6 +11,7 @@ from sklearn.decomposition import PCA
 from snn import nlb
 from snn.cli import main
 from snn.errors import SnnError
+from snn.nlb.fitting.heldout import Split
 from snn.nlb.latents.axes import LatentAxes
 from snn.nlb.latents.segments import Segments
 from snn.nlb.recordings.tables import Table
@@ -101,9 +102,8 @@ def test_a_run_refuses_spikes_that_it_would_misread(folder, result):
         nlb.apply_latents(run, nlb.bin_spikes(recording, "reaches", bin_ms=10))
     with pytest.raises(SnnError, match="these spikes lack: 70"):
         nlb.apply_latents(run, nlb.bin_spikes(nlb.read_recording(folder / "a.nwb", units="id<70"), "reaches"))
-    twice = Table("units", np.append(IDS, 50), {})
-    with pytest.raises(SnnError, match="share an id"):
-        nlb.apply_latents(run, replace(result.spikes, units=twice, counts=result.spikes.counts[..., [*range(6), 1]]))
+    with pytest.raises(SnnError, match=r"after 'start_time' on\. Give trials with that event"):
+        nlb.apply_latents(run, nlb.bin_spikes(recording, "reaches", align="stop_time", window=(0, 200)))
     with pytest.raises(SnnError, match="starts no earlier"):
         nlb.apply_latents(run, nlb.bin_spikes(recording, "reaches", window=(-200, 200)))
     with pytest.raises(SnnError, match="one of the inputs"):
@@ -133,6 +133,26 @@ def test_a_continuous_recording_is_fitted_at_any_bin_width(tmp_path):
     assert whole.latents.shape == (1, 356, 4) and np.isfinite(whole.latents).all()
     assert_allclose(whole.rates.mean((0, 1)), spikes.counts.mean((0, 1)), rtol=0.5)
     assert_allclose(nlb.apply_latents(tmp_path, spikes).latents, whole.latents, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gap_s", "window"), [(0.25, (-260, 740)), (0.5, (0, 500)), (14, (0, 22_000))])
+def test_no_spike_of_a_held_out_trial_is_trained_on(tmp_path, monkeypatch, gap_s, window):
+    """With stimuli every 250 ms and windows of a second, pure noise would otherwise beat smoothing."""
+    events = np.random.default_rng(1).permutation(1 + gap_s * np.arange(60 if window[1] < 1000 else 2))
+    spikes = nlb.bin_spikes(nlb.read_recording(TIMES), {"cue": events}, align="cue", window=window)
+    first_bins = np.round((events + window[0] / 1000) * 100)  # Each bin's time, in 10 ms, stands in for its counts.
+    clock = (first_bins[:, None] + 2 * np.arange(spikes.counts.shape[1]))[..., None] * np.ones(len(IDS), np.float32)
+    splits, split_of = [], Split.of
+    monkeypatch.setattr(Split, "of", lambda *arguments: splits.append(split_of(*arguments)) or splits[-1])
+    monkeypatch.setattr("snn.nlb.fitting.counts.choose_settings", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        nlb.fit_latents(replace(spikes, counts=clock), tmp_path)
+    for split in splits:
+        trained, scored = (np.unique(split.counts[trials]) for trials in (split.train, split.heldout))
+        assert not (np.abs(trained[:, None] - scored) < 2).any()
+    assert len(splits[0].heldout) and len(splits[0].train)
+    if window[1] < 1000:
+        assert (len(splits[0].train), len(splits[0].heldout)) == (42 if gap_s == 0.25 else 48, 12)
 
 
 def test_a_unit_that_was_never_observed_gets_no_invented_rates(result, tmp_path):
