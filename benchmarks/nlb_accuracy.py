@@ -21,6 +21,7 @@ from snn import nlb
 from snn.nlb.fitting.heldout import Split
 
 BIN_MS, BINS, UNITS, TRAIN, TEST = 20, 50, 50, 300, 100
+HUMAN_WINDOW_MS = (-500, 1500)
 HUMAN_EVENTS = {"encoding_table": "boundary1_time", "recognition_table": "start_time"}
 
 
@@ -39,8 +40,10 @@ def human(path: str) -> None:
     """Beside the usual baseline stands the best of six, picked on the scored trials themselves, which flatters it."""
     recording = nlb.read_recording(path)
     for table, event in HUMAN_EVENTS.items():
-        counts = nlb.bin_spikes(recording, table, align=event, window=(-500, 1500), bin_ms=BIN_MS).counts
-        fitted, split = nlb.fit_counts(counts, BIN_MS), Split.of(counts, np.arange(len(counts)), False, 0)
+        spikes = nlb.bin_spikes(recording, table, align=event, window=HUMAN_WINDOW_MS, bin_ms=BIN_MS)
+        counts, spans = spikes.counts, spikes.event_times_s[:, None] + np.array(HUMAN_WINDOW_MS) / 1000
+        fitted = nlb.fit_counts(counts, BIN_MS, spans=spans)
+        split = Split.of(counts, np.arange(len(counts)), False, 0, spans)
         best = max(split.smoothing_co_bps(BIN_MS, sigma, alpha) for sigma in (10, 60, 200) for alpha in (0.1, 1))
         print(f"{table}: {fitted.co_bps:.4f} co-bps; smoothing {fitted.smoothing_co_bps:.4f}, at its best {best:.4f}")
         print(fitted.settings, flush=True)
@@ -75,9 +78,9 @@ def generated(latents: np.ndarray, rng: np.random.Generator) -> None:
     def score(found: np.ndarray) -> float:
         return r2_score(rates[TRAIN:].reshape(-1, UNITS), found.reshape(-1, UNITS))
 
-    # GPFA is given the true dimension and twice it, at two bin widths, and its best score on the test trials counts.
+    # GPFA is given the true dimension and one more, at two bin widths, and its best score on the test trials counts.
     scores = {}
-    for dimension in latents.shape[2], 2 * latents.shape[2]:
+    for dimension in latents.shape[2], latents.shape[2] + 1:
         for bins in 1, 2:
             scores[dimension, bins] = score(gpfa_rates(counts, dimension, bins))
             print(f"GPFA, {dimension} latents at {bins * BIN_MS} ms: R² {scores[dimension, bins]:.4f}", flush=True)
@@ -98,7 +101,7 @@ def gpfa_rates(counts: np.ndarray, dimension: int, bins: int) -> np.ndarray:
         [neo.SpikeTrain(centres.repeat(unit), BINS * BIN_MS, "ms") for unit in trial.T] for trial in counts.astype(int)
     ]
     with contextlib.redirect_stdout(io.StringIO()):
-        gpfa = GPFA(bins * BIN_MS * quantities.ms, dimension, em_max_iters=100).fit(trains[:TRAIN])
+        gpfa = GPFA(bins * BIN_MS * quantities.ms, dimension, em_max_iters=200).fit(trains[:TRAIN])
         found = gpfa.transform(trains)
     own_centres = centres.reshape(-1, bins).mean(1)
     latents = np.array([[np.interp(centres, own_centres, row) for row in trial] for trial in found]).swapaxes(1, 2)

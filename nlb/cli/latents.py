@@ -4,8 +4,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from snn.errors import SnnError
 from snn.execution import flags
 from snn.nlb.cli.arguments import Actions, Arguments, add_action, add_training_flags, given_settings
@@ -55,7 +53,7 @@ def add_actions(actions: Actions) -> None:
 
 def _latents(arguments: Arguments) -> None:
     """write the latents and rates of your own recording"""
-    settings = _configured(arguments.config) | given_settings(arguments)
+    settings = (Settings.read(arguments.config) if arguments.config else {}) | given_settings(arguments)
     if arguments.run and (settings or arguments.count is not None):
         raise SnnError("--run applies a finished fit, so --latents and the settings cannot be changed")
     spikes = _read_spikes(arguments)
@@ -72,14 +70,6 @@ def _latents(arguments: Arguments) -> None:
     print(f"When {arguments.run} was fitted: {result.verdict}" if arguments.run else result.verdict)
     count, share = result.latents.shape[2], result.axes.explained_variance.sum()
     print(f"{arguments.out_dir / 'latents.npz'}: {count} latents, with {share:.0%} of the fitted log rates' variance")
-
-
-def _configured(path: Path | None) -> dict[str, Any]:
-    """The settings that a YAML file names."""
-    if path is None:
-        return {}
-    checked = Settings.load(path)
-    return {name: getattr(checked, name) for name in yaml.safe_load(path.read_bytes()) or {}}
 
 
 def _read_spikes(arguments: Arguments) -> "BinnedSpikes":

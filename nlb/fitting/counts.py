@@ -19,7 +19,6 @@ from snn.nlb.fitting.ensembles import (
     Checkpoint,
     Options,
     assemble,
-    finished_members,
     read_members,
     train_members,
     write_members,
@@ -30,8 +29,6 @@ from snn.nlb.models.settings import Settings
 from snn.nlb.models.spiking import Ensemble
 from snn.nlb.scoring.metrics import as_trials, check_counts
 from snn.storage import check_format, read_json, write_json
-
-__all__ = ["CountsFit", "finished_members", "fit_counts"]
 
 FORMAT = 1
 _INDEX = "model.json"

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from snn.errors import SnnError
-from snn.nlb.fitting.counts import CountsFit, finished_members, fit_counts
-from snn.nlb.fitting.runs import Options
+from snn.execution.spec import resolve_device
+from snn.nlb.fitting.counts import CountsFit, fit_counts
+from snn.nlb.fitting.ensembles import Options, finished_members
 from snn.nlb.latents.axes import LatentAxes
 from snn.nlb.latents.plots import PICTURES, write_pictures
 from snn.nlb.latents.results import ARRAYS_FILE, SUMMARY_FILE, Latents, read_axes, read_summary
@@ -21,7 +22,6 @@ from snn.nlb.recordings.tables import listing, plain_name
 from snn.settings import whole_number
 from snn.storage import OutputFolder, provenance
 from snn.storage.files import PathLike
-from snn.training.trainer import device_options
 
 DEFAULT_LATENTS = 8
 _FILES = [*CountsFit.FILES, *PICTURES, ARRAYS_FILE, SUMMARY_FILE]
@@ -54,7 +54,7 @@ def fit_latents(
     if count > units:
         raise SnnError(f"{count} latents need at least as many units, but there are {units}")
     fixed = _fixed_settings(settings, count)
-    device_options(options.device, options.backend)
+    resolve_device(options.device, options.backend)
     in_segments = _needs_segments(spikes)
     segments = Segments.of(spikes.counts, segment_bins(spikes.bin_ms) if in_segments else None)
     claim = OutputFolder(out_dir, _FILES, overwrite=overwrite, sources=spikes.files)
