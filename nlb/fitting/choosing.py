@@ -19,8 +19,16 @@ from snn.nlb.models.settings import Settings
 Changes = Mapping[str, Any]
 
 _START: Changes = {
-    **{"step_ms": 20, "smooth_ms": 20.0, "latents": 16, "clock": 0, "updates": 300, "lr": 0.03},
-    **{"weight_decay": 1.0, "dropout": 0.3, "mask": 0.3, "members": 1, "template_members": 0},
+    "step_ms": 20,
+    "smooth_ms": 20.0,
+    "latents": 16,
+    "clock": 0,
+    "updates": 300,
+    "weight_decay": 1.0,
+    "dropout": 0.3,
+    "mask": 0.3,
+    "members": 1,
+    "template_members": 0,
 }
 # Each round tries its changes on the best settings so far.
 _REGULARISATION = [{"weight_decay": 0.3, "dropout": 0.0}, {"weight_decay": 3.0, "dropout": 0.5}]

@@ -51,10 +51,8 @@ def train_members(members: Sequence[Member], options: Options, store: Path | Non
     There is a process for each of PyTorch's threads. An update of one small network is mostly Python, so processes
     keep the cores or a GPU busy where threads would not.
     """
-    device, finished = resolve_device(options.device, options.backend), {}
-    for member in members if store else ():
-        with suppress(SnnError):  # A member whose file is missing or damaged is trained again.
-            finished[member.digest] = read_checkpoint(Path(store or "", f"{member.digest}.ckpt"))
+    device = resolve_device(options.device, options.backend)
+    finished = _read_finished(members, store) if store else {}
     waiting = {member.digest: member for member in members if member.digest not in finished}
     processes = min(
         torch.get_num_threads(), len(waiting), len(waiting) if device.type == "cpu" else _PROCESSES_ON_A_GPU
@@ -72,6 +70,14 @@ def train_members(members: Sequence[Member], options: Options, store: Path | Non
                     _save(checkpoint, draft)
             bar.update()
     return [finished[member.digest] for member in members]
+
+
+def _read_finished(members: Sequence[Member], store: Path) -> dict[str, Checkpoint]:
+    finished = {}
+    for member in members:
+        with suppress(SnnError):  # A member whose file is missing or damaged is trained again.
+            finished[member.digest] = read_checkpoint(store / f"{member.digest}.ckpt")
+    return finished
 
 
 def _train(digest: str, member: Member, device: torch.device, backend: str) -> tuple[str, Checkpoint]:
