@@ -149,11 +149,12 @@ class DrawnExamples(Examples):
 
     def __init__(self, data: TrainingSet, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(data, replace(settings, weight_decay=0.1, mask=settings.mask / 2, dropout=0.0), generator)
-        reach, variance = np.random.default_rng(generator.initial_seed()).uniform(*zip(_REACH, _VARIANCE, strict=True))
+        rng = np.random.default_rng(generator.initial_seed())
+        reach, variance = rng.uniform(*_REACH), rng.uniform(*_VARIANCE)
         counts, observed = (
             np.ascontiguousarray(part.swapaxes(0, 1), np.float32) for part in (data.counts, data.observed)
         )
-        templates = fit_templates(counts, observed, data.layout.step_ms, float(reach), float(variance))
+        templates = fit_templates(counts, observed, data.layout.step_ms, reach, variance)
         self._templates = torch.from_numpy(templates).transpose(0, 1).contiguous().to(self._device)
         self._slopes = self._templates.diff(dim=0, append=self._templates[-1:]) / data.layout.step_ms
 

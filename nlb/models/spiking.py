@@ -165,7 +165,7 @@ class RateModel(nn.Module):
 
 def _bump(distance: Tensor) -> Tensor:
     """A Gaussian without its tails, whose denormal values would slow every product."""
-    return functional.threshold_(distance.square().mul_(-0.5).clamp_(min=-20).exp_(), 1e-8, 0)
+    return functional.threshold(distance.square().mul_(-0.5).clamp_(min=-20).exp_(), 1e-8, 0)
 
 
 def _pad_steps(values: Tensor, before: int, after: int) -> Tensor:
