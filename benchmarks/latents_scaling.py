@@ -1,6 +1,7 @@
 """The peak memory of `snn nlb latents` on a long recording, and how its time grows with the number of trials.
 
-Each case is a whole command in a process of its own, on a generated Kilosort folder. Times are processor seconds.
+Each case is a whole command in a process of its own, on a generated Kilosort folder. Memory is the sum over that
+process and its workers, with what they share counted once, sampled five times a second. It needs Linux.
 Flags that this script does not know go to the command, so `--updates 50` shortens the fits.
 
     python benchmarks/latents_scaling.py memory    # 300 units over an hour, as one recording in 20 ms bins
@@ -9,9 +10,12 @@ Flags that this script does not know go to the command, so `--updates 50` shorte
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +38,18 @@ def write_recording(folder: Path, units: int, seconds: int) -> None:
     (folder / "params.py").write_text(f"sample_rate = {SAMPLE_RATE}\n")
 
 
+def session_bytes(leader: int) -> int:
+    """The proportional set sizes of all processes in a session."""
+    total = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has just ended
+            if os.getsid(int(process.name)) == leader:
+                total += sum(map(int, re.findall(r"^Pss: +(\d+) kB", (process / "smaps_rollup").read_text(), re.M)))
+    return 1024 * total
+
+
 def measure(units: int, seconds: int, in_trials: bool, flags: list[str]) -> tuple[float, float]:
-    """The processor seconds of the command, and the peak GB of its largest process."""
+    """The seconds that the command takes, and its peak GB."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_recording(folder, units, seconds)
@@ -44,10 +58,14 @@ def measure(units: int, seconds: int, in_trials: bool, flags: list[str]) -> tupl
             np.savetxt(folder / "trials.csv", np.arange(seconds), header="start_time", comments="")
             command += ["--trials", folder / "trials.csv", "--window", "0", "1000"]
         with (folder / "log").open("w") as log:
-            _, status, usage = os.wait4(subprocess.Popen(command, stderr=log).pid, 0)
-        if status:
+            start, peak = time.perf_counter(), 0
+            process = subprocess.Popen(command, stderr=log, start_new_session=True)
+            while process.poll() is None:
+                peak = max(peak, session_bytes(process.pid))
+                time.sleep(0.2)
+        if process.returncode:
             sys.exit((folder / "log").read_text()[-2000:])
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return time.perf_counter() - start, peak / 1e9
 
 
 def main() -> None:
