@@ -73,6 +73,8 @@ class Group:
     """Constants that each call supplies, shaped () or (size,), and that get gradients."""
     numbers_vary: bool = False
     """Whether the step may be traced again with other Python numbers. They are then data too, but for 0 and 1."""
+    counters: int = 0
+    """How many of the states only count spikes for a report. They add nothing to the tape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,9 +192,9 @@ class Program:
     def step_bytes(self) -> int:
         """An estimate of the memory that one step of one sample keeps, from which the length of a chunk is set.
 
-        What is recorded plays no part in it, so that recording a signal cannot change the order of any sum.
+        Recordings and counters play no part in it, so that asking for them cannot change the order of any sum.
         """
-        floats = sum(padded(group.size) * (len(group.states) + 1) for group in self.groups.values())
+        floats = sum(padded(group.size) * (len(group.states) - group.counters + 1) for group in self.groups.values())
         return 4 * floats + sum(self.inputs.values())
 
     @cached_property

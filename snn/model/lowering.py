@@ -31,7 +31,9 @@ def make_plan(
     formulas, mask = Formulas(graph, stopped), COUNT_MASK if wishes.masked_count else None
     outputs = {name: formulas.value(signal.id) for name, signal in graph.outputs.items()}
     recordings = {name: formulas.value(signal) for name, signal in record.items()}
+    read_out = set(formulas.tallies)
     counts = {name: formulas.tally(Tally(f"{name}.spikes", mask)) for name in wishes.count}
+    counters = set() if mask else formulas.tallies.keys() - read_out  # a mask does go on the tape
     recorded = tuple(signal for signal in formulas.recorded if graph.origin(signal) not in graph.inputs)
     listed = tuple(f"{name}.spikes" for name in wishes.spike_times)
 
@@ -41,7 +43,7 @@ def make_plan(
     states = [state for step in steps.values() for state in step.states]
     if len(set(states)) < len(states):
         raise SnnError(f"network {graph.name!r}: two state variables have one id; rename an element that has a '.'")
-    groups = {name: _group(step, layout.sizes[name], graph.dt_ms, wishes) for name, step in steps.items()}
+    groups = {name: _group(step, layout.sizes[name], graph.dt_ms, wishes, counters) for name, step in steps.items()}
     program = Program(layout.inputs, groups, layout.links, recorded, listed)
 
     projections = {name: k for use in uses for name, k in use.links.items()}
@@ -89,8 +91,8 @@ def _step(layout: Layout, name: str, tallies: Iterable[Tally], stopped: frozense
     return GroupStep(name, body, states, signals, tallies, stopped, no_grad, sent, terminals)
 
 
-def _group(step: GroupStep, size: int, dt_ms: float, wishes: Wishes) -> Group:
-    """A step with its constants."""
+def _group(step: GroupStep, size: int, dt_ms: float, wishes: Wishes, counters: set[Tally]) -> Group:
+    """A step with its constants. `counters` are the program's tallies that only `count=` asks for."""
     fixed, learned, custom = Tensors(), tuple[Name, ...](), False
     if isinstance(step.body, Cells):
         fixed, learned = _constants(step.body, dt_ms, wishes.annealed_slope)
@@ -99,7 +101,9 @@ def _group(step: GroupStep, size: int, dt_ms: float, wishes: Wishes) -> Group:
         fixed |= {DT: torch.tensor(dt_ms, dtype=torch.float64)} | terminal.fixed
         learned += terminal.learned
         custom |= not is_built_in(type(terminal.model))
-    return Group(size, step, step.states, step.signals, fixed, learned, custom)
+    return Group(
+        size, step, step.states, step.signals, fixed, learned, custom, len(counters.intersection(step.tallies))
+    )
 
 
 def _constants(cells: Cells, dt_ms: float, annealed_slope: bool) -> tuple[Tensors, tuple[Name, ...]]:

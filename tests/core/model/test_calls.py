@@ -204,3 +204,16 @@ def test_a_count_mask_leaves_steps_out_of_the_counts(backend, device):
     assert torch.equal(run.counts["h"], expected) and 0 < expected.sum() < run.recordings["h.spikes"].sum()
     with pytest.raises(snn.SnnError, match=r"count_mask.*shape \(12, 2\)"):
         model({"x": x}, count="h", count_mask=mask.T)
+
+
+def test_counting_spikes_does_not_make_a_run_that_fits_its_budget_run_twice():
+    net = snn.Network("counted", dt=1 * snn.ms)
+    x = net.input("x", shape=("time", "batch", 4), signal_type="spikes")
+    h = net.population("h", size=160, neuron=snn.LIF())
+    net.connect(x, h.excitatory, name="x_h", synapse=snn.Delta())
+    net.output("v", h.voltage)
+    model, spikes = snn.Model(snn.compile(net), backend="cpu", memory_budget=30_000), torch.ones(10, 2, 4)
+    for count in (), ("h",):
+        chunks = []
+        model({"x": spikes}, count=count, progress=chunks.append)
+        assert chunks == [10]
