@@ -15,7 +15,7 @@ from snn.invocation import COMMAND_LINE
 # The function takes the remaining arguments and parses them itself.
 _REGISTRIES = ("snn.training.commands", "snn.commands", "snn.nlb.commands", "snn.recipes.commands")
 
-_NEW_OBJECTS = 200_000  # between collections of garbage; at Python's 700, they take a fifth of importing PyTorch
+_NEW_OBJECTS = 200_000  # between collections of garbage; at Python's 700, they slow the import of PyTorch
 
 
 def run() -> None:
