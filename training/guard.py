@@ -77,10 +77,3 @@ class Guard:
             raise NonFiniteError(f"the loss is {loss}; {_ADVICE}")
         broken = [name for name, size in zip(self._parameters, sizes, strict=True) if not math.isfinite(size)]
         raise NonFiniteError(f"the gradient of {', '.join(broken)} is not finite; {_ADVICE}")
-
-
-def check_and_clip(parameters: Mapping[str, Tensor], loss: Tensor, max_norm: float | None = None) -> None:
-    """A `Guard` for one update, which waits for the device."""
-    guard = Guard(parameters, max_norm)
-    guard(loss)
-    guard.check()

@@ -3,7 +3,7 @@ import torch
 from torch.nn import functional
 
 from snn.training import CrossEntropy, MeanSquaredError, NonFiniteError, PoissonLikelihood
-from snn.training.guard import check_and_clip
+from snn.training.guard import Guard
 from snn.training.losses import correct_samples, objective_loss, predicted_labels
 
 NAMES = {"prediction": "y", "target": "t"}
@@ -66,7 +66,7 @@ def with_gradients(scale=1.0):
 @pytest.mark.parametrize("scale", [0.01, 100])
 def test_clipping_matches_pytorchs(scale):
     ours, theirs = with_gradients(scale), with_gradients(scale)
-    check_and_clip(ours, torch.tensor(1.0), 2.0)
+    Guard(ours, 2.0)(torch.tensor(1.0))
     torch.nn.utils.clip_grad_norm_(theirs.values(), 2.0)
     for name in ours:
         torch.testing.assert_close(ours[name].grad, theirs[name].grad)
@@ -75,7 +75,7 @@ def test_clipping_matches_pytorchs(scale):
 def test_the_guard_names_a_non_finite_gradient_or_loss():
     parameters = with_gradients()
     with pytest.raises(NonFiniteError, match="the loss is inf"):
-        check_and_clip(parameters, torch.tensor(float("inf")))
+        Guard(parameters)(torch.tensor(float("inf")))
     parameters["b"].grad[2] = float("nan")
     with pytest.raises(NonFiniteError, match="gradient of b is"):
-        check_and_clip(parameters, torch.tensor(1.0))
+        Guard(parameters)(torch.tensor(1.0))
