@@ -88,9 +88,8 @@ def weighted(kind: Sparse | Interpolated, weight: Weight, *, by_target: bool) ->
 
 
 def _by_target(kind: Sparse) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray]:
-    order: np.ndarray = np.argsort(kind.targets, kind="stable").astype(np.int32 if kind.count < 1 << 31 else np.int64)
-    starts = np.concatenate([[0], np.bincount(kind.targets, minlength=kind.cells).cumsum()])
-    sources = np.repeat(np.arange(kind.sources, dtype=index_type(kind.sources)), np.diff(kind.starts))
+    (starts, order), sources = kind.by_target(), kind.source_of_each().astype(index_type(kind.sources), copy=False)
+    order = order.astype(np.int32 if kind.count < 1 << 31 else np.int64, copy=False)
     return starts, sources[order], None if kind.delays is None else kind.delays[order], order
 
 

@@ -142,13 +142,16 @@ _lists: WeakKeyDictionary[Sparse, dict[torch.device, tuple[_Lists, _Lists, int]]
 def _lists_of(kind: Plastic, device: torch.device) -> tuple[_Lists, _Lists, int]:
     connections, known = kind.connections, _lists.setdefault(kind.connections, {})
     if device not in known:
-        (starts, order), (target_starts, by_target) = kind.by_arrival([0, connections.cells]), kind.by_target()
+        (starts, order), (target_starts, by_target) = (
+            kind.by_arrival([0, connections.cells]),
+            kind.connections.by_target(),
+        )
 
         def copy(x: np.ndarray, dtype: type = np.int32) -> Tensor:
             return torch.tensor(x.astype(dtype, copy=False), device=device)
 
         delays = 0 if connections.delays is None else copy(connections.delays[by_target])
-        sources = copy(kind.source_of_each()[by_target])
+        sources = copy(kind.connections.source_of_each()[by_target])
         lists = (
             _Lists(copy(starts, np.int64), copy(order, np.int64), copy(connections.targets[order]), 0),
             _Lists(copy(target_starts, np.int64), copy(by_target, np.int64), sources, delays),

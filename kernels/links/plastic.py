@@ -1,35 +1,20 @@
 """A list of connections whose weights spikes change. Each sample has its own weights."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snn.kernels.links.base import LinkKind
-from snn.kernels.links.sparse import Sparse
+from snn.kernels.links.sparse import Index, Sparse, index_by
 
 Rule = Callable[[Tensor, Tensor, dict[Any, Tensor], dict[Any, Tensor], dict[Any, Tensor]], Tensor]
 """`rule(weight, spikes, source signals, target signals, constants) -> new weight`, elementwise over connections.
 
 `spikes` is the value of the event that set the rule off, which is 1 unless a cell fired several times in a step.
 """
-
-
-class Index(NamedTuple):
-    """Connections sorted by a key. Key `k` has those from `order[starts[k]]` to just before `order[starts[k + 1]]`."""
-
-    starts: np.ndarray
-    order: np.ndarray
-
-
-def index_by(keys: np.ndarray, count: int) -> Index:
-    """For a key below `count` on each connection. Equal keys keep their order. It is a counting sort."""
-    from scipy.sparse import csr_array  # only now, since it would slow every command's start
-
-    columns = csr_array((np.arange(len(keys)), keys, [0, len(keys)]), shape=(1, count)).tocsc()
-    return Index(columns.indptr.astype(np.int64), columns.data.astype(np.int64, copy=False))
 
 
 class Plastic(LinkKind):
@@ -106,18 +91,11 @@ class Plastic(LinkKind):
     def weight_gradient(self, x: Tensor, d_drive: Tensor, weight: Tensor) -> Tensor:
         raise TypeError("a plastic link has no gradients")
 
-    def source_of_each(self) -> np.ndarray:
-        """Each connection's source."""
-        return np.repeat(np.arange(self.connections.sources, dtype=np.int32), np.diff(self.connections.starts))
-
     def by_arrival(self, edges: list[int]) -> Index:
         """By delay, then source, then the part of the cells that has the target. `edges` bound those parts."""
         connections, parts = self.connections, len(edges) - 1
-        keys = self.source_of_each().astype(np.int64)
+        keys = connections.source_of_each().astype(np.int64)
         if connections.delays is not None:
             keys += connections.delays.astype(np.int64) * connections.sources
         keys = keys * parts + np.searchsorted(edges[1:-1], connections.targets, side="right")
         return index_by(keys, (self.spread + 1) * connections.sources * parts)
-
-    def by_target(self) -> Index:
-        return index_by(self.connections.targets, self.connections.cells)

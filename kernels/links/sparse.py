@@ -23,6 +23,21 @@ def delay_type(spread: int) -> type[np.integer]:
     return np.uint8 if spread < 1 << 8 else np.int32
 
 
+class Index(NamedTuple):
+    """Connections sorted by a key. Key `k` has those from `order[starts[k]]` to just before `order[starts[k + 1]]`."""
+
+    starts: np.ndarray
+    order: np.ndarray
+
+
+def index_by(keys: np.ndarray, count: int) -> Index:
+    """For a key below `count` on each connection. Equal keys keep their order. It is a counting sort."""
+    from scipy.sparse import csr_array  # only now, since it would slow every command's start
+
+    columns = csr_array((np.arange(len(keys)), keys, [0, len(keys)]), shape=(1, count)).tocsc()
+    return Index(columns.indptr.astype(np.int64), columns.data.astype(np.int64, copy=False))
+
+
 class _Indices(NamedTuple):
     """For each connection, as int64."""
 
@@ -74,15 +89,24 @@ class Sparse(LinkKind):
             raise ValueError(f"a sparse link from {self.sources} to {self.cells} cannot join {sources} to {cells}")
         return self.shape
 
+    def source_of_each(self) -> np.ndarray:
+        """Each connection's source."""
+        return np.repeat(np.arange(self.sources, dtype=np.int32), np.diff(self.starts))
+
+    def by_target(self) -> Index:
+        return index_by(self.targets, self.cells)
+
     def prepare(self, weight: Tensor) -> Tensor:
-        """The weights in the order of the connections."""
-        return weight.flatten() if self.places is None else weight.flatten().index_select(0, self.places_on(weight))
+        """The weights in the order of the connections. Any axes before those of the weight stay."""
+        row = weight.flatten(-len(self.shape))
+        return row if self.places is None else row.index_select(-1, self._places_on(weight))
 
     def unprepare(self, values: Tensor) -> Tensor:
-        """A value for each connection, laid out as the weight is, with zeros where there is no connection."""
+        """The reverse: values laid out as the weight is, with zeros where there is no connection."""
+        leading = values.shape[:-1]
         if self.places is not None:
-            values = values.new_zeros(math.prod(self.shape)).index_copy_(0, self.places_on(values), values)
-        return values.view(self.shape)
+            values = values.new_zeros(*leading, math.prod(self.shape)).index_copy_(-1, self._places_on(values), values)
+        return values.view(*leading, *self.shape)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         sources, targets, delays = self.indices_on(x.device)
@@ -99,16 +123,15 @@ class Sparse(LinkKind):
     @torch.inference_mode(False)
     def indices_on(self, device: torch.device) -> _Indices:
         if device not in self._indices:
-            sources = np.repeat(np.arange(self.sources), np.diff(self.starts))
             self._indices[device] = _Indices(
-                _long(sources, device),
+                _long(self.source_of_each(), device),
                 _long(self.targets, device),
                 0 if self.delays is None else _long(self.delays, device),
             )
         return self._indices[device]
 
     @torch.inference_mode(False)
-    def places_on(self, like: Tensor) -> Tensor:
+    def _places_on(self, like: Tensor) -> Tensor:
         if like.device not in self._places:
             self._places[like.device] = _long(np.asarray(self.places), like.device)
         return self._places[like.device]

@@ -17,7 +17,6 @@ from snn.model.formulas import Results
 from snn.model.interventions import ScaleProjection
 from snn.model.names import ANNEALED, is_internal
 from snn.model.plan import Plan
-from snn.model.plasticity import as_declared, in_link_order
 
 _CAPTURED = {"cpu": "cpu", "cuda": "triton"}
 """The backend whose calls can be captured, by device."""
@@ -111,7 +110,7 @@ class Evaluation(NamedTuple):
             for formulas in (plan.outputs, plan.recordings, plan.counts)
         )
         plastic, sampled = (
-            {plan.owners[name].weight: as_declared(plan.program.plastic[name], x) for name, x in part.items()}
+            {plan.owners[name].weight: plan.program.plastic[name].connections.unprepare(x) for name, x in part.items()}
             for part in (result.weights, result.sampled_weights)
         )
         return (
@@ -145,7 +144,7 @@ class Evaluation(NamedTuple):
         values = values | {name: cast(Tensor, inputs[name]) for name in ANNEALED if name in inputs}
         weights, learned = plan.weights(values, self.scales), plan.learned(values, self.scales)
         for name, kind in program.plastic.items() if variables else ():
-            weights[name] = in_link_order(kind, variables[plan.owners[name].weight])
+            weights[name] = kind.connections.prepare(variables[plan.owners[name].weight])
         start = {}
         for name, group in program.groups.items():
             if not variables or all(map(is_internal, group.states)):

@@ -21,7 +21,6 @@ from snn.model.dropout import Dropout
 from snn.model.fingerprint import Fingerprint, fingerprint
 from snn.model.formulas import Formula
 from snn.model.interventions import ScaleProjection
-from snn.model.plasticity import in_link_order
 from snn.model.shapes import ResultShapes
 from snn.model.sizes import RunSize
 from snn.model.steps import GroupStep
@@ -69,7 +68,9 @@ class Plan:
                 weights[link] = weights[link] * (1 / (1 - copy.probability))
         for link, delayed in self.delayed_weights.items():
             weights[link] = delayed.stacked(weights[link], values[delayed.parameter])
-        return weights | {link: in_link_order(kind, weights[link][None]) for link, kind in self.program.plastic.items()}
+        return weights | {
+            link: kind.connections.prepare(weights[link][None]) for link, kind in self.program.plastic.items()
+        }
 
     def learned(self, values: Tensors, scales: tuple[ScaleProjection, ...] = ()) -> Tensors:
         """The scan's learned constants, each as one number or a row."""

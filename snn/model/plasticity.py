@@ -215,18 +215,3 @@ def _plastic_kind(
     return kernels.Plastic(
         connections, target.spikes, rule("source"), rule("target"), source.signals, target.signals, constants, custom
     )
-
-
-def in_link_order(kind: kernels.Plastic, weights: Tensor) -> Tensor:
-    """(batch, *the parameter's shape) weights as the link's (batch, connections)."""
-    places = kind.connections.places
-    return weights.flatten(1) if places is None else weights.flatten(1)[:, kind.connections.places_on(weights)]
-
-
-def as_declared(kind: kernels.Plastic, weights: Tensor) -> Tensor:
-    """The reverse, for any leading axes. Where a matrix has no connection, it is zero."""
-    connections = kind.connections
-    if connections.places is not None:
-        whole = weights.new_zeros(*weights.shape[:-1], torch.Size(connections.shape).numel())
-        weights = whole.index_copy_(-1, connections.places_on(weights), weights)
-    return weights.unflatten(-1, connections.shape)

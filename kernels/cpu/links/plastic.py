@@ -283,6 +283,6 @@ def _listings(kind: Plastic, edges: list[int]) -> _Structure:
 
     sources, targets = connections.sources, connections.cells
     by_arrival = arrays(kind.by_arrival(edges), connections.targets, targets, None)  # a target's signals never lag
-    by_target = arrays(kind.by_target(), kind.source_of_each(), sources, connections.delays)
+    by_target = arrays(kind.connections.by_target(), kind.connections.source_of_each(), sources, connections.delays)
     records = Listing(*by_arrival, sources, len(edges) - 1, kind.spread), Listing(*by_target, targets, 1, 0)
     return torch.tensor(records, device="cpu").flatten(), kept
